@@ -1,0 +1,3 @@
+"""The settings under which mypy's Django plugin loads the models."""
+
+INSTALLED_APPS = ["django_distlock"]
