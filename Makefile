@@ -1,0 +1,35 @@
+PYTHON ?= python3
+# Not one per core: the tests mostly wait for leases to run out.
+WORKERS ?= 4
+BIN := .venv/bin
+
+# mysqlclient compiles against MariaDB's headers. Without them, its tests are skipped.
+MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlclient) 2>/dev/null \
+	&& command -v cc >/dev/null && echo .venv/.group-mysql)
+
+.PHONY: test lint demo
+.PRECIOUS: .venv/.group-%
+
+test: .venv/.group-test $(MYSQL)
+	$(BIN)/python -m pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+lint: .venv/.group-test .venv/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy django_distlock
+
+demo: .venv/.group-demo
+	$(BIN)/python testproject/demo.py
+
+.venv/.ready:
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	touch $@
+
+.venv/.group-mysql: pyproject.toml .venv/.ready
+	$(BIN)/python -m pip install --quiet --group mysql && touch $@ \
+		|| echo "mysqlclient did not build, so the MariaDB tests will be skipped."
+
+.venv/.group-%: pyproject.toml .venv/.ready
+	$(BIN)/python -m pip install --quiet --editable . --group $*
+	touch $@

@@ -1,0 +1,144 @@
+"""Real databases and real processes for tests.
+
+    from tests.support.app.models import Counter    # Counter.read(), Counter.write(3)
+    from tests.support.waiting import stays_true, wait_until
+
+    def job(started, finish):          # what a node runs must be importable: module level
+        with Lock("a"):
+            started.set()
+            finish.wait()
+
+    @pytest.mark.each_vendor           # or stores("postgres", ...), stores(exclude=["sqlite"])
+    def test_busy(node, flag):         # with no mark, it runs on every store
+        started, finish = flag(), flag()
+        running = node().start(job, started, finish)
+        started.wait()
+        assert Lock("a").try_acquire() is None
+        finish.set()
+        running.result()
+
+`store` points this process at empty tables, with no wrapping transaction, so do not combine it
+with `db`. It has `.name`, `.settings()` and `.server` (None on SQLite), which can `stop()`,
+`start()`, `kill()`, `restart()`, `freeze()` and `thaw()`. The database alias "other" is a second,
+tableless database.
+
+`node(name=None, *, settings=None, relay=False, skew=0, same_host=False)` starts a process on it:
+
+    a.call(fn, *args)                  # on its main thread; returns or raises here
+    a.start(fn, *args)                 # on a new thread; a Future
+    lease = a.acquire("a", lease=1)    # .token, .lost, .check(), .release(); also try_acquire
+    a.kill(), a.freeze(), a.thaw(), a.signal(number), a.name, a.pid
+    a.relay.cut(), .silence(), .lose_replies(), .slow(seconds), .heal()
+
+`skew` moves its wall clock by that many seconds. Unless `same_host`, it passes for another machine.
+"""
+
+import itertools
+import os
+import shutil
+import uuid
+
+import pytest
+
+from tests.support.nodes import Node
+from tests.support.relay import Relay
+from tests.support.servers import NOT_INSTALLED, Servers
+from tests.support.stores import STORES, VENDORS, Store, use_settings
+from tests.support.waiting import Flag
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="fail if any test is skipped")
+
+
+def pytest_configure(config):
+    # The fork server does not inherit sys.path, nor see pytest's ini options.
+    paths = [str(config.rootpath), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+
+
+def pytest_generate_tests(metafunc):
+    if "store" not in metafunc.fixturenames:
+        return
+    names = list(STORES)
+    if metafunc.definition.get_closest_marker("each_vendor"):
+        names = list(VENDORS)
+    for mark in metafunc.definition.iter_markers("stores"):
+        excluded = mark.kwargs.get("exclude", ())
+        if unknown := {*mark.args, *excluded} - set(STORES):
+            raise ValueError(f"Unknown stores {sorted(unknown)}; choose from {list(STORES)}.")
+        names = [name for name in names if name in (mark.args or STORES) and name not in excluded]
+    metafunc.parametrize("store", names, indirect=True)
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--fail-on-skip") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = {report.longrepr[2].removeprefix("Skipped: ") for report in skipped}
+    if config.getoption("--fail-on-skip"):
+        title = "failed: no test may be skipped"
+    else:
+        title = "skipped servers"
+        reasons = {reason for reason in reasons if NOT_INSTALLED in reason}
+    if reasons:
+        terminalreporter.section(title)
+        for reason in sorted(reasons):
+            terminalreporter.line(reason)
+
+
+@pytest.fixture(scope="session")
+def servers():
+    servers = Servers()
+    yield servers
+    servers.close()
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory, django_db_blocker):
+    store = Store("sqlite", None, tmp_path_factory.mktemp("template"))
+    with django_db_blocker.unblock(), use_settings(store.settings()):
+        store.empty()
+    return store.folder / "default.sqlite3"
+
+
+@pytest.fixture
+def store(request, servers, sqlite_template, tmp_path, django_db_blocker):
+    store = Store(request.param, servers, tmp_path)
+    if not store.database_server:
+        shutil.copy(sqlite_template, tmp_path)
+    with django_db_blocker.unblock(), use_settings(store.settings()):
+        store.empty()
+        yield store
+        if store.server:
+            store.server.start()
+
+
+@pytest.fixture
+def node(store):
+    nodes = []
+
+    def start(name=None, *, settings=None, relay=False, skew=0, same_host=False):
+        name = name or f"node-{len(nodes) + 1}"
+        relay = Relay(store.server.port) if relay else None
+        values = store.settings(relay and relay.port) | {"DISTLOCK_NODE": name} | (settings or {})
+        machine = None if same_host else uuid.uuid4().hex
+        nodes.append(Node(name, values, machine=machine, skew=skew, relay=relay))
+        return nodes[-1]
+
+    yield start
+    for started in nodes:
+        started.kill()
+        if started.relay:
+            started.relay.close()
+
+
+@pytest.fixture
+def flag(tmp_path):
+    numbers = itertools.count()
+    return lambda: Flag(tmp_path / f"flag-{next(numbers)}")

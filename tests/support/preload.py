@@ -1,0 +1,19 @@
+"""Imported once by the fork server, so that each node starts in milliseconds."""
+
+import contextlib
+import importlib
+
+import django
+
+django.setup()
+
+for module in (
+    "django.db.backends.mysql.base",
+    "django.db.backends.postgresql.base",
+    "django_distlock.backends.database",
+    "psycopg_pool",
+    "tests.support.nodes",
+):
+    # A missing driver only skips the tests that need it.
+    with contextlib.suppress(Exception):
+        importlib.import_module(module)

@@ -1,0 +1,88 @@
+import contextlib
+import socket
+import threading
+import time
+
+from .servers import HOST
+
+
+class Relay:
+    """A TCP relay to a loopback port, which breaks the way networks do."""
+
+    def __init__(self, target_port):
+        self._target = (HOST, target_port)
+        self._listener = socket.create_server((HOST, 0))
+        self._listener.settimeout(0.1)
+        self.port = self._listener.getsockname()[1]
+        self._sockets = set()
+        self._closed = False
+        self.heal()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def heal(self):
+        """Pass traffic again. A connection that lost bytes stays silent in that direction."""
+        self._refusing = self._drop_requests = self._drop_replies = False
+        self._delay = 0
+
+    def cut(self):
+        """Close every connection, and each new one."""
+        self._refusing = True
+        self._hang_up(*self._sockets)
+
+    def silence(self):
+        """Keep connections open, and pass nothing."""
+        self._drop_requests = self._drop_replies = True
+
+    def lose_replies(self):
+        """Let the server act on requests, but keep its answers from the client."""
+        self._drop_replies = True
+
+    def slow(self, seconds):
+        """Delay each packet, in each direction."""
+        self._delay = seconds
+
+    def close(self):
+        self._closed = True
+        self.cut()
+
+    def _accept(self):
+        with self._listener:
+            while not self._closed:
+                with contextlib.suppress(TimeoutError):
+                    client, _ = self._listener.accept()
+                    threading.Thread(target=self._serve, args=(client,), daemon=True).start()
+
+    def _serve(self, client):
+        with client, socket.socket() as server, contextlib.suppress(OSError):
+            self._sockets |= {client, server}
+            try:
+                if not self._refusing:
+                    server.connect(self._target)
+                    replies = threading.Thread(
+                        target=self._pump,
+                        args=(server, client, lambda: self._drop_replies),
+                        daemon=True,
+                    )
+                    replies.start()
+                    self._pump(client, server, lambda: self._drop_requests)
+                    replies.join()
+            finally:
+                self._sockets -= {client, server}
+
+    def _pump(self, source, sink, dropping):
+        lost = False
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(65536):
+                if self._delay:
+                    time.sleep(self._delay)
+                # TCP never delivers a stream with a hole in it.
+                lost = lost or dropping()
+                if not lost:
+                    sink.sendall(data)
+        self._hang_up(source, sink)
+
+    def _hang_up(self, *sockets):
+        for sock in sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,287 @@
+"""Throw-away servers on free loopback ports, each started when a test first needs it."""
+
+import contextlib
+import glob
+import importlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from .waiting import wait_until
+
+HOST = "127.0.0.1"
+USER = "distlock"
+PASSWORD = "never-show-this"
+NOT_INSTALLED = "is not installed:"
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind((HOST, 0))
+        return sock.getsockname()[1]
+
+
+def find_program(name):
+    folders = [os.environ["PATH"], "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"))]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+class Server:
+    programs: tuple[str, ...]
+    driver: str  # the Python module that talks to it
+    packages: str  # Debian's
+    account: str | None = None  # who runs it, if it refuses root
+
+    def __init__(self, servers):
+        self.servers = servers
+        self.port = free_port()
+        self.process = None
+        self.frozen = []
+        self.folder = Path(tempfile.mkdtemp(prefix="distlock-"))
+        self.user = self.account if os.geteuid() == 0 else None
+        if self.user:
+            shutil.chown(self.folder, self.user)
+
+    def prepare(self):
+        """Write the files that the first start needs."""
+
+    def command(self):
+        raise NotImplementedError
+
+    def ping(self):
+        """Raise unless the server answers."""
+        raise NotImplementedError
+
+    def start(self):
+        """Make the server answer, whether it was stopped, frozen or well."""
+        self.thaw()
+        if self.process is None:
+            self.process = self._spawn(self.command())
+            wait_until(self._is_ready, timeout=60)
+
+    def stop(self):
+        # Whatever PostgreSQL gets but SIGINT, it waits for its clients or skips the checkpoint.
+        self._end(signal.SIGINT if isinstance(self, Postgres) else signal.SIGTERM)
+
+    def kill(self):
+        self._end(signal.SIGKILL)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        self.frozen = [self.process.pid, *self._children()]
+        self._signal(self.frozen, signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal(self.frozen, signal.SIGCONT)
+        self.frozen = []
+
+    def remove(self):
+        try:
+            self.kill()
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def run(self, command):
+        assert self._spawn(command).wait() == 0, self._log()
+
+    def _spawn(self, command):
+        with (self.folder / "log").open("ab") as log:
+            return subprocess.Popen(
+                [find_program(command[0]), *map(str, command[1:])],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                user=self.user,
+            )
+
+    def _log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def _is_ready(self):
+        assert self.process.poll() is None, self._log()
+        try:
+            self.ping()
+        except Exception:
+            return False
+        return True
+
+    def _children(self):
+        # PostgreSQL's children each lead a process group, so one signal cannot reach them all.
+        found = subprocess.run(["pgrep", "-P", str(self.process.pid)], stdout=subprocess.PIPE)
+        return [int(pid) for pid in found.stdout.split()]
+
+    def _signal(self, pids, number):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _end(self, number):
+        if self.process is None:
+            return
+        self.thaw()
+        children = self._children() if number == signal.SIGKILL else []
+        self._signal([*children, self.process.pid], number)
+        self.process.wait(60)
+        self.process = None
+
+
+class Postgres(Server):
+    programs = ("postgres", "initdb")
+    driver = "psycopg"
+    packages = "postgresql"
+    account = "postgres"
+
+    def prepare(self):
+        self.run(["initdb", "-D", "data", "-U", USER, "-A", "trust", "-E", "UTF8", "--no-sync"])
+
+    def command(self):
+        return ["postgres", "-D", "data", "-h", HOST, "-p", self.port, "-k", "", "-F"]
+
+    def ping(self):
+        import psycopg
+
+        psycopg.connect(host=HOST, port=self.port, user=USER, dbname="postgres").close()
+
+    def database(self):
+        return {
+            "ENGINE": "django.db.backends.postgresql",
+            "NAME": "postgres",
+            "HOST": HOST,
+            "PORT": self.port,
+            "USER": USER,
+            "PASSWORD": PASSWORD,
+        }
+
+
+class PgBouncer(Server):
+    programs = ("pgbouncer",)
+    driver = "psycopg"
+    packages = "pgbouncer postgresql"
+    account = "postgres"
+    ping = Postgres.ping
+
+    def __init__(self, servers):
+        self.postgres = servers.get(Postgres)
+        super().__init__(servers)
+
+    def prepare(self):
+        (self.folder / "pgbouncer.ini").write_text(
+            "[databases]\n"
+            f"postgres = host={HOST} port={self.postgres.port} user={USER}\n"
+            "[pgbouncer]\n"
+            f"listen_addr = {HOST}\n"
+            f"listen_port = {self.port}\n"
+            "unix_socket_dir =\n"
+            "auth_type = any\n"
+            "pool_mode = transaction\n"
+            # Rotating the server connections exposes any reliance on session state.
+            "server_round_robin = 1\n"
+            "server_login_retry = 1\n"
+        )
+
+    def command(self):
+        return ["pgbouncer", "pgbouncer.ini"]
+
+    def start(self):
+        self.postgres.start()
+        super().start()
+
+    def stop(self):
+        # Newer versions wait for their clients on SIGTERM, and there is nothing to save.
+        self.kill()
+
+    def database(self):
+        return Postgres.database(self) | {"DISABLE_SERVER_SIDE_CURSORS": True}
+
+
+class MariaDB(Server):
+    programs = ("mariadbd", "mariadb-install-db")
+    driver = "MySQLdb"
+    packages = "mariadb-server libmariadb-dev pkg-config gcc python3-dev"
+    account = "mysql"
+
+    def _options(self):
+        return [
+            "--no-defaults",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}",
+            "--innodb-log-file-size=8M",
+            "--innodb-buffer-pool-size=32M",
+            "--innodb-flush-log-at-trx-commit=2",
+        ]
+
+    def prepare(self):
+        self.run(["mariadb-install-db", *self._options(), "--skip-test-db"])
+        (self.folder / "init.sql").write_text(
+            "CREATE DATABASE IF NOT EXISTS distlock CHARACTER SET utf8mb4;\n"
+            f"CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{PASSWORD}';\n"
+            f"GRANT ALL ON *.* TO {USER};\n"
+        )
+
+    def command(self):
+        return [
+            "mariadbd",
+            *self._options(),
+            f"--bind-address={HOST}",
+            f"--port={self.port}",
+            f"--socket={self.folder}/socket",
+            f"--init-file={self.folder}/init.sql",
+            "--skip-name-resolve",
+        ]
+
+    def ping(self):
+        import MySQLdb
+
+        MySQLdb.connect(host=HOST, port=self.port, user=USER, password=PASSWORD).close()
+
+    def database(self):
+        return {
+            "ENGINE": "django.db.backends.mysql",
+            "NAME": "distlock",
+            "HOST": HOST,
+            "PORT": self.port,
+            "USER": USER,
+            "PASSWORD": PASSWORD,
+            "OPTIONS": {"charset": "utf8mb4"},
+        }
+
+
+def is_installed(kind):
+    try:
+        importlib.import_module(kind.driver)
+    except ImportError:
+        return False
+    return all(map(find_program, kind.programs))
+
+
+class Servers:
+    """One server of each kind, for one pytest process."""
+
+    def __init__(self):
+        self._servers = {}
+
+    def get(self, kind):
+        """Return it running, or skip the test if it is not installed."""
+        if kind not in self._servers:
+            if not is_installed(kind):
+                pytest.skip(f"{kind.__name__} {NOT_INSTALLED} sudo apt-get install {kind.packages}")
+            self._servers[kind] = kind(self)
+            self._servers[kind].prepare()
+        self._servers[kind].start()
+        return self._servers[kind]
+
+    def close(self):
+        with contextlib.ExitStack() as stack:
+            for server in self._servers.values():
+                stack.callback(server.remove)

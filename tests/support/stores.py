@@ -1,0 +1,105 @@
+"""The places where locks and the ledger can live. A new one is one entry in STORES."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from django.apps import apps
+from django.core.management import call_command
+from django.db import connection, connections
+from django.test import override_settings
+
+from .servers import MariaDB, PgBouncer, Postgres, Server
+
+SQLITE = "django.db.backends.sqlite3"
+
+
+def database_locks(port):
+    return {"default": {"BACKEND": "django_distlock.backends.database.DatabaseBackend"}}
+
+
+@dataclass(frozen=True)
+class Spec:
+    database: type[Server] | None  # holds the ledger; None is a SQLite file
+    options: dict = field(default_factory=dict)  # that database's OPTIONS
+    lock_server: type[Server] | None = None  # if the locks are not in that database
+    distlock: Callable = database_locks  # DISTLOCK, given the port on which the locks live
+
+
+STORES = {
+    "sqlite": Spec(None),
+    "postgres": Spec(Postgres),
+    "postgres-pool": Spec(Postgres, {"pool": {"min_size": 1, "max_size": 8}}),
+    "pgbouncer": Spec(PgBouncer),
+    "mariadb": Spec(MariaDB),
+}
+VENDORS = ("sqlite", "postgres", "mariadb")
+DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
+
+
+class Store:
+    def __init__(self, name, servers, folder):
+        self.name = name
+        self.spec = spec = STORES[name]
+        self.folder = folder
+        self.database_server = spec.database and servers.get(spec.database)
+        # The server that holds the locks; None on SQLite.
+        self.server = servers.get(spec.lock_server) if spec.lock_server else self.database_server
+
+    def settings(self, port=None):
+        """The Django settings for this store. `port` replaces the lock server's, for a relay."""
+        if self.database_server:
+            default = self.database_server.database()
+        else:
+            default = {"ENGINE": SQLITE, "NAME": str(self.folder / "default.sqlite3")}
+        default["OPTIONS"] = default.get("OPTIONS", {}) | copy.deepcopy(self.spec.options)
+        if port and self.server is self.database_server:
+            default["PORT"] = port
+        return {
+            "DATABASES": {
+                "default": default,
+                "other": {"ENGINE": SQLITE, "NAME": str(self.folder / "other.sqlite3")},
+            },
+            "DISTLOCK": self.spec.distlock(port or (self.server and self.server.port)),
+        }
+
+    def empty(self):
+        """Create the tables if they are missing, and leave them without rows."""
+        models = apps.get_models()
+        tables = {model._meta.db_table for model in models}
+        if not tables <= set(connection.introspection.table_names()):
+            call_command("migrate", run_syncdb=True, verbosity=0)
+        with connection.cursor() as cursor:
+            for table in tables:
+                cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+
+
+@contextlib.contextmanager
+def use_databases(databases):
+    """Swap DATABASES for all threads, which override_settings cannot do."""
+    old_settings = dict(connections.settings)
+    old_connections = connections.all(initialized_only=True)
+    for old in old_connections:
+        del connections[old.alias]
+    connections.settings.update(connections.configure_settings(databases))
+    try:
+        yield
+    finally:
+        for new in connections.all():
+            new.close()
+            if new.settings_dict["OPTIONS"].get("pool"):
+                new.close_pool()
+            del connections[new.alias]
+        connections.settings.clear()
+        connections.settings.update(old_settings)
+        for old in old_connections:
+            connections[old.alias] = old
+
+
+@contextlib.contextmanager
+def use_settings(values):
+    values = dict(values)
+    # Changing DISTLOCK makes the package close its backends and private connections.
+    with use_databases(values.pop("DATABASES")), override_settings(**values):
+        yield
