@@ -7,6 +7,7 @@ import os
 import pickle
 import queue
 import signal
+import subprocess
 import threading
 import time
 import traceback
@@ -19,7 +20,7 @@ from django.db import connections
 import django_distlock
 
 from .stores import use_settings
-from .waiting import TIMEOUT
+from .waiting import TIMEOUT, wait_until
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["tests.support.preload"])
@@ -86,6 +87,10 @@ class Node:
         """Run it on a new thread of the node; return a Future."""
         return self._send(True, function, args, kwargs)
 
+    def start_on_main_thread(self, function, /, *args, **kwargs):
+        """Like start(), for code that a signal must interrupt."""
+        return self._send(False, function, args, kwargs)
+
     def acquire(self, name, **options):
         return self.call(acquire, name, **options)
 
@@ -103,6 +108,9 @@ class Node:
 
     def freeze(self):
         self.signal(signal.SIGSTOP)
+        # The signal takes effect only when the process is next scheduled.
+        status = ["ps", "-o", "stat=", "-p", str(self.pid)]
+        wait_until(lambda: subprocess.check_output(status).strip().startswith(b"T"))
 
     def thaw(self):
         self.signal(signal.SIGCONT)
@@ -150,6 +158,8 @@ def _serve(pipe, settings, machine, skew):
 
     if machine is not None:
         holder.MACHINE = machine
+    # A shell starts background jobs with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     leases = {}
     sending = threading.Lock()
     foreground = queue.SimpleQueue()

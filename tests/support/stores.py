@@ -64,6 +64,16 @@ class Store:
             "DISTLOCK": self.spec.distlock(port or (self.server and self.server.port)),
         }
 
+    def freeze_outside_a_write(self, node):
+        """Freeze a node whose renewer runs. Caught in a write, it would block all of SQLite."""
+        if self.database_server:
+            node.freeze()
+            return
+        with connection.cursor() as cursor:
+            cursor.execute("BEGIN EXCLUSIVE")
+            node.freeze()
+            cursor.execute("ROLLBACK")
+
     def empty(self):
         """Create the tables if they are missing, and leave them without rows."""
         models = apps.get_models()
