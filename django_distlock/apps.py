@@ -1,0 +1,16 @@
+from importlib import import_module
+from importlib.util import find_spec
+
+from django.apps import AppConfig
+
+
+class DistlockConfig(AppConfig):
+    name = "django_distlock"
+    verbose_name = "Distributed locks"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        import_module("django_distlock.checks")
+        if find_spec("celery"):
+            # Every process that sends tasks must stamp them, not only the workers.
+            import_module("django_distlock.doors.celery")

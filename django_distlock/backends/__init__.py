@@ -1,0 +1,52 @@
+"""Backends give exclusion. Each process has one for each alias of DISTLOCK that it uses."""
+
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from django_distlock import conf
+from django_distlock.backends.base import Backend
+from django_distlock.common.text import describe
+from django_distlock.common.threads import at_fork
+from django_distlock.db import private
+
+_backends: dict[str, Backend] = {}
+# A forked child must neither use its parent's connections nor let them be collected.
+_inherited: list[Backend] = []
+
+
+def get_backend(alias: str = "default") -> Backend:
+    return _backends.get(alias) or _backends.setdefault(alias, _build(conf.alias_config(alias)))
+
+
+def reset() -> None:
+    """Close every connection, and read the settings again at the next use."""
+    while _backends:
+        _backends.popitem()[1].close()
+    private.close_all()
+
+
+def _build(config: conf.AliasConfig) -> Backend:
+    hint = f"Give a backend's dotted path, such as {conf.DATABASE_BACKEND!r}."
+    try:
+        cls = import_string(config.backend)
+    except ImportError as error:
+        problem = f"{config}['BACKEND'] cannot be imported: {describe(error)}."
+        raise conf.SettingError("E002", problem, hint) from error
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
+        raise conf.SettingError("E002", f"{config}['BACKEND'] is not a lock backend.", hint)
+    return cls(config)
+
+
+@receiver(setting_changed)
+def _reset_on_change(setting: str, **kwargs: object) -> None:
+    if setting in conf.NAMES:
+        reset()
+
+
+def _after_fork() -> None:
+    _inherited.extend(_backends.values())
+    _backends.clear()
+
+
+at_fork(after_in_child=_after_fork)

@@ -1,0 +1,111 @@
+"""The backend contract.
+
+Each name has a queue of claims, and the first one holds the lock. Every call is safe to repeat,
+since a reply can be lost, and raises LockUnavailable if the server gives no timely answer.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from django.core.checks import CheckMessage
+
+from django_distlock import conf
+from django_distlock.backends.holder import Holder
+from django_distlock.db.sql import Connection
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    name: str
+    label: str = ""
+    lease: float = 0
+    # Called, from any thread, when a waiting claim should be made again. Never blocks.
+    wake: Callable[[], object] = lambda: None
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    # The backend's own notes on this claim.
+    state: Any = None
+
+
+class Grant(NamedTuple):
+    token: int
+    until: float  # on `clock.monotonic`: nobody else is granted the lock before then
+    epoch: int = 0
+
+
+class Busy(NamedTuple):
+    """The claim in the way (the holder's, else the first waiter's), and when to ask again."""
+
+    claim_id: str
+    label: str | bytes
+    retry_in: float  # negative if waiting cannot help
+    ahead: int = 0
+
+
+class Undecided(NamedTuple):
+    """The server is well but cannot say yet. A wait that ends here is LockUnavailable."""
+
+    reason: str
+    retry_in: float
+
+
+class LockState(NamedTuple):
+    name: str
+    claim_id: str
+    holder: Holder
+    token: int
+    held_for: float
+    expires_in: float | None
+    waiters: int
+    revoked: bool
+
+
+class Backend(ABC):
+    option_names: ClassVar[Sequence[str]] = ()
+
+    def __init__(self, config: conf.AliasConfig) -> None:
+        """Raise SettingError for a bad option. Open no connection."""
+        self.config = config
+        self.options = conf.known_keys(config.options, self.option_names, f"{config}['OPTIONS']")
+
+    @abstractmethod
+    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+        """Take the lock if it is this claim's turn. With `queue`, join or stay in the line."""
+
+    @abstractmethod
+    def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
+        """The new `until` by claim id. Claims that are gone or revoked are left out."""
+
+    @abstractmethod
+    def holds(self, claim: Claim) -> bool:
+        """Whether the claim holds its lock, unrevoked, right now."""
+
+    @abstractmethod
+    def release(self, claim: Claim) -> None:
+        """Remove the claim, held or waiting, and wake the next. Needs only its name and id."""
+
+    @abstractmethod
+    def revoke(self, name: str, claim_id: str) -> bool:
+        """Refuse this holder's renewals from now on. False if it is not the holder."""
+
+    @abstractmethod
+    def inspect(self, name: str | None = None) -> list[LockState]:
+        """The held locks, or the one of that name."""
+
+    def prune(self) -> Iterator[int]:
+        """Remove what idle names left behind, yielding the size of each batch."""
+        yield from ()
+
+    def abandon(self, claim: Claim) -> None:  # noqa: B027
+        """Let the claim lapse, without waiting on the server."""
+
+    def release_with_commit(self, claim: Claim, connection: Connection) -> None:  # noqa: B027
+        """The claim is about to be released when the transaction on `connection` ends."""
+
+    def check(self) -> list[CheckMessage]:
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        pass

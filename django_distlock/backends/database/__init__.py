@@ -1,0 +1,129 @@
+"""Locks in a table: one row per name decides the holder, and waiter rows decide the order."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from django_distlock import conf
+from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided
+from django_distlock.backends.database.polling import PollingQueue, Seat
+from django_distlock.backends.database.postgresql import NotifyingQueue
+from django_distlock.backends.database.statements import Statements
+from django_distlock.backends.holder import read_label
+from django_distlock.common.clock import micros, monotonic, valid_until
+from django_distlock.common.text import digest
+from django_distlock.db import borrowing
+from django_distlock.db.private import TIMEOUT, SQLiteLocked, private_database
+from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.errors import LockUnavailable
+
+_BATCH = 500
+_TEST_LEASE = 365 * 86400
+
+
+class DatabaseBackend(Backend):
+    option_names = ("DATABASE",)
+
+    def __init__(self, config: conf.AliasConfig) -> None:
+        super().__init__(config)
+        alias = self.options.get("DATABASE", DEFAULT_DB_ALIAS)
+        self.database = private_database(conf.database(alias, f"{config}['OPTIONS']['DATABASE']"))
+        self._space = digest(config.prefix)
+        self._sql = Statements(self.database.vendor)
+        self._polling = PollingQueue(self.database, self._sql)
+        self._queue = self._polling
+        if self.database.vendor == "postgresql":
+            self._queue = NotifyingQueue(self.database, self._sql)
+
+    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+        seat = self._seat(claim)
+        if seat.test:
+            # Renewing would mean using the test's connection behind its back.
+            seat.params["lease"] = micros(_TEST_LEASE)
+            answer = self._polling.claim(claim, queue)
+            return answer._replace(until=math.inf) if isinstance(answer, Grant) else answer
+        try:
+            return self._queue.claim(claim, queue)
+        except SQLiteLocked as error:
+            if borrowing.blocks_other_connections(connections[self.database.alias]):
+                raise
+            return Undecided(str(error), 0.01)
+
+    def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
+        renewed = {}
+        for start in range(0, len(claims), _BATCH):
+            batch = claims[start : start + _BATCH]
+            for lease in {claim.lease for claim in batch}:
+                alike = [claim for claim in batch if claim.lease == lease]
+                renewed.update(self._renew(alike, lease, min(timeout, TIMEOUT)))
+        return renewed
+
+    def _renew(self, claims: list[Claim], lease: float, timeout: float) -> dict[str, float]:
+        update, select = self._sql.renew({c.id: c.state.params["id"] for c in claims})
+
+        def renew(connection: Connection) -> list[str]:
+            if execute(connection, update, {"lease": micros(lease)}) == len(claims):
+                return [claim.id for claim in claims]
+            return [row[0] for row in fetch(connection, select)]
+
+        until = valid_until(monotonic(), lease)
+        return dict.fromkeys(self.database.run(renew, timeout, urgent=True), until)
+
+    def holds(self, claim: Claim) -> bool:
+        params = self._seat(claim).params
+        return bool(self.database.run(lambda db: fetch(db, self._sql.holds, params)))
+
+    def release(self, claim: Claim) -> None:
+        seat = self._seat(claim)
+        if not seat.test:
+            self._queue.release(claim)
+        elif borrowing.is_open(seat.test):
+            self._polling.release(claim)
+
+    def abandon(self, claim: Claim) -> None:
+        self._queue.abandon(claim)
+
+    def release_with_commit(self, claim: Claim, connection: Connection) -> None:
+        # The next SQLite transaction may begin before we can release, and then block the release.
+        if connection.alias == self.database.alias and borrowing.blocks_other_connections(
+            connection
+        ):
+            with suppress(LockUnavailable):
+                self.release(claim)
+
+    def revoke(self, name: str, claim_id: str) -> bool:
+        params = {"id": digest(self._space, name), "claim": claim_id}
+        return bool(self.database.run(lambda db: execute(db, self._sql.revoke, params)))
+
+    def inspect(self, name: str | None = None) -> list[LockState]:
+        sql = self._sql.inspect + ("" if name is None else " AND id = %(id)s")
+        params = {"space": self._space, "id": digest(self._space, name)}
+        states = []
+        for label, claim, token, held, left, waiters, revoked in self.database.run(
+            lambda db: fetch(db, sql, params)
+        ):
+            name, holder = read_label(label)
+            states.append(
+                LockState(
+                    name, claim, holder, token, held / 1e6, left / 1e6, waiters, bool(revoked)
+                )
+            )
+        return states
+
+    def _seat(self, claim: Claim) -> Seat:
+        if claim.state is None:
+            params = {
+                "id": digest(self._space, claim.name),
+                "space": self._space,
+                "claim": claim.id,
+                "label": claim.label,
+                "lease": micros(claim.lease),
+                "doorbell": "",
+            }
+            test = borrowing.wrapping_test(self.database.alias)
+            # A claim without a label is someone else's, and may be anywhere in the queue.
+            claim.state = Seat(params=params, test=test, queued=not claim.label)
+        seat: Seat = claim.state
+        return seat

@@ -1,0 +1,146 @@
+"""The queue on PostgreSQL: a release grants the next waiter and tells it by NOTIFY.
+
+Statements sent together form one transaction on the server, so a frozen client holds no row lock.
+Each script locks the lock's row first, which puts all changes to one queue in a single order.
+"""
+
+import selectors
+from collections.abc import Generator
+from typing import Any
+
+from django_distlock.backends.base import Busy, Claim, Grant
+from django_distlock.backends.database.polling import PollingQueue, Seat, View
+from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
+from django_distlock.backends.doorbell import Doorbell
+from django_distlock.common.clock import monotonic, valid_until
+from django_distlock.db.private import TIMEOUT, PrivateDatabase, disconnect
+from django_distlock.db.sql import Connection, Params, execute, fetch
+from django_distlock.db.watchdog import watchdog
+
+
+class NotifyingQueue(PollingQueue):
+    def __init__(self, database: PrivateDatabase, sql: Statements) -> None:
+        super().__init__(database, sql)
+        self._doorbell = Doorbell(self._listen)
+        self._pooled = False
+        now = sql.now
+        mine = f"EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND claim = %(claim)s)"
+        self._take = f"""
+            {sql.insert}
+            VALUES (%(id)s, %(space)s, %(claim)s, %(label)s, {now}, {now}, {now} + %(lease)s, FALSE)
+            ON CONFLICT (id) DO UPDATE SET {sql.become_holder} WHERE {sql.my_turn}
+            RETURNING token"""
+        self._take_or_join = f"""
+            {self._take};
+            {sql.leave} AND {mine};
+            {sql.insert_waiter} SELECT {sql.waiter_values} WHERE NOT {mine} {sql.keep_place};
+            {sql.look}"""
+        self._free_and_hand_over = f"""
+            {sql.free};
+            WITH next AS (
+                DELETE FROM {WAITERS}
+                WHERE id = (SELECT w.id {sql.line} ORDER BY w.id LIMIT 1)
+                  AND EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND expires = 0 FOR UPDATE)
+                RETURNING claim, label, doorbell, expires)
+            UPDATE {LOCKS} SET token = {sql.next_token}, claim = next.claim, label = next.label,
+                granted = {now}, expires = next.expires, revoked = FALSE
+            FROM next WHERE id = %(id)s
+            RETURNING pg_notify(next.doorbell, next.claim || ' ' || token)"""
+        self._leave_and_free = f"""
+            SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE;
+            {sql.leave}; {self._free_and_hand_over}"""
+
+    def claim(self, claim: Claim, queue: bool) -> Grant | Busy:
+        seat: Seat = claim.state
+        answer = seat.grant(claim) or self.database.run(lambda db: self._ask(db, claim, queue))
+        if isinstance(answer, Grant):
+            seat.queued = False
+            self._doorbell.forget(claim)
+        elif queue and not self._pooled:
+            self._doorbell.start()
+        return answer
+
+    def _ask(self, connection: Connection, claim: Claim, queue: bool) -> Grant | Busy:
+        seat: Seat = claim.state
+        while True:
+            sent = monotonic()
+            if not seat.queued:
+                seat.wrote = True
+                if rows := fetch(connection, self._take, seat.params):
+                    return Grant(rows[0][0], valid_until(sent, claim.lease))
+            view = None
+            if not (queue and self.refresh_is_due(claim)):
+                view = self.look(connection, claim)
+            if queue and (view is None or (view.micros_left <= 0 and view.is_turn_of(claim))):
+                view = self._join(connection, claim, sent)
+            if view and view.is_held_by(claim):
+                return Grant(view.token, valid_until(sent, view.micros_left / 1e6))
+            if view and not view.is_turn_of(claim):
+                return self.busy(claim, view)
+
+    def _join(self, connection: Connection, claim: Claim, sent: float) -> View:
+        seat: Seat = claim.state
+        seat.queued = True
+        seat.params["doorbell"] = self._doorbell.address
+        self._doorbell.expect(claim)
+        view = View(*_last_row(connection, self._take_or_join, seat.params))
+        seat.refreshed, seat.seen_token = sent, view.token
+        return view
+
+    def release(self, claim: Claim) -> None:
+        seat: Seat = claim.state
+        self._doorbell.forget(claim)
+        script = self._leave_and_free if seat.queued else self._free_and_hand_over
+        self.database.run(lambda db: execute(db, script, seat.params))
+
+    def abandon(self, claim: Claim) -> None:
+        self._doorbell.forget(claim)
+
+    def pause(self, seat: Seat, view: View) -> float:
+        if self._doorbell.listening:
+            return 1 + view.ahead / 10  # only a net, for a lost NOTIFY or a dead waiter
+        return super().pause(seat, view)
+
+    def _listen(self) -> Generator[list[str], None, None]:
+        if self._pooled:
+            return
+        connection = self.database.new_connection()
+        try:
+            watchdog.watch(connection, monotonic() + TIMEOUT)
+            self._pooled = _is_pooled(connection)
+            if self._pooled:
+                return
+            execute(connection, f"LISTEN {self._doorbell.address}")
+            watchdog.dismiss(connection)
+            with selectors.DefaultSelector() as selector:
+                selector.register(connection.connection, selectors.EVENT_READ)
+                yield []
+                while True:
+                    yield _notifications(connection.connection) if selector.select(0.5) else []
+        finally:
+            disconnect(connection)
+
+
+def _is_pooled(connection: Connection) -> bool:
+    """Whether a pooler such as PgBouncer stands between us, so that sessions are not our own."""
+    # A pooler makes up the process id that it reports at login.
+    real_pid = fetch(connection, "SELECT pg_backend_pid()")[0][0]
+    return bool(real_pid != connection.connection.info.backend_pid)
+
+
+def _last_row(connection: Connection, script: str, params: Params) -> Any:
+    with connection.cursor() as cursor:
+        cursor.execute(script, params)
+        if hasattr(connection.connection, "pgconn"):  # psycopg2 is at the last result already
+            while cursor.nextset():
+                pass
+        return cursor.fetchone()
+
+
+def _notifications(link: Any) -> list[str]:
+    if hasattr(link, "pgconn"):
+        link.pgconn.consume_input()
+        return [note.extra.decode() for note in iter(link.pgconn.notifies, None)]
+    link.poll()
+    notes, link.notifies = link.notifies, []
+    return [note.payload for note in notes]

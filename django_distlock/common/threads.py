@@ -1,0 +1,36 @@
+"""Background threads, and what a fork does to them."""
+
+import os
+from collections.abc import Callable
+from threading import Lock, Thread
+
+
+def spawn(name: str, target: Callable[..., object], *args: object) -> None:
+    Thread(target=target, args=args, name=f"distlock-{name}", daemon=True).start()
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+class OnDemand:
+    """At most one thread, which calls `run` once and then again while it is `needed`."""
+
+    def __init__(self, name: str, run: Callable[[], object], needed: Callable[[], object]) -> None:
+        self._name, self._run, self._needed = name, run, needed
+        self._baton = Lock()
+
+    def start(self) -> None:
+        """Call this after making it `needed`, so that a thread on its way out sees the work."""
+        if not self._baton.locked():
+            spawn(self._name, self._main)
+
+    def _main(self) -> None:
+        while self._baton.acquire(blocking=False):
+            try:
+                self._run()
+            finally:
+                self._baton.release()
+            if not self._needed():
+                return

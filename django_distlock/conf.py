@@ -1,0 +1,143 @@
+"""The DISTLOCK settings, parsed. The system checks report the same errors, ahead of time."""
+
+import socket
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.dispatch import receiver
+
+from django_distlock.common.durations import SHORTEST_LEASE, seconds
+from django_distlock.common.text import checked_name, suggestion
+
+DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
+NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
+_ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX")
+
+
+class SettingError(ImproperlyConfigured):
+    def __init__(self, check_id: str, problem: str, hint: str) -> None:
+        super().__init__(check_id, problem, hint)
+        self.check_id, self.problem, self.hint = check_id, problem, hint
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.hint}"
+
+
+@dataclass(frozen=True, repr=False)  # no repr: the options may hold a password
+class AliasConfig:
+    alias: str
+    backend: str
+    options: Any
+    lease: float
+    prefix: str
+
+    def __str__(self) -> str:
+        return f"DISTLOCK[{self.alias!r}]"
+
+
+@cache
+def aliases() -> dict[str, Any]:
+    raw = getattr(settings, "DISTLOCK", None)
+    if raw is None or raw == {}:
+        return {"default": {}}
+    hint = "Write DISTLOCK = {'default': {'BACKEND': ...}}, with aliases as in CACHES."
+    if not isinstance(raw, Mapping):
+        raise SettingError("E001", "DISTLOCK is not a dict.", hint)
+    found = {str(alias).strip().lower(): entry for alias, entry in raw.items()}
+    if len(found) < len(raw):
+        raise SettingError("E001", "Two DISTLOCK aliases differ only in case or spaces.", hint)
+    if "default" not in found:
+        raise SettingError("E001", "DISTLOCK has no 'default' alias.", hint)
+    return found
+
+
+def checked_alias(alias: object) -> str:
+    if not isinstance(alias, str):
+        raise TypeError(f"backend must be the name of an alias in DISTLOCK, not {alias!r}.")
+    clean = alias.strip().lower()
+    # A module may be imported before there are settings to compare with.
+    if settings.configured and clean not in aliases():
+        raise ValueError(f"{alias!r} is not an alias in DISTLOCK. {suggestion(alias, aliases())}")
+    return clean
+
+
+def alias_config(alias: str) -> AliasConfig:
+    where = f"DISTLOCK[{alias!r}]"
+    entry = known_keys(aliases()[checked_alias(alias)], _ALIAS_KEYS, where)
+    return AliasConfig(
+        alias=alias,
+        backend=text(entry.get("BACKEND", DATABASE_BACKEND), f"{where}['BACKEND']"),
+        options=entry.get("OPTIONS", {}),
+        lease=duration(entry.get("LEASE", 30), f"{where}['LEASE']", SHORTEST_LEASE),
+        prefix=text(entry.get("PREFIX", "distlock"), f"{where}['PREFIX']", longest=100),
+    )
+
+
+@cache
+def ledger_database() -> str:
+    return database(getattr(settings, "DISTLOCK_DATABASE", DEFAULT_DB_ALIAS), "DISTLOCK_DATABASE")
+
+
+@cache
+def node() -> str:
+    name = getattr(settings, "DISTLOCK_NODE", None) or socket.gethostname()
+    return text(str(name) if isinstance(name, int) else name, "DISTLOCK_NODE")
+
+
+@cache
+def retention() -> float:
+    value = getattr(settings, "DISTLOCK_RETENTION", timedelta(days=30))
+    return duration(value, "DISTLOCK_RETENTION", 1)
+
+
+def known_keys(entry: object, known: Collection[str], where: str) -> dict[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise SettingError("E001", f"{where} is not a dict.", f"Its keys: {', '.join(known)}.")
+    clean = {str(key).strip().upper(): value for key, value in entry.items()}
+    if len(clean) < len(entry):
+        raise SettingError("E003", f"{where} has a key twice.", "Keys ignore case and spaces.")
+    if unknown := [key for key in clean if key not in known]:
+        problem = f"{where} has an unknown key: {', '.join(map(repr, unknown))}."
+        raise SettingError("E003", problem, suggestion(unknown[0], known))
+    return clean
+
+
+def duration(value: object, where: str, minimum: float) -> float:
+    try:
+        return seconds(value, where, minimum=minimum)
+    except (TypeError, ValueError) as error:
+        raise SettingError("E004", str(error), "For example: 30.") from None
+
+
+def text(value: object, where: str, longest: int = 255) -> str:
+    try:
+        return checked_name(value.strip() if isinstance(value, str) else value, where, longest)
+    except ValueError as error:
+        raise SettingError("E006", str(error), "Correct it or leave it out.") from None
+
+
+def database(value: object, where: str) -> str:
+    return alias_in(connections.settings, "DATABASES", value, where, "E005")
+
+
+def alias_in(known: Collection[str], setting: str, value: object, where: str, check: str) -> str:
+    """The alias of another Django setting that `value` means."""
+    typed = str(value).strip()
+    matches = [typed] if typed in known else [a for a in known if a.lower() == typed.lower()]
+    if len(matches) != 1:
+        problem = f"{where} is {typed!r}, which is not an alias in {setting}."
+        raise SettingError(check, problem, suggestion(typed, known))
+    return matches[0]
+
+
+@receiver(setting_changed)
+def _forget(**kwargs: object) -> None:
+    for parsed in (aliases, ledger_database, node, retention):
+        parsed.cache_clear()

@@ -1,0 +1,1 @@
+"""Database access that does not share the fate of the caller's transaction."""

@@ -1,0 +1,221 @@
+"""Private autocommit connections, which a caller's rollback cannot undo."""
+
+import math
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from threading import RLock
+from typing import Any, TypeVar
+
+from django.db import Error, InterfaceError, OperationalError, ProgrammingError, connections
+
+from django_distlock.common.clock import monotonic
+from django_distlock.common.pool import Pool
+from django_distlock.common.text import describe
+from django_distlock.common.threads import at_fork
+from django_distlock.conf import SettingError
+from django_distlock.db import borrowing
+from django_distlock.db.sql import NOW, Connection
+from django_distlock.db.watchdog import watchdog
+from django_distlock.errors import LockUnavailable
+
+T = TypeVar("T")
+
+TIMEOUT = 2.0
+_SQLITE_TIMEOUT = 5.0  # its writers take turns, so a wait there is no sign of a fault
+_POOL_SIZE = 4
+_TRIES = 3
+
+
+class SQLiteLocked(LockUnavailable):
+    """The database is well, but another connection is in a write transaction."""
+
+
+class PrivateDatabase:
+    """This process's own connections to one alias of DATABASES."""
+
+    def __init__(self, alias: str) -> None:
+        self.alias = alias
+        self.vendor: str = connections[alias].vendor
+        self._timeout = _SQLITE_TIMEOUT if self.vendor == "sqlite" else TIMEOUT
+        self._pool = Pool(self.new_connection, disconnect, _POOL_SIZE)
+        # Renewals never queue behind claims.
+        self._reserve = Pool(lambda: self.new_connection(1), disconnect, 1)
+        self._borrowing = RLock()
+
+    def run(
+        self, work: Callable[[Connection], T], timeout: float | None = None, *, urgent: bool = False
+    ) -> T:
+        """Call `work`, which must be safe to repeat. Raise LockUnavailable if that fails."""
+        borrowed = borrowing.borrowed_connection(self.alias, self.vendor)
+        if borrowed is not None:
+            return self._run_borrowed(borrowed, work)
+        pool = self._reserve if urgent else self._pool
+        return pool.use(self._run_private, work, timeout or self._timeout)
+
+    def query(self, work: Callable[[str], T]) -> T:
+        """Like `run`, for the ORM: `work` is given an alias to pass to `using`."""
+        alias = f"distlock:{self.alias}"
+
+        def under_alias(connection: Connection) -> T:
+            connections[alias] = connection
+            try:
+                return work(alias)
+            finally:
+                with suppress(AttributeError):
+                    del connections[alias]
+
+        return self.run(under_alias)
+
+    def new_connection(self, timeout: float = TIMEOUT) -> Connection:
+        original = connections[self.alias]
+        options = dict(original.settings_dict["OPTIONS"])
+        for unwanted in ("pool", "server_side_binding", "isolation_level"):
+            options.pop(unwanted, None)
+        if self.vendor != "sqlite":
+            options["connect_timeout"] = math.ceil(timeout)
+        if self.vendor == "mysql":
+            options["read_timeout"] = options["write_timeout"] = math.ceil(timeout)
+        settings = {**original.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
+        settings["CONN_HEALTH_CHECKS"] = False
+        connection = type(original)(settings, self.alias)
+        connection.inc_thread_sharing()
+        self._close_before_test_database_is_dropped()
+        return connection
+
+    def close(self) -> None:
+        self._pool.close()
+        self._reserve.close()
+
+    def _run_private(
+        self, connection: Connection, work: Callable[[Connection], T], timeout: float
+    ) -> T:
+        # A test runner renames the database under our feet.
+        name = connections.settings[self.alias]["NAME"]
+        if connection.settings_dict["NAME"] != name:
+            disconnect(connection)
+            connection.settings_dict["NAME"] = name
+        deadline, tries = monotonic() + timeout, _TRIES
+        while True:
+            try:
+                return self._run_until(connection, work, deadline)
+            except Error as error:
+                tries -= 1
+                if monotonic() >= deadline and self.vendor != "sqlite":
+                    cause = f"no answer in {timeout:g} s"
+                    raise LockUnavailable(f"Database {self.alias!r}: {cause}.") from None
+                # A link that a restart broke, or the loser of a deadlock, deserves another try.
+                passing = isinstance(error, (OperationalError, InterfaceError))
+                if not (tries and passing and connection.connection and monotonic() < deadline):
+                    raise self._unavailable(error) from None
+                disconnect(connection)
+
+    def _run_until(
+        self, connection: Connection, work: Callable[[Connection], T], deadline: float
+    ) -> T:
+        try:
+            if self.vendor == "postgresql":
+                watchdog.watch(connection, deadline)
+            connection.ensure_connection()
+            if self.vendor == "sqlite":
+                milliseconds = max(int((deadline - monotonic()) * 1000) + 1, 1)
+                connection.connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
+            return work(connection)
+        finally:
+            watchdog.dismiss(connection)
+
+    def _run_borrowed(self, connection: Connection, work: Callable[[Connection], T]) -> T:
+        try:
+            if connection is connections[self.alias] and not borrowing.wrapping_test(self.alias):
+                return work(connection)
+            with self._borrowing:
+                connection.inc_thread_sharing()
+                try:
+                    return work(connection)
+                finally:
+                    connection.dec_thread_sharing()
+        except Error as error:
+            raise self._unavailable(error) from None
+
+    def _unavailable(self, error: Error) -> LockUnavailable:
+        message = f"Database {self.alias!r}: {describe(error)}"
+        if self.vendor == "sqlite" and "is locked" in message:
+            return SQLiteLocked(message)
+        if isinstance(error, ProgrammingError) or "no such table" in message:
+            message += " Has `manage.py migrate` been run?"
+        return LockUnavailable(message)
+
+    def _close_before_test_database_is_dropped(self) -> None:
+        # PostgreSQL will not drop a database that is in use, and Django sends no signal first.
+        main = borrowing.main_connection(self.alias)
+        if "django.test" in sys.modules and main and "destroy_test_db" not in vars(main.creation):
+            destroy = main.creation.destroy_test_db
+
+            @wraps(destroy)
+            def close_and_destroy(*args: Any, **kwargs: Any) -> None:
+                close_all()
+                destroy(*args, **kwargs)
+
+            vars(main.creation)["destroy_test_db"] = close_and_destroy
+
+
+def disconnect(connection: Connection) -> None:
+    watchdog.dismiss(connection)
+    # Not connection.close(), which keeps a link that is in a transaction.
+    link, connection.connection = connection.connection, None
+    connection.in_atomic_block = connection.closed_in_transaction = False
+    if link is not None:
+        with suppress(connection.Database.Error):  # type: ignore[attr-defined]
+            link.close()
+
+
+def check_supported(alias: str) -> str:
+    if connections[alias].vendor not in NOW:
+        problem = f"Database {alias!r} is of a kind that django-distlock does not support."
+        raise SettingError("E007", problem, "Use PostgreSQL, MariaDB, MySQL or SQLite.")
+    return alias
+
+
+_databases: dict[str, PrivateDatabase] = {}
+# A forked child must neither use its parent's connections nor let them be collected.
+_inherited: list[PrivateDatabase] = []
+_held_over_fork: list[Any] = []
+
+
+def private_database(alias: str) -> PrivateDatabase:
+    return _databases.get(alias) or _databases.setdefault(
+        alias, PrivateDatabase(check_supported(alias))
+    )
+
+
+def close_all() -> None:
+    while _databases:
+        _databases.popitem()[1].close()
+
+
+def _before_fork() -> None:
+    # SQLite tracks file locks in memory, so a child would believe that it has its parent's.
+    for database in _databases.copy().values():
+        if database.vendor == "sqlite":
+            for pool in (database._pool, database._reserve):
+                for slot in pool.slots:
+                    if slot.lock.acquire(timeout=2 * _SQLITE_TIMEOUT):
+                        _held_over_fork.append(slot.lock)
+                        pool.empty(slot)
+
+
+def _after_fork_in_parent() -> None:
+    while _held_over_fork:
+        _held_over_fork.pop().release()
+
+
+def _after_fork_in_child() -> None:
+    _held_over_fork.clear()
+    _inherited.extend(_databases.values())
+    _databases.clear()
+
+
+at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

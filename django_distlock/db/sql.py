@@ -1,0 +1,39 @@
+"""The little SQL that differs between databases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+Connection = BaseDatabaseWrapper
+Params = Mapping[str, Any]
+
+# Microseconds since 1970 on the server's clock, whatever the session's time zone.
+NOW = {
+    "postgresql": "(date_part('epoch', clock_timestamp()) * 1e6)::bigint",
+    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+    "sqlite": "(CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)",
+}
+
+
+def on_conflict(vendor: str, column: str) -> str:
+    """What goes between an INSERT and the assignments to make if the row is there."""
+    if vendor == "mysql":
+        return "ON DUPLICATE KEY UPDATE"
+    return f"ON CONFLICT ({column}) DO UPDATE SET"
+
+
+def execute(connection: Connection, sql: str, params: Params | None = None) -> int:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params)
+        return int(cursor.rowcount)
+
+
+def fetch(connection: Connection, sql: str, params: Params | None = None) -> list[Any]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params)
+        return list(cursor.fetchall())
+
+
+def server_time(connection: Connection) -> float:
+    return int(fetch(connection, f"SELECT {NOW[connection.vendor]}")[0][0]) / 1e6

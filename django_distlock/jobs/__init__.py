@@ -1,0 +1,1 @@
+"""One pipeline for every door: controls, lock, tick, run, record, release."""

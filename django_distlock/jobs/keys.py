@@ -1,0 +1,137 @@
+"""A call's lock name, which must come out the same on every node."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from inspect import BoundArguments, Parameter, Signature, signature
+from string import Formatter
+from typing import Any
+
+from django_distlock.common.text import checked_name, suggestion
+
+_ADDRESS = re.compile(r"<.* at 0x[0-9a-fA-F]+")
+_STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Key:
+    def __init__(self, key: str | Callable[..., object], function: Signature) -> None:
+        self._function = function
+        self.constant: str | None = None
+        if callable(key):
+            self._render = _from_callable(key, function)
+        elif not isinstance(key, str):
+            raise TypeError(f"key must be a template or a callable, not {key!r}.")
+        elif _checked_fields(key, function):
+            self._render = lambda bound: _KeyFormatter().vformat(key, (), bound.arguments)
+        else:
+            self.constant = checked_name(key.format(), "key")
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        if self.constant is not None:
+            return self.constant
+        bound = self._function.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return checked_name(self._render(bound), "The key of this call")
+
+
+class _KeyFormatter(Formatter):
+    def get_field(self, field_name: str, args: Any, kwargs: Any) -> Any:
+        try:
+            value, name = super().get_field(field_name, args, kwargs)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"key cannot read {{{field_name}}}: {error!r}.") from None
+        return _stable(value, f"{{{field_name}}}", str), name
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        if conversion in ("r", "a"):
+            _stable(value, "a field with !r", repr)
+        return super().convert_field(value, conversion)
+
+
+def _stable(value: Any, what: str, render: Callable[[object], str]) -> Any:
+    """`value` in a form whose text depends on neither its order nor a trip through JSON."""
+    if isinstance(value, (str, bytes, int, float)):
+        return value
+    if isinstance(value, dict):
+        pairs = [_stable(pair, what, repr) for pair in value.items()]
+        return {str(name): item for name, item in sorted(pairs, key=lambda pair: str(pair[0]))}
+    if isinstance(value, (list, tuple, set, frozenset)):
+        items = [_stable(item, what, repr) for item in value]
+        return items if isinstance(value, (list, tuple)) else sorted(items, key=repr)
+    if _ADDRESS.search(render(value)):
+        raise _address_error(what)
+    return value
+
+
+def _address_error(what: str) -> TypeError:
+    return TypeError(
+        f"In key, {what} renders as a memory address, which differs on every node. "
+        "Use something that identifies the object, such as its primary key."
+    )
+
+
+def _checked_fields(template: str, function: Signature) -> list[str]:
+    try:
+        fields = list(_fields(template))
+    except ValueError as error:
+        problem = f"key={template[:50]!r} is not a valid template: {error}."
+        raise ValueError(f"{problem} Write fields like {{name}}, and {{{{ for a brace.") from None
+    for field in fields:
+        if field not in function.parameters:
+            hint = suggestion(field, function.parameters)
+            raise ValueError(f"key names {{{field}}}, which is not an argument. {hint}")
+    return fields
+
+
+def _fields(template: str) -> Iterator[str]:
+    for _, field, spec, conversion in Formatter().parse(template):
+        if field is not None:
+            Formatter().convert_field("", conversion)
+            yield re.split(r"[.\[]", field)[0]
+            yield from _fields(spec or "")
+
+
+def _from_callable(
+    key: Callable[..., object], function: Signature
+) -> Callable[[BoundArguments], str]:
+    call = _caller(key, function)
+
+    def render(bound: BoundArguments) -> str:
+        result = call(bound)
+        if result is None:
+            raise TypeError("The key callable returned None. Return the lock's name.")
+        text = str(_stable(result, "the result", str))
+        # What looks like an address may just be text that the caller passed in.
+        given = [
+            str(value) for value in (*bound.args, *bound.kwargs.values()) if type(value) is str
+        ]
+        if _ADDRESS.search(text) and not any(map(_ADDRESS.search, given)):
+            raise _address_error("the result")
+        return text
+
+    return render
+
+
+def _caller(key: Callable[..., object], function: Signature) -> Callable[[BoundArguments], object]:
+    """By name if the callable asks only for arguments that exist, else as the function is called."""
+    try:
+        wanted = signature(key)
+    except ValueError:  # a built-in, such as str
+        return lambda bound: key(*bound.args, **bound.kwargs)
+    own = {name: p for name, p in function.parameters.items() if p.kind not in _STARRED}
+    names = [name for name, p in wanted.parameters.items() if p.kind not in _STARRED]
+    kinds = {parameter.kind for parameter in wanted.parameters.values()}
+    if not kinds & {Parameter.VAR_POSITIONAL, Parameter.POSITIONAL_ONLY} and set(names) <= set(own):
+
+        def by_name(bound: BoundArguments) -> object:
+            given = {**bound.kwargs, **{name: bound.arguments[name] for name in own}}
+            chosen = sorted(given) if Parameter.VAR_KEYWORD in kinds else names
+            return key(**{name: given[name] for name in chosen})
+
+        return by_name
+    if len(own) == len(function.parameters):
+        keywords = {name: None for name, p in own.items() if p.kind is Parameter.KEYWORD_ONLY}
+        try:
+            wanted.bind(*[None] * (len(own) - len(keywords)), **keywords)
+        except TypeError as error:
+            raise TypeError(f"key{wanted} cannot take the arguments {function}: {error}.") from None
+    return lambda bound: key(*bound.args, **dict(sorted(bound.kwargs.items())))

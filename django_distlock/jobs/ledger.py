@@ -1,0 +1,162 @@
+"""The ledger's reads and writes. They raise LockUnavailable, and outlive the caller's rollback."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.db import IntegrityError, connections, transaction
+from django.db.models import QuerySet
+from django.db.models.signals import post_delete, post_migrate, post_save
+from django.utils import timezone
+
+from django_distlock import conf
+from django_distlock.common.clock import monotonic
+from django_distlock.db import borrowing
+from django_distlock.db.private import private_database
+from django_distlock.db.sql import server_time
+from django_distlock.jobs.ticks import UTC
+from django_distlock.models import Job, Run
+
+T = TypeVar("T")
+
+_CONTROLS_TTL = 0.75  # so that a change applies within a second
+_CLOCK_TTL = 10.0
+
+
+class Controls(NamedTuple):
+    paused: bool = False
+    nodes: tuple[str, ...] = ()
+
+
+_controls: dict[str, tuple[float, Controls]] = {}
+_clock: dict[str, tuple[float, float]] = {}
+
+
+def query(work: Callable[[str], T]) -> T:
+    return private_database(conf.ledger_database()).query(work)
+
+
+def runs(work: Callable[[QuerySet[Run]], T]) -> T:
+    return query(lambda using: work(Run.objects.using(using)))
+
+
+def now() -> datetime:
+    """The time on the ledger's clock, which all nodes share."""
+    alias = conf.ledger_database()
+    if borrowing.wrapping_test(alias):
+        return datetime.fromtimestamp(time.time(), UTC)  # so that a test can travel in time
+    asked, offset = _clock.get(alias, (-_CLOCK_TTL, 0))
+    if monotonic() >= asked + _CLOCK_TTL:
+        asked = monotonic()
+        offset = private_database(alias).run(server_time) - monotonic()
+        if monotonic() - asked < 0.25:  # a slow reply is a poor reading
+            _clock[alias] = asked, offset
+    return datetime.fromtimestamp(monotonic() + offset, UTC)
+
+
+def stored(instant: datetime) -> datetime:
+    """`instant` as this project's DateTimeFields want it."""
+    if settings.USE_TZ:
+        return instant
+    return timezone.make_naive(instant, timezone.get_default_timezone())
+
+
+def loaded(value: datetime) -> datetime:
+    if timezone.is_naive(value):
+        value = timezone.make_aware(value, timezone.get_default_timezone())
+    return value.astimezone(UTC)
+
+
+def controls(job: str) -> Controls:
+    asked, known = _controls.get(job, (-_CONTROLS_TTL, Controls()))
+    if monotonic() >= asked + _CONTROLS_TTL:
+        asked = monotonic()
+        known = query(lambda using: _read_controls(using, job))
+        if not borrowing.wrapping_test(conf.ledger_database()):
+            _controls[job] = asked, known
+    return known
+
+
+def last_known_controls(job: str) -> Controls:
+    return _controls.get(job, (0, Controls()))[1]
+
+
+def _read_controls(using: str, job: str) -> Controls:
+    row = Job.objects.using(using).filter(name=job).values_list("paused", "nodes").first()
+    if row is None:
+        _insert(using, Job(name=job))
+        return Controls()
+    return Controls(row[0], tuple(row[1] or ()))
+
+
+def add(run: Run) -> Run | None:
+    """Store `run`, unless another has its attempt or its tick: then return that one."""
+
+    def add(using: str) -> Run | None:
+        rows = Run.objects.using(using)
+        if _insert(using, run):
+            return None
+        rival = rows.filter(attempt=run.attempt).first()
+        if rival and rival.claim == run.claim:  # ours, but the reply was lost
+            run.pk = rival.pk
+            return None
+        if rival := rival or rows.filter(tick_claim=run.tick_claim or "").first():
+            return rival
+        raise IntegrityError("The ledger refused a run, but holds none that conflicts with it.")
+
+    rival = query(add)
+    run._state.db = conf.ledger_database()
+    return rival
+
+
+def _insert(using: str, row: Job | Run) -> bool:
+    # A borrowed connection's transaction must survive the error.
+    savepoint = transaction.atomic(using) if connections[using].in_atomic_block else nullcontext()
+    try:
+        with savepoint:
+            row.save(using=using, force_insert=True)
+    except IntegrityError:
+        return False
+    return True
+
+
+def end(rows: QuerySet[Run], run: Run) -> int:
+    # A success that was committed with the job's writes stands, whatever is raised afterwards.
+    return (
+        rows.filter(attempt=run.attempt, claim=run.claim)
+        .exclude(status=Run.Status.SUCCEEDED)
+        .update(
+            status=run.status,
+            reason=run.reason,
+            error=run.error,
+            finished_at=run.finished_at,
+            running_under=None,
+        )
+    )
+
+
+def mark_crashed(ids: list[int]) -> None:
+    finished_at = stored(now())
+    runs(
+        lambda rows: rows.filter(pk__in=ids, status=Run.Status.RUNNING).update(
+            status=Run.Status.CRASHED,
+            reason="Its lock passed on before it recorded an end.",
+            finished_at=finished_at,
+            running_under=None,
+        )
+    )
+
+
+def _forget(**kwargs: Any) -> None:
+    _controls.clear()
+    _clock.clear()
+
+
+setting_changed.connect(_forget)
+post_migrate.connect(_forget)  # also sent when a test flushes the database
+post_save.connect(_forget, sender=Job)
+post_delete.connect(_forget, sender=Job)

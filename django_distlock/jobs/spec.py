@@ -1,0 +1,63 @@
+"""What a job is, and what sets one off."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from django_distlock.common.durations import Duration, optional_seconds
+from django_distlock.common.text import checked_name, suggestion
+from django_distlock.jobs.ticks import Cron, Every, parse_once_per
+from django_distlock.locks.terms import Terms
+
+_ON_BUSY = ("skip", "raise", "coalesce")
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    name: str
+    terms: Terms
+    on_busy: str
+    once_per: Every | Cron | None
+    min_interval: float | None
+    atomic: bool
+    audit: bool
+
+    @classmethod
+    def parse(
+        cls,
+        name: str,
+        terms: Terms,
+        *,
+        on_busy: str = "skip",
+        once_per: Duration | None = None,
+        min_interval: Duration | None = None,
+        atomic: bool = False,
+        audit: bool = True,
+    ) -> "JobSpec":
+        policy = str(on_busy).strip().lower()
+        if policy not in _ON_BUSY:
+            raise ValueError(f"on_busy cannot be {on_busy!r}. {suggestion(on_busy, _ON_BUSY)}")
+        for flag, value in (("atomic", atomic), ("audit", audit)):
+            if value not in (True, False):
+                raise TypeError(f"{flag} must be True or False, not {value!r}.")
+        spec = cls(
+            checked_name(name, "A job's name", 255),
+            terms,
+            policy,
+            None if once_per is None else parse_once_per(once_per),
+            optional_seconds(min_interval, "min_interval"),
+            atomic,
+            audit,
+        )
+        if spec.needs_ledger and not audit:
+            raise ValueError("once_per and min_interval need the ledger: leave out audit=False.")
+        return spec
+
+    @property
+    def needs_ledger(self) -> bool:
+        return bool(self.once_per or self.min_interval)
+
+
+@dataclass(frozen=True)
+class Trigger:
+    fired_at: datetime  # on the sender's clock
+    task_id: str = ""

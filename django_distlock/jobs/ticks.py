@@ -1,0 +1,100 @@
+"""Which tick an instant belongs to. Pure arithmetic: every instant here is in UTC."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
+from typing import NamedTuple
+
+from cronsim import CronSim, CronSimError
+
+from django_distlock.common.durations import seconds
+
+UTC = timezone.utc
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SECOND = timedelta(seconds=1)
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+class Tick(NamedTuple):
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True)
+class Every:
+    period: timedelta
+
+    def __str__(self) -> str:
+        return f"{self.period.total_seconds():f}".rstrip("0").rstrip(".")
+
+    def tick_at(self, instant: datetime, zone: tzinfo) -> Tick:
+        start = instant - (instant - EPOCH) % self.period
+        return Tick(start, start + self.period)
+
+
+@dataclass(frozen=True)
+class Cron:
+    line: str
+
+    def __str__(self) -> str:
+        return self.line
+
+    def next_after(self, instant: datetime, zone: tzinfo) -> datetime:
+        # In a repeated hour, cronsim starts with instants from the first time round.
+        for local in CronSim(self.line, instant.astimezone(zone)):
+            if (due := local.astimezone(UTC)) > instant:
+                return due
+        raise CronSimError("It never comes due")
+
+    def tick_at(self, instant: datetime, zone: tzinfo) -> Tick:
+        return _cron_tick(self, self.next_after(instant, zone), zone)
+
+
+@lru_cache(maxsize=1024)
+def _cron_tick(cron: Cron, end: datetime, zone: tzinfo) -> Tick:
+    return Tick(latest(lambda instant: cron.next_after(instant, zone), end - _SECOND), end)
+
+
+def latest(next_after: Callable[[datetime], datetime], instant: datetime) -> datetime:
+    """The last due time at or before `instant`, for due times that are whole seconds.
+
+    It searches forwards only, since cronsim run backwards disagrees about clock changes.
+    """
+    step = _SECOND
+    while (due := next_after(instant - step)) > instant:
+        step *= 2
+    while step > _SECOND:
+        step /= 2
+        if (later := next_after(due + step - _SECOND)) <= instant:
+            due = later
+    return due
+
+
+def parse_once_per(spec: object) -> Every | Cron:
+    if isinstance(spec, str):
+        fields = _SHORTHANDS.get(spec.strip().lower(), spec).split()
+        if len(fields) > 2 or "*" in spec:
+            return _parse_cron(" ".join(fields))
+    return Every(timedelta(seconds=seconds(spec, "once_per (if not a cron line)", minimum=0.001)))
+
+
+def _parse_cron(line: str) -> Cron:
+    try:
+        if len(line) > 1000:
+            raise CronSimError("It is over 1,000 characters long")
+        Cron(line).next_after(EPOCH, UTC)
+    except CronSimError as error:
+        raise ValueError(
+            f"once_per={line[:50]!r} is not a valid cron line: {error}. "
+            "Write minute, hour, day, month and weekday, such as '59 21 * * *'."
+        ) from None
+    return Cron(line)

@@ -1,0 +1,1 @@
+"""Leases on top of any backend: reentrancy, deadlines, renewal and transactions."""

@@ -1,0 +1,82 @@
+"""One claim's life in this process, shared by all the reentrant leases on it."""
+
+import math
+import os
+from threading import RLock
+from typing import Protocol
+
+from django_distlock.backends.base import Backend, Claim, Grant
+from django_distlock.common.clock import monotonic
+
+
+class Handle(Protocol):
+    def _announce_loss(self, *, outermost: bool) -> None: ...
+    def _drop_if_orphaned(self) -> None: ...
+
+
+class Hold:
+    def __init__(self, backend: Backend, claim: Claim) -> None:
+        self.backend, self.claim = backend, claim
+        self.pid = os.getpid()
+        self.token = self.epoch = 0
+        self.until = self.cutoff = math.inf
+        self.due = math.inf  # when to renew it or, once it is lost or ended, to release it
+        self.slack = 0.0  # how much earlier it may be renewed, to join a batch
+        self.leases: list[Handle] = []
+        self.ended_at: float | None = None
+        self.noticed = False  # the renewer has seen the loss
+        self.announced = False
+        self.cause = ""
+        self.mutex = RLock()
+
+    def begin(self, grant: Grant, max_hold: float | None) -> None:
+        self.token, self.until, self.epoch = grant
+        if max_hold is not None:
+            self.cutoff = monotonic() + max_hold
+        self.extend(grant.until)
+
+    def extend(self, until: float) -> None:
+        if not self.lost:  # a reply that comes after the deadline revives nothing
+            self.until = max(self.until, until)
+            now = monotonic()
+            self.due = now + (self.until - now) / 3
+            self.slack = min(self.until - now, self.claim.lease) / 12
+
+    @property
+    def deadline(self) -> float:
+        return min(self.until, self.cutoff)
+
+    @property
+    def lost(self) -> bool:
+        """Read from the clock, so that it is right whether or not the renewer got to run."""
+        if not self.cause and self.ended_at is None and monotonic() >= self.deadline:
+            overran = self.cutoff <= self.until
+            self.lose("it was held for max_hold" if overran else "it was not renewed in time")
+        return bool(self.cause)
+
+    def lose(self, cause: str) -> None:
+        if self.ended_at is None:
+            self.cause = self.cause or cause
+
+    def announce_loss(self) -> None:
+        with self.mutex:
+            if self.announced:
+                return
+            self.announced = True
+        for position, lease in enumerate(self.leases.copy()):
+            lease._announce_loss(outermost=position == 0)
+
+    def join(self, lease: Handle) -> bool:
+        with self.mutex:
+            if self.ended_at is not None or self.lost:
+                return False
+            self.leases.append(lease)
+            return True
+
+    def leave(self, lease: Handle | None) -> bool:
+        """Whether nobody is left, so that the claim is to be released. Safe to repeat."""
+        with self.mutex:
+            self.leases = [other for other in self.leases if other is not lease]
+            if not self.leases and self.ended_at is None:
+                self.ended_at = monotonic()
+            return not self.leases

@@ -1,0 +1,47 @@
+"""Waiting for the caller's transactions to end."""
+
+import weakref
+from collections.abc import Callable
+
+from django.db import connections
+
+from django_distlock.db import borrowing
+from django_distlock.db.sql import Connection
+
+
+def open_transactions() -> list[Connection]:
+    """This thread's connections that are inside `atomic()`, a test case's aside."""
+    return [
+        connection
+        for connection in connections.all(initialized_only=True)
+        if connection.in_atomic_block
+        and not connection.closed_in_transaction
+        # Django runs no commit hook on a database whose transactions it does not manage.
+        and connection.settings_dict["AUTOCOMMIT"]
+        and not borrowing.wrapping_test(connection.alias)
+    ]
+
+
+def after(transactions: list[Connection], action: Callable[[], object]) -> None:
+    """Call `action` when the last of `transactions` has committed or rolled back."""
+    remaining = {connection.alias for connection in transactions}
+
+    def ended(alias: str) -> None:
+        remaining.discard(alias)
+        if not remaining:
+            action()
+
+    for connection in transactions:
+        # First, so that the caller's own hooks find the lock free; and in no savepoint, so that
+        # rolling one back does not count.
+        connection.run_on_commit.insert(0, (set(), _hook(ended, connection.alias), False))
+
+
+def _hook(ended: Callable[[str], None], alias: str) -> Callable[[], None]:
+    def on_commit() -> None:
+        once()
+
+    # Django has no rollback hook, but a rollback discards the commit hooks.
+    once = weakref.finalize(on_commit, ended, alias)
+    once.atexit = False
+    return on_commit

@@ -1,0 +1,118 @@
+"""The ledger (`Run`, `Job`), which is public, and the tables behind the locks, which are not."""
+
+from django.db import models
+
+
+class Run(models.Model):
+    """One run or skip of a job."""
+
+    class Status(models.TextChoices):
+        RUNNING = "running"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+        RETRIED = "retried"
+        SKIPPED = "skipped"
+        LOST = "lost"
+        CRASHED = "crashed"
+
+    job = models.CharField(max_length=255)
+    key = models.TextField()
+    tick = models.DateTimeField(null=True, blank=True)
+    status = models.CharField(max_length=10, choices=Status.choices)
+    reason = models.TextField(blank=True)
+    node = models.CharField(max_length=255)
+    pid = models.IntegerField(default=0)
+    task_id = models.CharField(max_length=255, blank=True)
+    retries = models.IntegerField(default=0)
+    token = models.BigIntegerField(null=True, blank=True)
+    started_at = models.DateTimeField()
+    finished_at = models.DateTimeField(null=True, blank=True)
+    error = models.TextField(blank=True)
+
+    # The rest is bookkeeping. Digests stand in for text, which MySQL neither indexes whole nor
+    # compares exactly, and NULL stands in for the partial indexes that it lacks.
+    backend = models.CharField(max_length=255, editable=False)
+    claim = models.CharField(max_length=40, editable=False)
+    # Decides between two copies of one message, and finds the row again after a lost reply.
+    attempt = models.CharField(max_length=48, null=True, editable=False)
+    # Decides who runs a tick.
+    tick_claim = models.CharField(max_length=40, null=True, editable=False)
+    # (job, key), on runs that started.
+    series = models.CharField(max_length=40, null=True, editable=False)
+    # (backend, key), until the run's end is recorded.
+    running_under = models.CharField(max_length=40, null=True, editable=False)
+    keep_until = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["attempt"], name="distlock_run_attempt"),
+            models.UniqueConstraint(fields=["tick_claim"], name="distlock_run_tick"),
+        ]
+        indexes = [
+            models.Index(fields=["series", "started_at"], name="distlock_run_series"),
+            models.Index(fields=["running_under"], name="distlock_run_running"),
+            models.Index(fields=["task_id"], name="distlock_run_task"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.job} on {self.node}: {self.status}"
+
+
+class Job(models.Model):
+    """A job's controls. The row appears when the job is first called."""
+
+    name = models.CharField(max_length=255, unique=True)
+    paused = models.BooleanField(default=False)
+    nodes = models.JSONField(default=list, blank=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class LockRow(models.Model):
+    """Decides who holds a lock. Times are microseconds since 1970 on the database's clock."""
+
+    id = models.CharField(max_length=40, primary_key=True)
+    space = models.CharField(max_length=40)
+    claim = models.CharField(max_length=40)
+    label = models.TextField()
+    token = models.BigIntegerField()
+    granted = models.BigIntegerField()
+    expires = models.BigIntegerField()
+    revoked = models.BooleanField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class Waiter(models.Model):
+    """A place in a lock's queue. It decides only the order."""
+
+    lock_id = models.CharField(max_length=40)
+    claim = models.CharField(max_length=40)
+    label = models.TextField()
+    doorbell = models.CharField(max_length=63)
+    expires = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["claim"], name="distlock_waiter_claim")]
+        indexes = [models.Index(fields=["lock_id", "id"], name="distlock_waiter_queue")]
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class Guard(models.Model):
+    """The row that `transaction_lock` locks. Not the `LockRow`, or renewals would wait on it."""
+
+    id = models.CharField(max_length=40, primary_key=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.id
