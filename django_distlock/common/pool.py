@@ -4,13 +4,12 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from threading import Lock
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from django_distlock.common.clock import monotonic
 from django_distlock.errors import LockUnavailable
 
 C = TypeVar("C")
-T = TypeVar("T")
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Pool(Generic[C]):
         self._make, self._disconnect = make, disconnect
         self.slots: list[_Slot[C]] = [_Slot() for _ in range(size)]
 
-    def use(self, work: Callable[..., T], *args: object) -> T:
+    def use(self, work: Callable[..., Any], *args: object) -> Any:
         """Call `work(connection, *args)`, queueing if every connection is taken."""
         asked = monotonic()
         for slot in self.slots:

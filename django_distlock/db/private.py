@@ -52,7 +52,8 @@ class PrivateDatabase:
         if borrowed is not None:
             return self._run_borrowed(borrowed, work)
         pool = self._reserve if urgent else self._pool
-        return pool.use(self._run_private, work, timeout or self._timeout)
+        result: T = pool.use(self._run_private, work, timeout or self._timeout)
+        return result
 
     def query(self, work: Callable[[str], T]) -> T:
         """Like `run`, for the ORM: `work` is given an alias to pass to `using`."""

@@ -112,7 +112,7 @@ def _from_callable(
 
 
 def _caller(key: Callable[..., object], function: Signature) -> Callable[[BoundArguments], object]:
-    """By name if the callable asks only for arguments that exist, else as the function is called."""
+    """Pass by name if the callable asks only for arguments that exist, else by position."""
     try:
         wanted = signature(key)
     except ValueError:  # a built-in, such as str

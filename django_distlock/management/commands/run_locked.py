@@ -24,6 +24,7 @@ class Command(BaseCommand):
     )
     # The wrapped command runs the checks that it needs.
     requires_system_checks = []
+    _called_from_command_line: bool
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
@@ -62,7 +63,7 @@ class Command(BaseCommand):
         name, commands = argv[0].strip(), get_commands()
         if name not in commands:
             raise CommandError(f"Unknown command {name!r}. {suggestion(name, commands)}")
-        command = load_command_class(commands[name], name)
+        command: Any = load_command_class(commands[name], name)
         command._called_from_command_line = self._called_from_command_line
         options = vars(command.create_parser("manage.py", name).parse_args(argv[1:]))
         args = options.pop("args", ())

@@ -1,0 +1,128 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = []
+
+    operations = [
+        migrations.CreateModel(
+            name="Guard",
+            fields=[
+                ("id", models.CharField(max_length=40, primary_key=True, serialize=False)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", models.CharField(max_length=255, unique=True)),
+                ("paused", models.BooleanField(default=False)),
+                ("nodes", models.JSONField(blank=True, default=list)),
+            ],
+        ),
+        migrations.CreateModel(
+            name="LockRow",
+            fields=[
+                ("id", models.CharField(max_length=40, primary_key=True, serialize=False)),
+                ("space", models.CharField(max_length=40)),
+                ("claim", models.CharField(max_length=40)),
+                ("label", models.TextField()),
+                ("token", models.BigIntegerField()),
+                ("granted", models.BigIntegerField()),
+                ("expires", models.BigIntegerField()),
+                ("revoked", models.BooleanField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Run",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("job", models.CharField(max_length=255)),
+                ("key", models.TextField()),
+                ("tick", models.DateTimeField(blank=True, null=True)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("running", "Running"),
+                            ("succeeded", "Succeeded"),
+                            ("failed", "Failed"),
+                            ("retried", "Retried"),
+                            ("skipped", "Skipped"),
+                            ("lost", "Lost"),
+                            ("crashed", "Crashed"),
+                        ],
+                        max_length=10,
+                    ),
+                ),
+                ("reason", models.TextField(blank=True)),
+                ("node", models.CharField(max_length=255)),
+                ("pid", models.IntegerField(default=0)),
+                ("task_id", models.CharField(blank=True, max_length=255)),
+                ("retries", models.IntegerField(default=0)),
+                ("token", models.BigIntegerField(blank=True, null=True)),
+                ("started_at", models.DateTimeField()),
+                ("finished_at", models.DateTimeField(blank=True, null=True)),
+                ("error", models.TextField(blank=True)),
+                ("backend", models.CharField(editable=False, max_length=255)),
+                ("claim", models.CharField(editable=False, max_length=40)),
+                ("attempt", models.CharField(editable=False, max_length=48, null=True)),
+                ("tick_claim", models.CharField(editable=False, max_length=40, null=True)),
+                ("series", models.CharField(editable=False, max_length=40, null=True)),
+                ("running_under", models.CharField(editable=False, max_length=40, null=True)),
+                ("keep_until", models.DateTimeField(editable=False, null=True)),
+            ],
+            options={
+                "indexes": [
+                    models.Index(fields=["series", "started_at"], name="distlock_run_series"),
+                    models.Index(fields=["running_under"], name="distlock_run_running"),
+                    models.Index(fields=["task_id"], name="distlock_run_task"),
+                ],
+                "constraints": [
+                    models.UniqueConstraint(fields=("attempt",), name="distlock_run_attempt"),
+                    models.UniqueConstraint(fields=("tick_claim",), name="distlock_run_tick"),
+                ],
+            },
+        ),
+        migrations.CreateModel(
+            name="Waiter",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("lock_id", models.CharField(max_length=40)),
+                ("claim", models.CharField(max_length=40)),
+                ("label", models.TextField()),
+                ("doorbell", models.CharField(max_length=63)),
+                ("expires", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["lock_id", "id"], name="distlock_waiter_queue")],
+                "constraints": [
+                    models.UniqueConstraint(fields=("claim",), name="distlock_waiter_claim")
+                ],
+            },
+        ),
+    ]
