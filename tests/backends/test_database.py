@@ -1,0 +1,191 @@
+"""The database backend's private connections, and SQLite's single writer."""
+
+import contextlib
+import threading
+import time
+import traceback
+
+import pytest
+from django.db import connection, connections, transaction
+
+from django_distlock import Lock, LockBusy, LockUnavailable
+from tests.support.app.models import Counter
+from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.nodes import acquire
+from tests.support.servers import PASSWORD
+from tests.support.stores import DATABASE_STORES
+from tests.support.waiting import stays_true, wait_until
+
+pytestmark = pytest.mark.stores(*DATABASE_STORES)
+networked = pytest.mark.stores(exclude=["sqlite"])
+each_driver = pytest.mark.stores("postgres", "mariadb")
+sqlite = pytest.mark.stores("sqlite")
+
+# Tells a timeout of a few seconds from a hang, with room for a busy machine.
+NO_HANG = 20
+
+
+@pytest.mark.stores("postgres", "pgbouncer", "mariadb")
+def test_leases_survive_a_restart(store, node):
+    a, b = node("a"), node("b")
+    lease = a.acquire("a", lease=60)
+    assert b.try_acquire("a") is None
+    store.server.restart()
+
+    assert b.try_acquire("a") is None
+    assert not lease.lost
+    lease.release()
+    assert b.acquire("a", wait=5).token > lease.token
+
+
+@networked
+def test_the_renewer_and_a_waiter_reconnect(node):
+    a, b = node("a", relay=True), node("b", relay=True)
+    lease = a.acquire("a", lease=2)
+    turn = b.start(acquire, "a")
+    wait_for_waiters("a", 1)
+    for each in (a, b):
+        each.relay.cut()
+        each.relay.heal()
+
+    stays_true(lambda: holder("a") == "a", 2.2)
+    lease.release()
+    assert turn.result().token > lease.token
+
+
+@each_driver
+def test_a_database_that_is_down_is_unavailable_and_shows_no_password(store, caplog):
+    lease = Lock("held").acquire()
+    store.server.stop()
+
+    with pytest.raises(LockUnavailable):
+        Lock("a").try_acquire()
+    with pytest.raises(LockUnavailable) as error:
+        Lock("a", wait=1).acquire()
+    lease.release()
+    assert PASSWORD not in "".join(traceback.format_exception(error.value)) + caplog.text
+
+    store.server.start()
+    with Lock("a", wait=5) as again:
+        assert not again.lost
+
+
+@each_driver
+def test_a_frozen_database_is_unavailable_not_a_hang(store, node):
+    connected, fresh = node(), node()
+    connected.acquire("a").release()
+    store.server.freeze()
+
+    attempts = [each.start(acquire, "a", wait=None) for each in (connected, fresh)]
+    for attempt in attempts:
+        assert isinstance(attempt.exception(NO_HANG), LockUnavailable)
+    store.server.thaw()
+    assert connected.acquire("a", wait=10)
+
+
+@pytest.mark.stores("postgres-pool", "mariadb")
+def test_a_network_that_goes_silent_is_unavailable_not_busy(node):
+    a = node(relay=True)
+    with Lock("a"):
+        waiting = a.start(acquire, "a", wait=2)
+        wait_for_waiters("a", 1)
+        a.relay.silence()
+        assert isinstance(waiting.exception(NO_HANG), LockUnavailable)
+
+
+@each_driver
+def test_a_slow_network_still_works(node):
+    a = node("a", relay=True)
+    a.relay.slow(0.02)
+    lease = a.acquire("a")
+    assert holder("a") == "a"
+    lease.release()
+    assert state("a") is None
+
+
+def open_connections():
+    with connection.cursor() as cursor:
+        if connection.vendor == "postgresql":
+            cursor.execute("SELECT count(*) FROM pg_stat_activity WHERE client_port > 0")
+        else:
+            cursor.execute("SELECT count(*) FROM information_schema.processlist")
+        return cursor.fetchone()[0]
+
+
+@pytest.mark.stores("postgres", "postgres-pool", "mariadb")
+def test_connections_do_not_pile_up_with_threads(store):
+    tokens = []
+    finish = threading.Event()
+
+    def work():
+        with Lock("a") as lease:
+            pass
+        tokens.append(lease.token)
+        finish.wait(30)
+
+    before = open_connections()
+    threads = [threading.Thread(target=work) for _ in range(25)]
+    try:
+        for done, thread in enumerate(threads, 1):
+            thread.start()
+            wait_until(lambda done=done: len(tokens) == done)
+        assert open_connections() - before < 10
+    finally:
+        finish.set()
+        for thread in threads[: len(tokens)]:
+            thread.join()
+
+
+@each_driver
+def test_closing_djangos_connections_leaves_leases_alone(node):
+    with Lock("a") as lease:
+        connections.close_all()
+        assert node().try_acquire("a") is None
+        with lease.atomic():
+            Counter.write(1)
+    assert (Counter.read(), state("a")) == (1, None)
+
+
+@sqlite
+@pytest.mark.parametrize(
+    "before",
+    [lambda: None, Counter.read, lambda: Counter.write(0)],
+    ids=["untouched", "read", "written"],
+)
+@pytest.mark.parametrize("rollback", [False, True], ids=["commit", "rollback"])
+def test_sqlite_does_not_deadlock_with_the_callers_transaction(node, before, rollback):
+    with transaction.atomic():
+        before()
+        with Lock("a", wait=0) as lease, lease.atomic():
+            Counter.write(1)
+        transaction.set_rollback(rollback)
+
+    assert Counter.read() == (0 if rollback else 1)
+    assert node().try_acquire("a")
+
+
+@sqlite
+@pytest.mark.parametrize(
+    "before", [Counter.read, lambda: Counter.write(0)], ids=["read", "written"]
+)
+def test_sqlite_does_not_wait_for_a_holder_that_the_caller_blocks(node, before):
+    lease = node().acquire("a")
+    started = time.monotonic()
+    with transaction.atomic():
+        before()
+        with pytest.raises(LockBusy):
+            Lock("a", wait=NO_HANG * 2).acquire()
+
+    assert time.monotonic() - started < NO_HANG
+    lease.release()
+    assert state("a") is None
+
+
+@sqlite
+def test_sqlite_frees_a_lock_released_in_a_transaction_that_rolls_back(node):
+    lease = Lock("a").acquire()
+    with contextlib.suppress(KeyError), transaction.atomic():
+        Counter.write(1)
+        lease.release()
+        raise KeyError
+    assert node().acquire("a", wait=5)
