@@ -1,0 +1,60 @@
+"""The shop's settings. All nodes share them; the environment says what differs.
+
+SHOP_STATE_DIR        where the database, broker and cache live (default: in the temp folder)
+SHOP_NODE             this node's name (default: the host name)
+SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 2)
+"""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+STATE_DIR = Path(os.environ.get("SHOP_STATE_DIR") or Path(tempfile.gettempdir(), "distlock-shop"))
+STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
+WARM_UP_SECONDS = int(os.environ.get("SHOP_WARM_UP_SECONDS", "2"))
+
+SECRET_KEY = "for the demo only"
+TIME_ZONE = "UTC"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+INSTALLED_APPS = ["django_distlock", "shop"]
+
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": STATE_DIR / "shop.sqlite3",
+        # Several processes write: make them queue instead of failing with "database is locked".
+        "OPTIONS": {
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 30,
+        },
+    }
+}
+CACHES = {
+    "default": {
+        "BACKEND": "django.core.cache.backends.filebased.FileBasedCache",
+        "LOCATION": STATE_DIR / "cache",
+    }
+}
+
+# Both are optional. The nodes share one host here, so they need names of their own.
+DISTLOCK_NODE = os.environ.get("SHOP_NODE") or socket.gethostname()
+DISTLOCK = {
+    "default": {"BACKEND": "django_distlock.backends.database.DatabaseBackend", "LEASE": 10},
+}
+
+# A broker without a server. This transport takes each message in one write transaction; the
+# filesystem one shows a file before writing it, so a quick worker can lose the message.
+BROKER_FILE = STATE_DIR / "broker.sqlite3"
+CELERY_BROKER_URL = f"sqla+sqlite:///{BROKER_FILE}?timeout=30"
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_WORKER_PREFETCH_MULTIPLIER = 1
+# A queue of its own, so that a rush of buyers does not hold up the warm-up.
+CELERY_TASK_QUEUES: dict[str, dict[str, str]] = {
+    name: {"exchange": name, "routing_key": name} for name in ("celery", "tickets")
+}
+CELERY_TASK_ROUTES = {"shop.tasks.sell_*": {"queue": "tickets"}}
+CELERY_BEAT_SCHEDULE = {
+    "warm-cache": {"task": "shop.tasks.warm_cache", "schedule": WARM_UP_SECONDS},
+}

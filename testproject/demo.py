@@ -1,0 +1,75 @@
+#!/usr/bin/env python
+"""Run the shop on three nodes, kill one, sell some tickets and check the result."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import django
+from django.core.management import call_command
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ticks", type=positive, default=10, help="warm-ups to watch (10)")
+    parser.add_argument("--tickets", type=positive, default=100, help="tickets on sale (100)")
+    parser.add_argument("--buyers", type=positive, default=150, help="buyers who want one (150)")
+    state = parser.add_mutually_exclusive_group()
+    state.add_argument("--keep", type=Path, metavar="DIR", help="keep the database and logs here")
+    state.add_argument("--check", type=Path, metavar="DIR", help="only judge a run that was kept")
+    args = parser.parse_args()
+    if args.keep and args.keep.exists() and (not args.keep.is_dir() or any(args.keep.iterdir())):
+        parser.error(f"--keep needs a new or empty folder, and {args.keep} is not one")
+    if args.check and not (args.check / "shop.sqlite3").is_file():
+        parser.error(f"{args.check} holds no run; make one with --keep")
+    return args
+
+
+def run(args: argparse.Namespace, state_dir: Path) -> int:
+    # Celery prefers these to the settings, and they may point at someone's real broker.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
+    os.environ["DJANGO_SETTINGS_MODULE"] = "config.settings"
+    os.environ["SHOP_STATE_DIR"] = str(state_dir.resolve())
+    django.setup()
+
+    # These import models, so they have to wait for Django.
+    from showcase import story
+    from showcase.cluster import ClusterError, Interrupted
+
+    if not args.check:
+        call_command("migrate", verbosity=0)
+        try:
+            story.play(ticks=args.ticks, tickets=args.tickets, buyers=args.buyers)
+        except Interrupted as stop:
+            print("\nInterrupted. All nodes are stopped.")
+            return 128 + stop.signum
+        except ClusterError as error:
+            print(f"\nFAILED: {error}", file=sys.stderr)
+            return 1
+    return story.verdict()
+
+
+def main() -> int:
+    args = parse_arguments()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # Ticks show as they happen, even in a pipe.
+    try:
+        with tempfile.TemporaryDirectory(prefix="distlock-demo-") as temporary:
+            return run(args, args.keep or args.check or Path(temporary))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

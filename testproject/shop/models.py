@@ -1,0 +1,37 @@
+from django.db import models
+
+
+class Event(models.Model):
+    name = models.CharField(max_length=100, unique=True)
+    capacity = models.PositiveIntegerField()
+    seats_left = models.PositiveIntegerField()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Order(models.Model):
+    """One buyer's request for one ticket."""
+
+    class Status(models.TextChoices):
+        WAITING = "waiting"
+        SOLD = "sold"
+        SOLD_OUT = "sold out"
+
+    event = models.ForeignKey(Event, models.CASCADE, related_name="orders")
+    status = models.CharField(max_length=10, choices=Status.choices, default=Status.WAITING)
+    # Not unique on purpose: a constraint would hide what happens without the lock.
+    seat = models.PositiveIntegerField(null=True, blank=True)
+
+    def __str__(self) -> str:
+        return f"Order {self.pk}: {self.status}"
+
+
+class WarmUp(models.Model):
+    """The shop's own note that a warm-up began, to check the ledger against."""
+
+    task_id = models.CharField(max_length=255, blank=True)
+    node = models.CharField(max_length=255)
+
+    def __str__(self) -> str:
+        return f"Warm-up on {self.node}"

@@ -1,0 +1,51 @@
+import time
+
+from celery import Task, shared_task
+from django.conf import settings
+from django.core.cache import cache
+
+from django_distlock import single_instance
+
+from .models import Event, Order, WarmUp
+
+# Stand-ins for a slow query and for a call to a payment provider.
+QUERY_SECONDS = 0.4
+PAYMENT_SECONDS = 0.03
+
+
+@shared_task(bind=True)
+@single_instance(once_per=settings.WARM_UP_SECONDS)
+def warm_cache(self: Task) -> None:
+    """Every node's beat sends this; it runs once per tick."""
+    WarmUp.objects.create(task_id=self.request.id or "", node=settings.DISTLOCK_NODE)
+    time.sleep(QUERY_SECONDS)
+    cache.set("events", list(Event.objects.values("name", "seats_left")))
+
+
+@shared_task
+@single_instance(key="tickets:{event_id}", atomic=True, wait=120, on_busy="raise")
+def sell_ticket(event_id: int, order_id: int) -> None:
+    """Buyers of one event take turns. Skipping would drop an order, so they wait."""
+    _sell(event_id, order_id)
+
+
+@shared_task
+def sell_ticket_without_lock(event_id: int, order_id: int) -> None:
+    """The bug, for comparison: two workers read the same count and sell the same seat."""
+    _sell(event_id, order_id)
+
+
+def _sell(event_id: int, order_id: int) -> None:
+    event = Event.objects.get(pk=event_id)
+    order = Order.objects.get(pk=order_id)
+    if order.status != Order.Status.WAITING:
+        return  # A broker may deliver a message again.
+    if event.seats_left:
+        time.sleep(PAYMENT_SECONDS)
+        event.seats_left -= 1
+        event.save(update_fields=["seats_left"])
+        order.status = Order.Status.SOLD
+        order.seat = event.capacity - event.seats_left
+    else:
+        order.status = Order.Status.SOLD_OUT
+    order.save()

@@ -1,0 +1,143 @@
+"""The demo, run as a user runs it."""
+
+import os
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).resolve().parent.parent / "testproject"
+DEMO = [sys.executable, str(PROJECT / "demo.py")]
+
+pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("demo")]
+
+
+@contextmanager
+def demo(*args, **env):
+    """The demo in a process group of its own, as a shell would start it."""
+    with subprocess.Popen(
+        [*DEMO, *map(str, args)],
+        env={**os.environ, **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process):
+    output = process.communicate()[0]
+    with pytest.raises(ProcessLookupError):  # Nodes share the demo's process group.
+        os.killpg(process.pid, 0)
+    return output
+
+
+def project_files():
+    return {path for path in PROJECT.rglob("*") if "__pycache__" not in path.parts}
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    """The state folder and the output of one short run."""
+    state = tmp_path_factory.mktemp("demo")
+    before = project_files()
+    with demo("--ticks=4", "--tickets=20", "--buyers=30", "--keep", state) as process:
+        output = finish(process)
+    assert process.returncode == 0, output
+    assert project_files() == before
+    return state, output
+
+
+def test_ticks_go_on_after_a_node_is_killed(kept):
+    _, output = kept
+    victim = re.search(r"SIGKILL to (node-\d)", output)[1]
+    after = output.partition("SIGKILL")[2]
+    assert set(re.findall(r"(node-\d)  succeeded", after)) - {victim}, output
+    assert " 0 ran twice" in output
+
+
+def test_the_sale_is_right_only_with_the_lock(kept):
+    _, output = kept
+    assert re.search(r"@single_instance +20 +10 +0 +0\n", output), output
+    assert int(re.search(r"no lock +(\d+)", output)[1]) > 20, output
+
+
+def test_the_report_runs_once_under_run_locked(kept):
+    state, _ = kept
+    env = {**os.environ, "SHOP_STATE_DIR": str(state), "DJANGO_SETTINGS_MODULE": "config.settings"}
+    command = [sys.executable, PROJECT / "manage.py", "run_locked", "--min-interval", "3600"]
+    command += ["sales_report", "--event", "single"]
+    first, second = (subprocess.check_output(command, env=env, text=True) for _ in range(2))
+    assert "@single_instance: 20 of 20 sold" in first
+    assert "sold" not in second
+
+
+LAST_ORDER = "WHERE id = (SELECT max(id) FROM shop_order WHERE status = '{}')"
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (
+            "INSERT INTO shop_warmup (task_id, node) SELECT task_id, node FROM shop_warmup LIMIT 1",
+            "ticks that ran twice: 1",
+        ),
+        (
+            "UPDATE django_distlock_run SET tick = '2020-01-01 00:00:00' WHERE id IN "
+            "(SELECT id FROM django_distlock_run WHERE job LIKE '%warm_cache' "
+            "AND status = 'succeeded' LIMIT 2)",
+            "ticks that ran twice: 1",
+        ),
+        (
+            "INSERT INTO shop_warmup (task_id, node) VALUES ('unknown', 'node-1')",
+            "warm-ups that ran without a tick: 1",
+        ),
+        (
+            "UPDATE shop_order SET status = 'sold', seat = 21 " + LAST_ORDER.format("sold out"),
+            "tickets sold: 21, not 20",
+        ),
+        (
+            "UPDATE shop_order SET seat = 1 " + LAST_ORDER.format("sold"),
+            "tickets for a seat already sold: 1",
+        ),
+        (
+            "UPDATE shop_order SET status = 'waiting' " + LAST_ORDER.format("sold out"),
+            "buyers dropped: 1",
+        ),
+    ],
+    ids=["body twice", "tick twice", "no tick", "oversold", "seat twice", "dropped"],
+)
+def test_the_verdict_fails_on_a_wrong_database(kept, tmp_path, damage, complaint):
+    state = shutil.copytree(kept[0], tmp_path / "state")
+    with closing(sqlite3.connect(state / "shop.sqlite3")) as database, database:
+        database.execute(damage)
+    with demo("--check", state) as process:
+        output = finish(process)
+    assert process.returncode == 1, output
+    assert f"FAILED: {complaint}" in output
+
+
+@pytest.mark.parametrize(
+    ("send", "signum"),
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
+    ids=["Ctrl-C", "SIGTERM to the demo alone"],
+)
+def test_an_interrupted_demo_leaves_nothing(tmp_path, send, signum):
+    with demo(TMPDIR=str(tmp_path)) as process:
+        assert any("succeeded" in line for line in process.stdout)
+        send(process.pid, signum)
+        output = finish(process)
+    assert process.returncode == 128 + signum, output
+    assert "Traceback" not in output
+    assert list(tmp_path.iterdir()) == []
