@@ -101,8 +101,9 @@ class Backend(ABC):
     def abandon(self, claim: Claim) -> None:  # noqa: B027
         """Let the claim lapse, without waiting on the server."""
 
-    def release_with_commit(self, claim: Claim, connection: Connection) -> None:  # noqa: B027
-        """The claim is about to be released when the transaction on `connection` ends."""
+    def is_blocked_by(self, connection: Connection) -> bool:
+        """Whether transactions like the one on `connection` keep others from releasing."""
+        return False
 
     def check(self) -> list[CheckMessage]:
         return []

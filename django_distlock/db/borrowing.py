@@ -18,7 +18,7 @@ _main_connections: dict[str, Connection] = {}
 
 @receiver(connection_created)
 def _remember(connection: Connection, **kwargs: object) -> None:
-    if current_thread() is main_thread() and connections[connection.alias] is connection:
+    if current_thread() is main_thread() and connection in connections.all(initialized_only=True):
         _main_connections[connection.alias] = connection
 
 

@@ -9,6 +9,7 @@ from threading import RLock
 from typing import Any, TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, ProgrammingError, connections
+from django.db.utils import load_backend
 
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import Pool
@@ -70,17 +71,19 @@ class PrivateDatabase:
         return self.run(under_alias)
 
     def new_connection(self, timeout: float = TIMEOUT) -> Connection:
-        original = connections[self.alias]
-        options = dict(original.settings_dict["OPTIONS"])
+        original = connections.settings[self.alias]
+        options = dict(original["OPTIONS"])
         for unwanted in ("pool", "server_side_binding", "isolation_level"):
             options.pop(unwanted, None)
         if self.vendor != "sqlite":
             options["connect_timeout"] = math.ceil(timeout)
         if self.vendor == "mysql":
             options["read_timeout"] = options["write_timeout"] = math.ceil(timeout)
-        settings = {**original.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
+        settings = {**original, "OPTIONS": options, "AUTOCOMMIT": True}
         settings["CONN_HEALTH_CHECKS"] = False
-        connection = type(original)(settings, self.alias)
+        connection: Connection = load_backend(original["ENGINE"]).DatabaseWrapper(
+            settings, self.alias
+        )
         connection.inc_thread_sharing()
         self._close_before_test_database_is_dropped()
         return connection

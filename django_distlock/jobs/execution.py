@@ -63,7 +63,7 @@ class Execution:
                 raise Skip("The job is paused.")
         if spec.once_per:
             self._find_tick()
-            if spec.on_busy == "skip" and spec.terms.wait == 0:
+            if spec.on_busy != "raise" and spec.terms.wait == 0:
                 # Most copies of a tick end here, and so never stand in the next tick's way.
                 taken = ledger.runs(lambda rows: rows.filter(tick_claim=self._tick_claim).first())
                 if taken:
@@ -86,18 +86,21 @@ class Execution:
         if not self.spec.atomic:
             lease.check()
             yield
-            if lease.lost:
+            if lease.lost and not lease._inherited:
                 raise lease._error()
             return
         using = conf.ledger_database()
         with lease._atomic(using, _ROW_LOCK_WAIT, durable=True):
             yield
+            recording = self._recording  # this write does not depend on the private connection
             self.run.status, self.run.finished_at = Run.Status.SUCCEEDED, self._now()
-            if self._recording:
+            if recording:
                 self._committing = bool(ledger.end(Run.objects.using(using), self.run))
 
     def finish(self, lease: Lease, error: BaseException | None) -> None:
         run = self.run
+        if run.pid != os.getpid():
+            return  # a child that the body forked
         run.status, run.finished_at = self._status(lease, error), self._now()
         if error is not None and run.status != Run.Status.SUCCEEDED:
             run.reason = describe(error)[:1000]
@@ -108,7 +111,7 @@ class Execution:
             if own.in_atomic_block and borrowing.blocks_other_connections(own):
                 # On SQLite that went into the caller's transaction, which may yet roll back.
                 transactions.after(transactions.open_transactions(), self._record_end)
-        if self.spec.audit and not self._recording:
+        if self.spec.audit and not (self._recording or self._committing):
             logger.warning("Not in the ledger: %s (key %r). %s", run, self.key, run.reason)
         signals.run_finished.send_robust(Run, run=run)
 

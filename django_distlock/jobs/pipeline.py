@@ -55,7 +55,11 @@ def _take_lock(execution: Execution) -> Lease:
         # whoever finds the seat taken knows that a run will start later.
         seat_terms = terms._replace(wait=0, max_hold=None, reentrant=False)
         try:
-            seat = acquire(f"distlock:next:{digest(key)}", seat_terms, execution)
+            seat = acquire(
+                f"distlock:next:{digest(key, execution.spec.name, execution.run.tick)}",
+                seat_terms,
+                execution,
+            )
         except LockBusy:
             raise Skip(f"Lock {key!r} is held, and another call is waiting to run next.") from None
     try:

@@ -25,7 +25,7 @@ class Contender:
 
     def __init__(self, name: str, terms: Terms, wake: Callable[[], object], block: object) -> None:
         self._terms, self._block = terms, block
-        self._scope = current_scope() if terms.reentrant else Scope(None, None)
+        self._scope = current_scope() if terms.reentrant else Scope()
         self._backend = backend = get_backend(terms.backend)
         label = write_label(name, terms.holder or this_process())
         self._claim = Claim(name, label, terms.lease or backend.config.lease, wake)

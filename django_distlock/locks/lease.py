@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from django_distlock.common.durations import Duration, optional_seconds
 from django_distlock.db import borrowing
-from django_distlock.errors import LockLost
+from django_distlock.db.sql import Connection
+from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.locks import transactions
 from django_distlock.locks.hold import Hold
 from django_distlock.locks.renewer import GONE, renewer
@@ -24,6 +25,7 @@ class Lease:
         self._hold, self._scope, self._test = hold, scope, scope.test
         self._block = None if block is None else weakref.ref(block)
         self._callbacks: list[Callable[[Lease], object]] = []
+        self._pending: list[Connection] = []  # the transactions that it is kept for
         self._released = False
         self._was_lost = False
 
@@ -99,12 +101,20 @@ class Lease:
         self._scope.leases.pop(self, None)
         if pending := transactions.open_transactions():
             transactions.after(pending, self._drop)
-            self._block = None
-            if len(pending) == 1 and len(hold.leases) == 1:
-                hold.backend.release_with_commit(hold.claim, pending[0])
+            self._block, self._pending = None, pending
+            if len(pending) == 1 and hold.backend.is_blocked_by(pending[0]):
+                transactions.before_commit(pending[0], self._release_with_commit)
         else:
             self._drop()
         self._released = True
+
+    def _release_with_commit(self) -> None:
+        """On SQLite the next transaction may begin first, and block a release that comes later."""
+        hold = self._hold
+        last = all(getattr(lease, "_pending", None) == self._pending for lease in hold.leases)
+        if last and hold.leases and borrowing.blocks_other_connections(self._pending[0]):
+            with suppress(LockUnavailable):
+                hold.backend.release(hold.claim)
 
     def _drop(self, *, wait: bool = True) -> None:
         hold, scope = self._hold, self._scope
@@ -122,12 +132,16 @@ class Lease:
         self._released = True
 
     def _drop_if_orphaned(self) -> None:
-        """Let go if the `with` block or the test that took this lease is over without saying so.
+        """Let go if the `with` block, transaction or test that kept it is over without saying so.
 
-        A signal can strike on entry to `__exit__`, before any `try` in it.
+        A signal can strike on entry to `__exit__`, before any `try` in it, or during a COMMIT.
         """
         block, test = self._block, self._test
-        if (block and block() is None) or (test and not borrowing.is_open(test)):
+        if (
+            (block and block() is None)
+            or (self._pending and transactions.have_ended(self._pending))
+            or (test and not borrowing.is_open(test))
+        ):
             self._drop(wait=False)
 
     @property

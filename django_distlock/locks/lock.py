@@ -1,4 +1,9 @@
+import weakref
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
 from types import TracebackType
+from typing import TYPE_CHECKING, Any
 
 from django_distlock.common.durations import Duration
 from django_distlock.common.text import checked_name
@@ -7,6 +12,24 @@ from django_distlock.locks.contender import acquire
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.scope import current_scope
 from django_distlock.locks.terms import Terms
+
+
+class _PerStatement:
+    """Gives each `with` statement an `__exit__` of its own, whose life is that of the block.
+
+    A signal can strike on entry to `__exit__`, where no `try` can catch it. The renewer then sees
+    that this object is gone, and releases the lease.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, lock: "Lock | None", owner: object = None) -> Callable[..., None]:
+        if lock is None:
+            return self._method
+        bound = partial(self._method, lock)
+        lock._next_exit[get_ident()] = weakref.ref(bound)  # `with` looks it up before entering
+        return bound
 
 
 class Lock:
@@ -28,6 +51,7 @@ class Lock:
         self._name = checked_name(name)
         self._terms = Terms.parse(wait, lease, max_hold, backend)
         self._entered: list[Lease] = []
+        self._next_exit: dict[int, Callable[[], Any]] = {}
 
     def __repr__(self) -> str:
         return f"<Lock {self._name!r}>"
@@ -42,9 +66,9 @@ class Lock:
             return None
 
     def __enter__(self) -> Lease:
-        lease = None
+        lease, next_exit = None, self._next_exit.pop(get_ident(), None)
         try:
-            lease = acquire(self._name, self._terms, self)
+            lease = acquire(self._name, self._terms, (next_exit and next_exit()) or self)
             self._entered.append(lease)
             return lease
         except BaseException:
@@ -68,9 +92,15 @@ class Lock:
         if exc_type is None and lease._was_lost:
             raise lease._error()
 
+    if not TYPE_CHECKING:
+        __exit__ = _PerStatement(__exit__)
+
     def _innermost(self) -> Lease:
         entered = self._entered.copy()
         if len(entered) > 1:
+            for orphan in [lease for lease in entered if lease._block and not lease._block()]:
+                entered.remove(orphan)
+                self._leave(orphan)
             scope = current_scope()
             entered = [lease for lease in entered if lease._scope is scope] or entered
         return entered[-1]

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from contextvars import ContextVar
-from threading import current_thread
+from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,33 +11,55 @@ from django_distlock.backends.base import Backend
 from django_distlock.db import borrowing
 from django_distlock.locks.hold import Hold
 
+# A context rather than a thread-local: sync_to_async runs many tasks' code on one thread, and
+# those are rivals. Contexts are copied to and fro, though, so each finds its own among several.
+_of_context: ContextVar[tuple["Scope", ...]] = ContextVar("distlock_scopes", default=())
+_probe: ContextVar[None] = ContextVar("distlock_probe")
+_of_task: "WeakKeyDictionary[object, Scope]" = WeakKeyDictionary()
+
 
 class Scope:
-    def __init__(self, owner: object, test: object) -> None:
-        self.owner, self.test = owner, test
+    def __init__(self) -> None:
         self.holds: dict[tuple[Backend, str], Hold] = {}
         self.leases: dict[Any, None] = {}  # not yet released, innermost last
+        self.test: object = None
+        self._pid, self._thread = os.getpid(), get_ident()
+        self._token = _probe.set(None)
 
-
-# A context rather than a thread-local: sync_to_async runs many tasks' code on one thread, and
-# those are rivals. A context is inherited, though, so a scope also names its owner.
-_of_thread: ContextVar[Scope | None] = ContextVar("distlock_scope", default=None)
-_of_task: WeakKeyDictionary[object, Scope] = WeakKeyDictionary()
+    def is_current(self) -> bool:
+        try:
+            _probe.reset(self._token)  # only the context that made a token can use it
+        except ValueError:
+            return False
+        except RuntimeError:
+            pass  # used already: we were interrupted here last time
+        self._token = _probe.set(None)
+        return self._pid == os.getpid()
 
 
 def current_scope() -> Scope:
     task = asyncio.current_task() if asyncio._get_running_loop() else None
-    scope = _of_task.get(task) if task else _of_thread.get()
-    owner = (os.getpid(), current_thread())
-    if scope is None or scope.owner != owner:
-        scope = Scope(owner, None)
-        if task:
-            _of_task[task] = scope
-        else:
-            _of_thread.set(scope)
+    scope = _scope_of_task(task) if task else _scope_of_context()
     test = borrowing.wrapping_test()
     if test is not scope.test:
         for lease in scope.leases.copy():
             lease._drop_if_orphaned()
         scope.test = test
+    return scope
+
+
+def _scope_of_task(task: object) -> Scope:
+    scope = _of_task.get(task)
+    if scope is None or scope._pid != os.getpid():
+        scope = _of_task[task] = Scope()
+    return scope
+
+
+def _scope_of_context() -> Scope:
+    scopes, thread = _of_context.get(), get_ident()
+    for scope in scopes:
+        if scope._thread == thread and scope.is_current():
+            return scope
+    scope = Scope()
+    _of_context.set((scope, *(other for other in scopes if other.holds)))
     return scope

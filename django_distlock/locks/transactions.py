@@ -37,6 +37,30 @@ def after(transactions: list[Connection], action: Callable[[], object]) -> None:
         connection.run_on_commit.insert(0, (set(), _hook(ended, connection.alias), False))
 
 
+def have_ended(transactions: list[Connection]) -> bool:
+    # in_atomic_block alone turns false before the COMMIT.
+    return all(
+        not each.in_atomic_block and (each.autocommit or each.connection is None)
+        for each in transactions
+    )
+
+
+def before_commit(connection: Connection, action: Callable[[], object]) -> None:
+    """Call `action` just before the next commit on `connection`, inside its transaction."""
+    own = vars(connection)
+    if "distlock_before_commit" not in own:
+        actions = own["distlock_before_commit"] = []
+        commit = connection.commit
+
+        def act_and_commit() -> None:
+            while actions:
+                actions.pop()()
+            commit()
+
+        own["commit"] = act_and_commit  # Django has no such hook
+    own["distlock_before_commit"].append(action)
+
+
 def _hook(ended: Callable[[str], None], alias: str) -> Callable[[], None]:
     def on_commit() -> None:
         once()

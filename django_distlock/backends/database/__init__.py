@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
@@ -17,7 +16,6 @@ from django_distlock.common.text import digest
 from django_distlock.db import borrowing
 from django_distlock.db.private import TIMEOUT, SQLiteLocked, private_database
 from django_distlock.db.sql import Connection, execute, fetch
-from django_distlock.errors import LockUnavailable
 
 _BATCH = 500
 _TEST_LEASE = 365 * 86400
@@ -85,13 +83,8 @@ class DatabaseBackend(Backend):
     def abandon(self, claim: Claim) -> None:
         self._queue.abandon(claim)
 
-    def release_with_commit(self, claim: Claim, connection: Connection) -> None:
-        # The next SQLite transaction may begin before we can release, and then block the release.
-        if connection.alias == self.database.alias and borrowing.blocks_other_connections(
-            connection
-        ):
-            with suppress(LockUnavailable):
-                self.release(claim)
+    def is_blocked_by(self, connection: Connection) -> bool:
+        return connection.alias == self.database.alias and connection.vendor == "sqlite"
 
     def revoke(self, name: str, claim_id: str) -> bool:
         params = {"id": digest(self._space, name), "claim": claim_id}
