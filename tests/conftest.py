@@ -30,6 +30,9 @@ tableless database.
     a.kill(), a.freeze(), a.thaw(), a.signal(number), a.name, a.pid
     a.relay.cut(), .silence(), .lose_replies(), .slow(seconds), .heal()
 
+`store.freeze_outside_a_write(a)` freezes a holder without blocking all of SQLite.
+`project.manage(*args)` runs a management command on the store, in a new process.
+
 `skew` moves its wall clock by that many seconds. Unless `same_host`, it passes for another machine.
 """
 
@@ -41,6 +44,7 @@ import uuid
 import pytest
 
 from tests.support.nodes import Node
+from tests.support.project import Project
 from tests.support.relay import Relay
 from tests.support.servers import NOT_INSTALLED, Servers
 from tests.support.stores import STORES, VENDORS, Store, use_settings
@@ -142,3 +146,10 @@ def node(store):
 def flag(tmp_path):
     numbers = itertools.count()
     return lambda: Flag(tmp_path / f"flag-{next(numbers)}")
+
+
+@pytest.fixture
+def project(store, tmp_path):
+    project = Project(tmp_path, store.settings())
+    yield project
+    project.close()

@@ -1,0 +1,48 @@
+"""A settings module on disk, for programs that start from a command line."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+from .waiting import TIMEOUT
+
+
+class Project:
+    def __init__(self, folder, settings):
+        self.folder = folder
+        self.processes = []
+        lines = ["from tests.settings import *", *(f"{k} = {v!r}" for k, v in settings.items())]
+        (folder / "project_settings.py").write_text("\n".join(lines))
+        self.env = os.environ | {
+            "DJANGO_SETTINGS_MODULE": "project_settings",
+            "PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]]),
+        }
+
+    def start(self, module, *args, env=None, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen(
+            [sys.executable, "-m", module, *map(str, args)],
+            env=self.env | (env or {}),
+            cwd=self.folder,
+            text=True,
+            start_new_session=True,
+            **pipes | options,
+        )
+        self.processes.append(process)
+        return process
+
+    def run(self, module, *args, input=None, timeout=TIMEOUT):
+        process = self.start(module, *args)
+        out, err = process.communicate(input, timeout=timeout)
+        return subprocess.CompletedProcess(args, process.returncode, out, err)
+
+    def manage(self, *args, **options):
+        return self.run("django", *args, **options)
+
+    def close(self):
+        for process in self.processes:
+            with process, contextlib.suppress(ProcessLookupError):
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,30 @@
+import pytest
+import time_machine
+
+from django_distlock import single_instance
+from django_distlock.models import Run
+from tests.support import users_suite
+
+
+@pytest.mark.stores(exclude=["pgbouncer"])  # it cannot create a test database
+def test_under_djangos_runner(project):
+    done = project.manage("test", users_suite.__name__, "--noinput", timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert "Ran 10 tests" in done.stderr
+
+
+@pytest.mark.stores("postgres")
+def test_under_pytest(project):
+    options = ("--ds=project_settings", "--noconftest", "-Werror", "-pno:cacheprovider")
+    done = project.run("pytest", users_suite.__file__, *options, timeout=120)
+    assert done.returncode == 0, done.stdout
+    assert "10 passed" in done.stdout
+
+
+@pytest.mark.parametrize("again", range(2))
+def test_the_db_fixture_allows_time_travel(db, again):
+    job = single_instance(name="daily", once_per="0 0 * * *")(lambda: "ran")
+    for day in ("2020-01-01", "2020-01-02"):
+        with time_machine.travel(f"{day} 12:00 +0000"):
+            assert [job(), job()] == ["ran", None]
+    assert Run.objects.count() == 4
