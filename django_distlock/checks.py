@@ -22,6 +22,13 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
     ]
 
 
+@checks.register("distlock", deploy=True)
+def check_servers(**kwargs: object) -> list[checks.CheckMessage]:
+    if any(message.is_serious() for message in check_settings()):
+        return []
+    return [message for alias in conf.aliases() for message in get_backend(alias).check_server()]
+
+
 def _check_aliases() -> Iterator[checks.CheckMessage]:
     for alias in conf.aliases():
         yield from _reported(get_backend, alias) or get_backend(alias).check()

@@ -1,7 +1,8 @@
 """The DISTLOCK settings, parsed. The system checks report the same errors, ahead of time."""
 
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -135,6 +136,16 @@ def alias_in(known: Collection[str], setting: str, value: object, where: str, ch
         problem = f"{where} is {typed!r}, which is not an alias in {setting}."
         raise SettingError(check, problem, suggestion(typed, known))
     return matches[0]
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the import of an optional library."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        hint = f"Run: pip install 'django-distlock[{extra}] @ <its git URL or file: path>'"
+        raise SettingError("E008", f"The module {error.name!r} is not installed.", hint) from error
 
 
 @receiver(setting_changed)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from django_distlock.backends.holder import Holder
 from django_distlock.common.text import checked_name
-from django_distlock.locks.contender import acquire
+from django_distlock.locks.acquiring import acquire
 from django_distlock.locks.terms import Terms
 
 __all__ = ["held"]

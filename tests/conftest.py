@@ -22,7 +22,8 @@ with `db`. It has `.name`, `.settings()` and `.server` (None on SQLite), which c
 `start()`, `kill()`, `restart()`, `freeze()` and `thaw()`. The database alias "other" is a second,
 tableless database.
 
-`node(name=None, *, settings=None, relay=False, skew=0, same_host=False)` starts a process on it:
+`node(name=None, *, settings=None, lease=30, relay=False, skew=0, same_host=False)` starts a process
+on it. `lease` is its LEASE, which is the only way to shorten one on ZooKeeper.
 
     a.call(fn, *args)                  # on its main thread; returns or raises here
     a.start(fn, *args)                 # on a new thread; a Future
@@ -127,10 +128,11 @@ def store(request, servers, sqlite_template, tmp_path, django_db_blocker):
 def node(store):
     nodes = []
 
-    def start(name=None, *, settings=None, relay=False, skew=0, same_host=False):
+    def start(name=None, *, settings=None, lease=30, relay=False, skew=0, same_host=False):
         name = name or f"node-{len(nodes) + 1}"
         relay = Relay(store.server.port) if relay else None
-        values = store.settings(relay and relay.port) | {"DISTLOCK_NODE": name} | (settings or {})
+        values = store.settings(relay and relay.port, LEASE=lease)
+        values |= {"DISTLOCK_NODE": name} | (settings or {})
         machine = None if same_host else uuid.uuid4().hex
         nodes.append(Node(name, values, machine=machine, skew=skew, relay=relay))
         return nodes[-1]

@@ -19,6 +19,10 @@ def get_backend(alias: str = "default") -> Backend:
     return _backends.get(alias) or _backends.setdefault(alias, _build(conf.alias_config(alias)))
 
 
+def is_loaded(alias: str) -> bool:
+    return alias in _backends
+
+
 def reset() -> None:
     """Close every connection, and read the settings again at the next use."""
     while _backends:
@@ -40,7 +44,7 @@ def _build(config: conf.AliasConfig) -> Backend:
 
 @receiver(setting_changed)
 def _reset_on_change(setting: str, **kwargs: object) -> None:
-    if setting in conf.NAMES:
+    if setting in conf.NAMES or setting == "CACHES":
         reset()
 
 

@@ -8,13 +8,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from django.core.checks import CheckMessage
 
 from django_distlock import conf
-from django_distlock.backends.holder import Holder
+from django_distlock.backends.holder import Holder, read_label
 from django_distlock.db.sql import Connection
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +63,16 @@ class LockState(NamedTuple):
     waiters: int
     revoked: bool
 
+    @classmethod
+    def from_row(cls, label: str | bytes, claim_id: str, *numbers: int) -> "LockState":
+        """From a backend that keeps its times in microseconds."""
+        (name, holder), (token, held, left, waiters, revoked) = read_label(label), numbers
+        return cls(name, claim_id, holder, token, held / 1e6, left / 1e6, waiters, bool(revoked))
+
+
+def batches(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
 
 class Backend(ABC):
     option_names: ClassVar[Sequence[str]] = ()
@@ -68,6 +80,7 @@ class Backend(ABC):
     def __init__(self, config: conf.AliasConfig) -> None:
         """Raise SettingError for a bad option. Open no connection."""
         self.config = config
+        self.timeout = min(max(config.lease / 5, 1), 2)  # for a request other than a renewal
         self.options = conf.known_keys(config.options, self.option_names, f"{config}['OPTIONS']")
 
     @abstractmethod
@@ -106,6 +119,10 @@ class Backend(ABC):
         return False
 
     def check(self) -> list[CheckMessage]:
+        return []
+
+    def check_server(self) -> list[CheckMessage]:
+        """Checks that need a connection, for `check --deploy`."""
         return []
 
     def close(self) -> None:  # noqa: B027

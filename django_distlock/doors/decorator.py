@@ -2,11 +2,13 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from datetime import datetime
 from functools import wraps
 from importlib import import_module
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+from asgiref.sync import iscoroutinefunction
 
 from django_distlock.common.durations import Duration
 from django_distlock.jobs.keys import Key
@@ -16,6 +18,21 @@ from django_distlock.locks.terms import Terms
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Callable[P, Coroutine[Any, Any, R | None]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, R | None]: ...
+
+
+@overload
+def single_instance(
+    function: Callable[P, Coroutine[Any, Any, R]], /
+) -> Callable[P, Coroutine[Any, Any, R | None]]: ...
 
 
 @overload
@@ -36,7 +53,7 @@ def single_instance(
     lease: Duration | None = ...,
     max_hold: Duration | None = ...,
     backend: str = ...,
-) -> Callable[[Callable[P, R]], Callable[P, R | None]]: ...
+) -> _Decorator: ...
 
 
 def single_instance(
@@ -84,8 +101,15 @@ def single_instance(
 
 
 def _wrap(function: Callable[..., Any], spec: JobSpec, key_of: Key) -> Callable[..., Any]:
+    # The pipeline is imported late, since it needs the models and this module loads before them.
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        from django_distlock.jobs.pipeline import Skipped, arun_job
+
+        key, trigger = key_of(args, kwargs), Trigger(datetime.now(UTC))
+        result = await arun_job(spec, key, trigger, lambda: function(*args, **kwargs))
+        return None if isinstance(result, Skipped) else result
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Imported late, since it needs the models and this module loads before them.
         from django_distlock.jobs.pipeline import Skipped, run_job
 
         celery = _celery_glue()
@@ -93,7 +117,15 @@ def _wrap(function: Callable[..., Any], spec: JobSpec, key_of: Key) -> Callable[
         result = run_job(spec, key_of(args, kwargs), trigger, lambda: function(*args, **kwargs))
         return None if isinstance(result, Skipped) else result
 
-    return wrapper
+    if not _is_async(function):
+        return wrapper
+    if spec.atomic:
+        raise TypeError("atomic=True is not for async functions: Django has no async transactions.")
+    return async_wrapper
+
+
+def _is_async(function: Any) -> bool:
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
 def _celery_glue() -> Any:
@@ -116,8 +148,6 @@ def _check_target(function: object) -> None:
         )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("A generator runs after its call returns: use `with Lock(...)` inside it.")
-    if inspect.iscoroutinefunction(function):
-        raise TypeError("@single_instance does not support async functions.")
 
 
 def _dotted_path(function: Callable[..., Any]) -> str:

@@ -12,6 +12,7 @@ from django.db.models import Max
 from django.utils import timezone
 
 from django_distlock import conf, signals
+from django_distlock.backends.holder import this_process
 from django_distlock.common.text import describe, digest, scrub
 from django_distlock.db import borrowing
 from django_distlock.errors import LockLost, LockUnavailable
@@ -36,6 +37,7 @@ class Skip(Exception):
 class Execution:
     def __init__(self, spec: JobSpec, key: str, trigger: Trigger) -> None:
         self.spec, self.key, self.trigger = spec, key, trigger
+        self.terms = spec.terms._replace(holder=this_process(trigger.task_id))
         self.run = Run(
             job=spec.name,
             key=key,
@@ -97,10 +99,10 @@ class Execution:
             if recording:
                 self._committing = bool(ledger.end(Run.objects.using(using), self.run))
 
-    def finish(self, lease: Lease, error: BaseException | None) -> None:
+    def finish(self, lease: Lease | None, error: BaseException | None) -> None:
         run = self.run
-        if run.pid != os.getpid():
-            return  # a child that the body forked
+        if not (lease and run.started_at and run.token) or run.pid != os.getpid():
+            return  # it never started, or this is a child that the body forked
         run.status, run.finished_at = self._status(lease, error), self._now()
         if error is not None and run.status != Run.Status.SUCCEEDED:
             run.reason = describe(error)[:1000]

@@ -1,21 +1,26 @@
 """The order of a job's steps."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from django_distlock.backends.holder import this_process
+from django_distlock.common.aio import in_thread
 from django_distlock.common.text import digest
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.jobs.execution import Execution, Skip
 from django_distlock.jobs.spec import JobSpec, Trigger
-from django_distlock.locks.contender import acquire
+from django_distlock.locks.acquiring import aacquire, acquire
 from django_distlock.locks.lease import Lease
+from django_distlock.locks.terms import Terms
 
 T = TypeVar("T")
 
 
 class Skipped(NamedTuple):
     reason: str
+
+
+_REFUSALS = (Skip, LockBusy, LockUnavailable)
 
 
 def run_job(spec: JobSpec, key: str, trigger: Trigger, body: Callable[[], T]) -> T | Skipped:
@@ -26,16 +31,14 @@ def run_job(spec: JobSpec, key: str, trigger: Trigger, body: Callable[[], T]) ->
             execution.admit()
             lease = _take_lock(execution)
             execution.start(lease)
-        except (Skip, LockBusy, LockUnavailable) as refusal:
-            if lease:
-                lease.release()
-            return _refuse(execution, refusal)
-        try:
-            with execution.running(lease):
-                result = body()
-        except BaseException as error:
-            execution.finish(lease, error)
-            raise
+        except _REFUSALS as refusal:
+            return _refuse(execution, lease, refusal)
+        with execution.running(lease):
+            result = body()
+    except BaseException as error:
+        execution.finish(lease, error)
+        raise
+    else:
         execution.finish(lease, None)
         return result
     finally:
@@ -43,32 +46,76 @@ def run_job(spec: JobSpec, key: str, trigger: Trigger, body: Callable[[], T]) ->
             lease.release()
 
 
+async def arun_job(
+    spec: JobSpec, key: str, trigger: Trigger, body: Callable[[], Awaitable[T]]
+) -> T | Skipped:
+    execution = Execution(spec, key, trigger)
+    lease = None
+    try:
+        try:
+            await in_thread(execution.admit, lane="admissions")
+            lease = await _atake_lock(execution)
+            await in_thread(execution.start, lease)
+        except _REFUSALS as refusal:
+            lane = "holders" if lease else "admissions"
+            return await in_thread(_refuse, execution, lease, refusal, lane=lane)
+        with execution.running(lease):
+            result = await body()
+    except BaseException as error:
+        await in_thread(execution.finish, lease, error)
+        raise
+    else:
+        await in_thread(execution.finish, lease, None)
+        return result
+    finally:
+        if lease:
+            await lease.arelease()
+
+
 def _take_lock(execution: Execution) -> Lease:
-    key = execution.key
-    terms = execution.spec.terms._replace(holder=this_process(execution.trigger.task_id))
+    key, terms = execution.key, execution.terms
     try:
         return acquire(key, terms, execution)
-    except LockBusy:
-        if execution.spec.on_busy != "coalesce":
-            raise
-        # One caller takes the seat of "next to run", and gives it up before its run starts. So
-        # whoever finds the seat taken knows that a run will start later.
-        seat_terms = terms._replace(wait=0, max_hold=None, reentrant=False)
-        try:
-            seat = acquire(
-                f"distlock:next:{digest(key, execution.spec.name, execution.run.tick)}",
-                seat_terms,
-                execution,
-            )
-        except LockBusy:
-            raise Skip(f"Lock {key!r} is held, and another call is waiting to run next.") from None
+    except LockBusy as busy:
+        with _next_seat(execution, busy) as request:
+            seat = acquire(*request, execution)
     try:
         return acquire(key, terms._replace(wait=None), execution)
     finally:
         seat._drop()
 
 
-def _refuse(execution: Execution, refusal: Exception) -> Skipped:
+async def _atake_lock(execution: Execution) -> Lease:
+    key, terms = execution.key, execution.terms
+    try:
+        return await aacquire(key, terms, execution)
+    except LockBusy as busy:
+        with _next_seat(execution, busy) as request:
+            seat = await aacquire(*request, execution)
+    try:
+        return await aacquire(key, terms._replace(wait=None), execution)
+    finally:
+        await seat.arelease()
+
+
+@contextmanager
+def _next_seat(execution: Execution, busy: LockBusy) -> Iterator[tuple[str, Terms]]:
+    """The lock that makes a coalescing caller the next to run.
+
+    That caller gives it up before its run starts, so whoever finds it taken can rely on that run.
+    """
+    if execution.spec.on_busy != "coalesce":
+        raise busy
+    name = f"distlock:next:{digest(execution.key, execution.spec.name, execution.run.tick)}"
+    try:
+        yield name, execution.terms._replace(wait=0, max_hold=None, reentrant=False)
+    except LockBusy:
+        raise Skip(f"Lock {execution.key!r} is held, and another call waits to run next.") from None
+
+
+def _refuse(execution: Execution, lease: Lease | None, refusal: Exception) -> Skipped:
+    if lease:
+        lease.release()
     if isinstance(refusal, LockUnavailable):
         execution.fail(refusal)
         raise refusal

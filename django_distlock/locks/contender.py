@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import Busy, Claim, Grant, Undecided
@@ -52,11 +50,11 @@ class Contender:
     def withdraw(self, error: BaseException) -> None:
         """Leave no claim behind. Safe to repeat."""
         if self._lease:
-            self._lease._drop()
+            self._lease._drop(wait=not isinstance(error, GeneratorExit))
             if self._lease._hold is not self._hold:
                 return
         self._hold.leave(self._lease)
-        if not isinstance(error, LockUnavailable):
+        if not isinstance(error, (LockUnavailable, GeneratorExit)):  # those must not wait
             renewer.release(self._hold)
         if not isinstance(error, LockBusy):
             # A request that was cut short may still be on its way, and overtake that release.
@@ -111,24 +109,3 @@ class Contender:
         self._scope.leases[lease] = None
         self._scope.holds[self._backend, self._claim.name] = hold
         return lease
-
-
-def acquire(name: str, terms: Terms, block: object = None) -> Lease:
-    """Wait for a lease. If `block` is collected before the lease is released, so is the lease."""
-    wakes: SimpleQueue[bool] = SimpleQueue()
-    contender = Contender(name, terms, lambda: wakes.put(True), block)
-    try:
-        outcome = contender.reenter() or contender.step(woken=True)
-        while not isinstance(outcome, Lease):
-            woken = False
-            with suppress(Empty):
-                woken = wakes.get(timeout=outcome)
-            outcome = contender.step(woken)
-        return outcome
-    except BaseException as error:
-        try:
-            contender.withdraw(error)
-        except BaseException as interruption:
-            contender.withdraw(interruption)
-            raise
-        raise

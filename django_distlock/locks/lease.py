@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from django_distlock.common.aio import in_thread
 from django_distlock.common.durations import Duration, optional_seconds
 from django_distlock.db import borrowing
 from django_distlock.db.sql import Connection
@@ -74,6 +75,9 @@ class Lease:
         except BaseException:
             self._release()  # a signal must not leave the claim renewed for ever
             raise
+
+    async def arelease(self) -> None:
+        await in_thread(self.release)
 
     @contextmanager
     def _atomic(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from django_distlock.common.durations import Duration
 from django_distlock.common.text import checked_name
 from django_distlock.errors import LockBusy
-from django_distlock.locks.contender import acquire
+from django_distlock.locks.acquiring import aacquire, acquire
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.scope import current_scope
 from django_distlock.locks.terms import Terms
@@ -59,6 +59,9 @@ class Lock:
     def acquire(self) -> Lease:
         return acquire(self._name, self._terms)
 
+    async def aacquire(self) -> Lease:
+        return await aacquire(self._name, self._terms)
+
     def try_acquire(self) -> Lease | None:
         try:
             return acquire(self._name, self._terms._replace(wait=0))
@@ -94,6 +97,23 @@ class Lock:
 
     if not TYPE_CHECKING:
         __exit__ = _PerStatement(__exit__)
+
+    async def __aenter__(self) -> Lease:
+        lease = await aacquire(self._name, self._terms, self)
+        self._entered.append(lease)
+        return lease
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        lease = self._innermost()
+        self._entered.remove(lease)
+        await lease.arelease()
+        if exc_type is None and lease._was_lost:
+            raise lease._error()
 
     def _innermost(self) -> Lease:
         entered = self._entered.copy()

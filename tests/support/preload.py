@@ -11,6 +11,9 @@ for module in (
     "django.db.backends.mysql.base",
     "django.db.backends.postgresql.base",
     "django_distlock.backends.database",
+    "django_distlock.backends.redis",
+    "django_distlock.backends.zookeeper",
+    "django_distlock.jobs.pipeline",
     "psycopg_pool",
     "tests.support.nodes",
 ):

@@ -34,6 +34,7 @@ def find_program(name):
 
 class Server:
     programs: tuple[str, ...]
+    files: tuple[Path, ...] = ()
     driver: str  # the Python module that talks to it
     packages: str  # Debian's
     account: str | None = None  # who runs it, if it refuses root
@@ -257,12 +258,69 @@ class MariaDB(Server):
         }
 
 
+class Redis(Server):
+    programs = ("redis-server",)
+    driver = "django_redis"
+    packages = "redis-server"
+    arguments = ()
+
+    def command(self):
+        return ["redis-server", "--bind", HOST, "--port", self.port, "--save", "", *self.arguments]
+
+    def client(self):
+        import redis
+
+        return redis.Redis.from_url(f"redis://{HOST}:{self.port}")
+
+    def ping(self):
+        with self.client() as client:
+            client.ping()
+
+
+class ZooKeeper(Server):
+    jar = Path("/usr/share/java/zookeeper.jar")
+    programs = ("java",)
+    files = (jar,)
+    driver = "kazoo"
+    packages = "zookeeper"
+    main_class = "org.apache.zookeeper.server.ZooKeeperServerMain"
+
+    def config(self):
+        return {
+            "tickTime": 100,
+            "maxSessionTimeout": 60_000,
+            "dataDir": self.folder / "data",
+            "clientPort": self.port,
+            "clientPortAddress": HOST,
+            "maxClientCnxns": 0,
+            "admin.enableServer": "false",
+            "forceSync": "no",
+            "preAllocSize": 1024,
+            "4lw.commands.whitelist": "*",
+        }
+
+    def command(self):
+        lines = [f"{name}={value}\n" for name, value in self.config().items()]
+        (self.folder / "zoo.cfg").write_text("".join(lines))
+        small = ["-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+        return ["java", *small, "-cp", self.jar, self.main_class, "zoo.cfg"]
+
+    def ask(self, word):
+        """The answer to a four-letter command."""
+        with socket.create_connection((HOST, self.port), timeout=2) as link:
+            link.sendall(word.encode())
+            return b"".join(iter(lambda: link.recv(65536), b"")).decode()
+
+    def ping(self):
+        assert "Mode:" in self.ask("srvr")
+
+
 def is_installed(kind):
     try:
         importlib.import_module(kind.driver)
     except ImportError:
         return False
-    return all(map(find_program, kind.programs))
+    return all(map(find_program, kind.programs)) and all(map(Path.exists, kind.files))
 
 
 class Servers:

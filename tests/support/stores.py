@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,13 +11,23 @@ from django.core.management import call_command
 from django.db import connection, connections
 from django.test import override_settings
 
-from .servers import MariaDB, PgBouncer, Postgres, Server
+from .servers import HOST, MariaDB, PgBouncer, Postgres, Redis, Server, ZooKeeper
 
 SQLITE = "django.db.backends.sqlite3"
 
 
 def database_locks(port):
     return {"default": {"BACKEND": "django_distlock.backends.database.DatabaseBackend"}}
+
+
+def redis_locks(port):
+    backend = "django_distlock.backends.redis.RedisBackend"
+    return {"default": {"BACKEND": backend, "OPTIONS": {"URL": f"redis://{HOST}:{port}/1"}}}
+
+
+def zookeeper_locks(port):
+    backend = "django_distlock.backends.zookeeper.ZooKeeperBackend"
+    return {"default": {"BACKEND": backend, "OPTIONS": {"HOSTS": f"{HOST}:{port}"}}}
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,8 @@ STORES = {
     "postgres-pool": Spec(Postgres, {"pool": {"min_size": 1, "max_size": 8}}),
     "pgbouncer": Spec(PgBouncer),
     "mariadb": Spec(MariaDB),
+    "redis": Spec(Postgres, lock_server=Redis, distlock=redis_locks),
+    "zookeeper": Spec(Postgres, lock_server=ZooKeeper, distlock=zookeeper_locks),
 }
 VENDORS = ("sqlite", "postgres", "mariadb")
 DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
@@ -43,11 +56,18 @@ class Store:
         self.name = name
         self.spec = spec = STORES[name]
         self.folder = folder
+        # What earlier tests left on a lock server stays there, out of sight.
+        self.prefix = f"test-{uuid.uuid4().hex[:12]}"
         self.database_server = spec.database and servers.get(spec.database)
         # The server that holds the locks; None on SQLite.
         self.server = servers.get(spec.lock_server) if spec.lock_server else self.database_server
 
-    def settings(self, port=None):
+    def locks(self, port=None, **keys):
+        """DISTLOCK for this store, with `keys` added to each alias."""
+        aliases = self.spec.distlock(port or (self.server and self.server.port))
+        return {name: alias | {"PREFIX": self.prefix} | keys for name, alias in aliases.items()}
+
+    def settings(self, port=None, **keys):
         """The Django settings for this store. `port` replaces the lock server's, for a relay."""
         if self.database_server:
             default = self.database_server.database()
@@ -61,7 +81,7 @@ class Store:
                 "default": default,
                 "other": {"ENGINE": SQLITE, "NAME": str(self.folder / "other.sqlite3")},
             },
-            "DISTLOCK": self.spec.distlock(port or (self.server and self.server.port)),
+            "DISTLOCK": self.locks(port, **keys),
         }
 
     def freeze_outside_a_write(self, node):

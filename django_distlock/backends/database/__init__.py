@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided
+from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided, batches
 from django_distlock.backends.database.polling import PollingQueue, Seat
 from django_distlock.backends.database.postgresql import NotifyingQueue
 from django_distlock.backends.database.statements import Statements
-from django_distlock.backends.holder import read_label
 from django_distlock.common.clock import micros, monotonic, valid_until
 from django_distlock.common.text import digest
 from django_distlock.db import borrowing
 from django_distlock.db.private import TIMEOUT, SQLiteLocked, private_database
 from django_distlock.db.sql import Connection, execute, fetch
 
-_BATCH = 500
 _TEST_LEASE = 365 * 86400
 
 
@@ -51,8 +49,7 @@ class DatabaseBackend(Backend):
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         renewed = {}
-        for start in range(0, len(claims), _BATCH):
-            batch = claims[start : start + _BATCH]
+        for batch in batches(claims):
             for lease in {claim.lease for claim in batch}:
                 alike = [claim for claim in batch if claim.lease == lease]
                 renewed.update(self._renew(alike, lease, min(timeout, TIMEOUT)))
@@ -93,17 +90,8 @@ class DatabaseBackend(Backend):
     def inspect(self, name: str | None = None) -> list[LockState]:
         sql = self._sql.inspect + ("" if name is None else " AND id = %(id)s")
         params = {"space": self._space, "id": digest(self._space, name)}
-        states = []
-        for label, claim, token, held, left, waiters, revoked in self.database.run(
-            lambda db: fetch(db, sql, params)
-        ):
-            name, holder = read_label(label)
-            states.append(
-                LockState(
-                    name, claim, holder, token, held / 1e6, left / 1e6, waiters, bool(revoked)
-                )
-            )
-        return states
+        rows = self.database.run(lambda db: fetch(db, sql, params))
+        return [LockState.from_row(*row) for row in rows]
 
     def _seat(self, claim: Claim) -> Seat:
         if claim.state is None:

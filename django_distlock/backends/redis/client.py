@@ -1,0 +1,148 @@
+"""Connections of our own, configured as django-redis would, but without its shared pools."""
+
+from collections.abc import Generator, Sequence
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from django_distlock import conf
+from django_distlock.backends.redis.options import Server
+from django_distlock.common.pool import Pool
+from django_distlock.common.text import describe
+from django_distlock.errors import LockUnavailable
+
+with conf.needs_extra("redis"):
+    from django_redis.pool import get_connection_factory
+    from redis import exceptions
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+
+_POOL_SIZE = 8
+_LUA = files(__package__) / "lua"
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        self.source = (_LUA / "common.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
+        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+class _Link:
+    """One connection. Going around redis-py's `Redis` client nearly doubles the speed."""
+
+    def __init__(self, pool: Any) -> None:
+        self._connection = pool.connection_class(**pool.connection_kwargs)
+        self.retry, self._connection.retry = self._connection.retry, Retry(NoBackoff(), 0)
+        self._timeouts = (self._connection.socket_timeout, self._connection.socket_connect_timeout)
+        self.connected = False
+
+    def send(self, command: Sequence[bytes], timeout: float | None = None) -> Any:
+        connection = self._connection
+        if not self.connected:
+            limits = self._timeouts if timeout is None else (timeout, timeout)
+            connection.socket_timeout, connection.socket_connect_timeout = limits
+            connection.connect()
+            self.connected = True
+        parts = [b"$%d\r\n%b\r\n" % (len(part), part) for part in command]
+        connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
+        if timeout is not None and not connection.can_read(timeout):
+            raise exceptions.TimeoutError(f"No answer in {timeout:g} s.")
+        return connection.read_response(disable_decoding=True)
+
+    def disconnect(self) -> None:
+        self.connected = False
+        self._connection.disconnect()
+
+
+class Client:
+    def __init__(self, config: conf.AliasConfig, server: Server, timeout: float) -> None:
+        self._config = config
+        try:
+            self._template = template = _connection_pool(server, timeout)
+            _Link(template)
+        except (ValueError, TypeError, ImportError, ImproperlyConfigured) as error:
+            # A URL that does not parse may have part of its password quoted as the port.
+            cause = "its URL is malformed" if type(error) is ValueError else describe(error)
+            hint = "Write 'redis://:password@host:6379/1', with the password percent-encoded."
+            raise conf.SettingError("E006", f"{config} cannot use Redis: {cause}.", hint) from None
+        self._timeout: float = template.connection_kwargs["socket_timeout"] or timeout
+        size = server.options.get("CONNECTION_POOL_KWARGS", {}).get("max_connections")
+        # Two more connections count towards that limit: one for renewals and one for wake-ups.
+        size = max(int(size) - 2, 1) if size else _POOL_SIZE
+        self._pool = Pool(lambda: _Link(template), _Link.disconnect, min(size, 64))
+        self._reserve = Pool(lambda: _Link(template), _Link.disconnect, 1)
+
+    def run(
+        self,
+        script: Script,
+        keys: Sequence[bytes],
+        args: Sequence[bytes],
+        urgent_timeout: float | None = None,
+    ) -> Any:
+        command = (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
+        if urgent_timeout is None:
+            return self._pool.use(self._send, command, script, None)
+        return self._reserve.use(self._send, command, script, min(urgent_timeout, self._timeout))
+
+    def command(self, *command: bytes) -> Any:
+        return self._pool.use(self._send, command, None, None)
+
+    def pop_forever(self, key: bytes) -> Generator[list[str], None, None]:
+        link = _Link(self._template)
+        try:
+            while True:
+                reply = link.send((b"BLPOP", key, b"1"), 1 + self._timeout)
+                yield [reply[1].decode()] if reply else []
+        finally:
+            link.disconnect()
+
+    def close(self) -> None:
+        self._pool.close()
+        self._reserve.close()
+
+    def _send(
+        self, link: _Link, command: Sequence[bytes], script: Script | None, timeout: float | None
+    ) -> Any:
+        def send() -> Any:
+            try:
+                return link.send(command, timeout)
+            except exceptions.NoScriptError:
+                assert script
+                return link.send((b"EVAL", script.source, *command[2:]), timeout)
+
+        try:
+            if link.connected:
+                try:
+                    return link.retry.call_with_retry(send, lambda _: link.disconnect())
+                except (exceptions.ConnectionError, exceptions.ReadOnlyError):
+                    link.disconnect()  # it may only have gone stale while idle
+            return link.retry.call_with_retry(send, lambda _: link.disconnect())
+        except (exceptions.RedisError, OSError) as error:
+            raise LockUnavailable(f"Redis of {self._config}: {describe(error)}") from None
+
+
+def _connection_pool(server: Server, timeout: float) -> Any:
+    """Used only for its connection class and arguments."""
+    options = {"SOCKET_TIMEOUT": timeout, "SOCKET_CONNECT_TIMEOUT": timeout}
+    for name in options:
+        options[name] = conf.duration(server.options.get(name) or timeout, name, 0.001)
+    quick = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+    quick |= {"retry": Retry(NoBackoff(), 0)}  # type: ignore[dict-item]
+    factory = get_connection_factory(
+        {
+            **server.options,
+            **options,
+            "SENTINEL_KWARGS": quick | (server.options.get("SENTINEL_KWARGS") or {}),
+            "CONNECTION_POOL_KWARGS": {"protocol": 2}
+            | server.options.get("CONNECTION_POOL_KWARGS", {}),
+            # A project's default factory may be for Sentinel, which a bare URL is not.
+            **(
+                {}
+                if server.cache
+                else {"CONNECTION_FACTORY": "django_redis.pool.ConnectionFactory"}
+            ),
+        }
+    )
+    return factory.get_connection_pool(factory.make_connection_params(server.url))

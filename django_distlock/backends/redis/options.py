@@ -1,0 +1,71 @@
+"""Where a Redis backend's server is, in django-redis's terms."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlsplit
+
+from django.conf import settings
+from django.utils.module_loading import import_string
+
+from django_distlock import conf
+
+with conf.needs_extra("redis"):
+    from django_redis.cache import RedisCache
+    from django_redis.client import ShardClient
+
+
+class Server(NamedTuple):
+    url: str
+    options: dict[str, Any]  # a django-redis cache's OPTIONS
+    cache: str | None
+
+
+def server_settings(config: conf.AliasConfig, options: dict[str, Any]) -> Server:
+    where = f"{config}['OPTIONS']"
+    if len(options) != 1:
+        hint = "CACHE is a django-redis alias of CACHES; URL is like 'redis://host:6379/1'."
+        raise conf.SettingError("E006", f"{where} needs either CACHE or URL.", hint)
+    if "URL" in options:
+        return Server(conf.text(options["URL"], f"{where}['URL']", longest=2000), {}, None)
+    alias = conf.alias_in(settings.CACHES, "CACHES", options["CACHE"], f"{where}['CACHE']", "E009")
+    cache: dict[str, Any] = settings.CACHES[alias]
+    cache_options = cache.get("OPTIONS", {})
+    if not _is_a(cache.get("BACKEND"), RedisCache):
+        hint = "Set its BACKEND to 'django_redis.cache.RedisCache', or use the URL option."
+        raise conf.SettingError("E009", f"The cache {alias!r} is not django-redis.", hint)
+    if _is_a(cache_options.get("CLIENT_CLASS"), ShardClient):
+        hint = "Locks need one primary server: give them a cache of their own."
+        raise conf.SettingError("E009", f"The cache {alias!r} is sharded.", hint)
+    return Server(_primary(cache), cache_options, alias)
+
+
+def caches_that_share(server: Server) -> Iterator[str]:
+    """The caches in use whose `clear()` would flush the locks' database."""
+    for alias, cache in settings.CACHES.items():
+        # The locks' own alias is safe if nothing else uses it, which "default" cannot promise.
+        if (alias != server.cache or alias == "default") and "redis" in str(cache).lower():
+            with suppress(ValueError):
+                if _database(_primary(cache)) == _database(server.url):
+                    yield alias
+
+
+def _is_a(path: object, base: type) -> bool:
+    try:
+        return issubclass(import_string(str(path)), base)
+    except (ImportError, TypeError):
+        return False
+
+
+def _primary(cache: dict[str, Any]) -> str:
+    location = cache.get("LOCATION") or ""
+    return str((location.split(",") if isinstance(location, str) else location)[0]).strip()
+
+
+def _database(url: str) -> tuple[object, ...]:
+    parts = urlsplit(url)
+    number = parse_qs(parts.query).get("db", [""])[0]
+    if parts.scheme == "unix":
+        return parts.path, int(number or 0)
+    host = "localhost" if parts.hostname in (None, "127.0.0.1", "::1") else parts.hostname
+    return host, parts.port or 6379, int(number or parts.path.strip("/") or 0)

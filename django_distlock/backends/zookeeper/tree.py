@@ -1,0 +1,90 @@
+"""The nodes of a ZooKeeper backend.
+
+<root>/locks/<digest of the name>/<claim id>-<sequence>   ephemeral; holds the label
+<root>/revoked/<claim id>                                 holds the path of the claim's node
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from django_distlock import conf
+from django_distlock.backends.base import LockState, batches
+from django_distlock.backends.holder import read_label
+from django_distlock.backends.zookeeper.session import Session
+from django_distlock.common.text import digest
+
+with conf.needs_extra("zookeeper"):
+    from kazoo.exceptions import NoNodeError
+    from kazoo.protocol.serialization import Create, Delete, Exists, GetChildren, GetData, Sync
+
+
+def sequence(child: str) -> int:
+    return int(child.partition("-")[2])
+
+
+def claim_id(child: str) -> str:
+    return child.partition("-")[0]
+
+
+def listed(reply: Any) -> list[str]:
+    return [] if isinstance(reply, NoNodeError) else reply
+
+
+class Tree:
+    def __init__(self, session: Session, root: str, acl: list[Any]) -> None:
+        self._session, self.acl = session, acl
+        self.locks, self.revoked = f"{root}/locks", f"{root}/revoked"
+
+    def folder(self, name: str) -> str:
+        return f"{self.locks}/{digest(name)}"
+
+    def make(self, path: str, data: bytes = b"") -> None:
+        # From the bottom up, since we may lack the right to write to a parent that exists.
+        while isinstance(self._session.ask(Create(path, data, self.acl, 0))[0], NoNodeError):
+            self.make(path.rpartition("/")[0])
+
+    def find(self, folder: str, wanted_id: str) -> list[str]:
+        """A claim's nodes, including one whose creation was never answered."""
+        children = listed(self._session.ask(Sync(folder), GetChildren(folder, None))[1])
+        return [f"{folder}/{child}" for child in children if claim_id(child) == wanted_id]
+
+    def inspect(self, name: str | None) -> list[LockState]:
+        folders = self._children(self.locks) if name is None else [self.folder(name)]
+        revoked = self._children(self.revoked)
+        lines = self._ask_each([GetChildren(folder, None) for folder in folders])
+        heads = [
+            (folder, min(line, key=sequence), len(line) - 1)
+            for folder, line in zip(folders, map(listed, lines), strict=True)
+            if line
+        ]
+        nodes = self._ask_each([GetData(f"{folder}/{head}", None) for folder, head, _ in heads])
+        states = []
+        for (_, head, waiters), node in zip(heads, nodes, strict=True):
+            if not isinstance(node, NoNodeError):
+                (name, holder), stat = read_label(node[0]), node[1]
+                age = max(time.time() - stat.created, 0)  # the wait for the lock included
+                is_revoked = f"{self.revoked}/{claim_id(head)}" in revoked
+                states.append(
+                    LockState(
+                        name, claim_id(head), holder, stat.czxid, age, None, waiters, is_revoked
+                    )
+                )
+        return states
+
+    def prune(self) -> Iterator[int]:
+        # The server refuses to delete a folder with a claim in it, and a claim that finds its
+        # folder gone makes it again.
+        for batch in batches(self._children(self.locks)):
+            yield self._session.ask(*(Delete(folder, -1) for folder in batch)).count(True)
+        for marker in self._children(self.revoked):
+            (node,) = self._session.ask(GetData(marker, None))
+            if isinstance(node, tuple) and not self._session.ask(Exists(node[0].decode(), None))[0]:
+                self._session.ask(Delete(marker, -1))
+
+    def _children(self, path: str) -> list[str]:
+        children = listed(self._session.ask(Sync(path), GetChildren(path, None))[1])
+        return [f"{path}/{child}" for child in children]
+
+    def _ask_each(self, requests: Sequence[Any]) -> list[Any]:
+        return [reply for batch in batches(requests) for reply in self._session.ask(*batch)]
