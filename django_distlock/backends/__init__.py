@@ -6,6 +6,7 @@ from django.utils.module_loading import import_string
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend
+from django_distlock.common.aio import stop_threads
 from django_distlock.common.text import describe
 from django_distlock.common.threads import at_fork
 from django_distlock.db import private
@@ -28,6 +29,7 @@ def reset() -> None:
     while _backends:
         _backends.popitem()[1].close()
     private.close_all()
+    stop_threads()
 
 
 def _build(config: conf.AliasConfig) -> Backend:

@@ -34,3 +34,8 @@ async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders"
         future.exception()  # or asyncio would log it as never retrieved
         raise cancelled
     return future.result()
+
+
+def stop_threads() -> None:
+    while _pools:
+        _pools.popitem()[1].shutdown(wait=False)

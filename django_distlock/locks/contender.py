@@ -23,7 +23,8 @@ class Contender:
 
     def __init__(self, name: str, terms: Terms, wake: Callable[[], object], block: object) -> None:
         self._terms, self._block = terms, block
-        self._scope = current_scope() if terms.reentrant else Scope()
+        scope = current_scope()  # either way, since it frees what an earlier test left held
+        self._scope = scope if terms.reentrant else Scope()
         self._backend = backend = get_backend(terms.backend)
         label = write_label(name, terms.holder or this_process())
         self._claim = Claim(name, label, terms.lease or backend.config.lease, wake)

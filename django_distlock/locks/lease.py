@@ -135,7 +135,7 @@ class Lease:
                 renewer.release_later(hold)
         self._released = True
 
-    def _drop_if_orphaned(self) -> None:
+    def _drop_if_orphaned(self, *, wait: bool = False) -> None:
         """Let go if the `with` block, transaction or test that kept it is over without saying so.
 
         A signal can strike on entry to `__exit__`, before any `try` in it, or during a COMMIT.
@@ -146,7 +146,7 @@ class Lease:
             or (self._pending and transactions.have_ended(self._pending))
             or (test and not borrowing.is_open(test))
         ):
-            self._drop(wait=False)
+            self._drop(wait=wait)
 
     @property
     def _inherited(self) -> bool:

@@ -43,7 +43,7 @@ def current_scope() -> Scope:
     test = borrowing.wrapping_test()
     if test is not scope.test:
         for lease in scope.leases.copy():
-            lease._drop_if_orphaned()
+            lease._drop_if_orphaned(wait=task is None)
         scope.test = test
     return scope
 

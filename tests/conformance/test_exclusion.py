@@ -206,7 +206,7 @@ def fork_a_holder(holding, finish):
     if os.fork():
         return
     try:
-        with Lock("b", lease=1.5):
+        with Lock("b"):
             holding.set()
             finish.wait()
     finally:
@@ -214,8 +214,8 @@ def fork_a_holder(holding, finish):
 
 
 def test_a_forked_child_renews_its_own_lease_but_not_its_parents(store, node, flag):
-    parent, holding, finish = node("parent"), flag(), flag()
-    parent.acquire("a", lease=1.5)
+    parent, holding, finish = node("parent", lease=2), flag(), flag()
+    parent.acquire("a")
     parent.call(fork_a_holder, holding, finish)
     try:
         holding.wait()

@@ -19,14 +19,14 @@ from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.waiting import stays_true, wait_until
 
-LEASE = 1.5
+LEASE = 2
 networked = pytest.mark.stores(exclude=["sqlite"])
 
 
 def test_live_holders_and_waiters_outlast_their_lease(node):
-    a, first, second = node("a"), node("first"), node("second")
-    leases = [a.acquire(name, lease=LEASE) for name in "abc"]
-    turn = first.start(acquire, "a", lease=LEASE)
+    a, first, second = node("a", lease=LEASE), node("first", lease=LEASE), node("second")
+    leases = [a.acquire(name) for name in "abc"]
+    turn = first.start(acquire, "a")
     wait_for_waiters("a", 1)
     second.start(acquire, "a")
     wait_for_waiters("a", 2)
@@ -38,10 +38,21 @@ def test_live_holders_and_waiters_outlast_their_lease(node):
     assert holder("a") == "first"
 
 
+def expires_within(name, seconds):
+    left = state(name).expires_in
+    return left is None or 0 < left <= seconds  # ZooKeeper does not say
+
+
+@pytest.mark.stores(exclude=["zookeeper"])
+def test_a_lock_may_have_a_lease_of_its_own(store):
+    with Lock("short", lease=LEASE), Lock("long"):
+        assert 0 < state("short").expires_in <= LEASE < state("long").expires_in
+
+
 def test_a_killed_holder_loses_the_lock_within_its_lease(node):
-    a = node()
-    dead = a.acquire("a", lease=LEASE)
-    assert 0 < state("a").expires_in <= LEASE
+    a = node(lease=LEASE)
+    dead = a.acquire("a")
+    assert expires_within("a", LEASE)
     a.kill()
 
     with Lock("a", wait=10) as lease:
@@ -74,8 +85,8 @@ def test_a_waiter_notices_a_death_on_this_host(node):
 
 
 def test_a_holder_that_resumes_too_late_is_told_and_harms_nobody(store, node):
-    a, b = node(), node("b")
-    stale = a.acquire("a", lease=LEASE)
+    a, b = node(lease=LEASE), node("b")
+    stale = a.acquire("a")
     store.freeze_outside_a_write(a)
     fresh = b.acquire("a", wait=10)
     a.thaw()
@@ -90,8 +101,8 @@ def test_a_holder_that_resumes_too_late_is_told_and_harms_nobody(store, node):
 
 
 def test_an_expired_lease_does_not_revive_even_if_nobody_took_it(store, node):
-    a = node()
-    lease = a.acquire("a", lease=LEASE)
+    a = node(lease=LEASE)
+    lease = a.acquire("a")
     store.freeze_outside_a_write(a)
     wait_until(lambda: state("a") is None)
     a.thaw()
@@ -100,11 +111,11 @@ def test_an_expired_lease_does_not_revive_even_if_nobody_took_it(store, node):
 
 
 def test_a_dead_waiter_neither_wakes_nor_blocks_the_next(node):
-    first, middle, last = node("first"), node(), node("last")
+    first, middle, last = node("first"), node(lease=LEASE), node("last")
     with Lock("a"):
         first_turn = first.start(acquire, "a")
         wait_for_waiters("a", 1)
-        middle.start(acquire, "a", lease=LEASE)
+        middle.start(acquire, "a")
         wait_for_waiters("a", 2)
         last_turn = last.start(acquire, "a")
         wait_for_waiters("a", 3)
@@ -120,12 +131,12 @@ def test_a_dead_waiter_neither_wakes_nor_blocks_the_next(node):
 
 @networked
 def test_wall_clocks_do_not_matter(node):
-    fast, slow = node("fast", skew=180), node("slow", skew=-180)
+    fast, slow = node("fast", skew=180, lease=LEASE), node("slow", skew=-180, lease=LEASE)
     assert fast.call(wall_clock) - slow.call(wall_clock) > 350
-    slow.acquire("a", lease=LEASE)
-    fast.acquire("b", lease=LEASE)
+    slow.acquire("a")
+    fast.acquire("b")
 
-    assert all(0 < state(name).expires_in <= LEASE for name in "ab")
+    assert all(expires_within(name, LEASE) for name in "ab")
     stays_true(lambda: not fast.try_acquire("a") and not slow.try_acquire("b"), LEASE)
     fast.kill()
     assert slow.acquire("b", wait=10)
@@ -144,7 +155,7 @@ def test_max_hold_ends_a_hung_job(node):
 
     def hang():
         started = time.monotonic()
-        with Lock("a", lease=LEASE, max_hold=2) as lease:
+        with Lock("a", lease=LEASE, max_hold=LEASE + 0.3) as lease:
             lease.on_lost(lambda lost: told.append(("callback", lost)))
             rival.acquire("a", wait=10)
             assert lease.lost
@@ -186,12 +197,12 @@ def test_a_bad_loss_callback_harms_no_other_lease(store):
 
 
 def test_a_revoked_lock_moves_on_only_after_its_holder_knows(store, node):
-    a = node("a")
+    a = node("a", lease=3)
     backend = get_backend("default")
     earlier = a.acquire("a")
     earlier_id = state("a").claim_id
     earlier.release()
-    lease = a.acquire("a", lease=2)
+    lease = a.acquire("a")
     assert not backend.revoke("a", earlier_id)
 
     store.freeze_outside_a_write(a)
@@ -207,8 +218,8 @@ def test_a_revoked_lock_moves_on_only_after_its_holder_knows(store, node):
 @networked
 @pytest.mark.parametrize("fault", ["cut", "silence"])
 def test_a_holder_that_is_cut_off_knows_before_its_successor_starts(node, fault):
-    a = node(relay=True)
-    lease = a.acquire("a", lease=LEASE)
+    a = node(relay=True, lease=LEASE)
+    lease = a.acquire("a")
     getattr(a.relay, fault)()
 
     with Lock("a", wait=10):

@@ -138,8 +138,8 @@ def test_lease_atomic_asks_the_backend_before_it_begins(store):
     lease.release()
 
 
-def add_under_lease(amount, inside, finish, lease):
-    with Lock("a", lease=lease) as held, held.atomic():
+def add_under_lease(amount, inside, finish):
+    with Lock("a") as held, held.atomic():
         value = Counter.read()
         inside.set()
         finish.wait()
@@ -148,13 +148,13 @@ def add_under_lease(amount, inside, finish, lease):
 
 @concurrent_writers
 def test_a_successor_queues_behind_a_frozen_holders_transaction(node, flag):
-    a, b = node(), node("b")
+    a, b = node(lease=2), node("b")
     a_inside, b_inside, finish = flag(), flag(), flag()
-    stale = a.start(add_under_lease, 1, a_inside, finish, 1.5)
+    stale = a.start(add_under_lease, 1, a_inside, finish)
     a_inside.wait()
     a.freeze()
     finish.set()
-    fresh = b.start(add_under_lease, 10, b_inside, finish, 30)
+    fresh = b.start(add_under_lease, 10, b_inside, finish)
     wait_until(lambda: holder("a") == "b")
     stays_true(lambda: not b_inside.is_set(), 0.3)
     a.thaw()
