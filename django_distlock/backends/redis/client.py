@@ -17,9 +17,11 @@ with conf.needs_extra("redis"):
     from django_redis.pool import get_connection_factory
     from redis import exceptions
     from redis.backoff import NoBackoff
+    from redis.connection import parse_url
     from redis.retry import Retry
 
 _POOL_SIZE = 8
+_BAD_OPTION = (ValueError, TypeError, ImportError, ImproperlyConfigured, exceptions.RedisError)
 _LUA = files(__package__) / "lua"
 
 
@@ -59,16 +61,18 @@ class _Link:
 class Client:
     def __init__(self, config: conf.AliasConfig, server: Server, timeout: float) -> None:
         self._config = config
+        _check_url(config, server.url)
         try:
             self._template = template = _connection_pool(server, timeout)
-            _Link(template)
-        except (ValueError, TypeError, ImportError, ImproperlyConfigured) as error:
-            # A URL that does not parse may have part of its password quoted as the port.
-            cause = "its URL is malformed" if type(error) is ValueError else describe(error)
-            hint = "Write 'redis://:password@host:6379/1', with the password percent-encoded."
-            raise conf.SettingError("E006", f"{config} cannot use Redis: {cause}.", hint) from None
-        self._timeout: float = template.connection_kwargs["socket_timeout"] or timeout
-        size = server.options.get("CONNECTION_POOL_KWARGS", {}).get("max_connections")
+            _Link(template)  # opens nothing, but rejects unknown arguments
+        except conf.SettingError:
+            raise
+        except _BAD_OPTION as error:
+            problem = f"{config} cannot use Redis: {describe(error)}"
+            hint = "Correct the URL's query or the cache's OPTIONS."
+            raise conf.SettingError("E006", problem, hint) from None
+        self._timeout: float = template.connection_kwargs["socket_timeout"]
+        size = (server.options.get("CONNECTION_POOL_KWARGS") or {}).get("max_connections")
         # Two more connections count towards that limit: one for renewals and one for wake-ups.
         size = max(int(size) - 2, 1) if size else _POOL_SIZE
         self._pool = Pool(lambda: _Link(template), _Link.disconnect, min(size, 64))
@@ -92,6 +96,9 @@ class Client:
     def pop_forever(self, key: bytes) -> Generator[list[str], None, None]:
         link = _Link(self._template)
         try:
+            # The first batch wakes every waiter, so it must not wait for the first release.
+            first = link.send((b"LPOP", key))
+            yield [first.decode()] if first else []
             while True:
                 reply = link.send((b"BLPOP", key, b"1"), 1 + self._timeout)
                 yield [reply[1].decode()] if reply else []
@@ -123,26 +130,32 @@ class Client:
             raise LockUnavailable(f"Redis of {self._config}: {describe(error)}") from None
 
 
+def _check_url(config: conf.AliasConfig, url: str) -> None:
+    try:
+        parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError:
+        # The error may quote part of the password as the port.
+        problem = f"{config} cannot use Redis: its URL is malformed."
+        hint = "Write 'redis://:password@host:6379/1', with the password percent-encoded."
+        raise conf.SettingError("E006", problem, hint) from None
+
+
 def _connection_pool(server: Server, timeout: float) -> Any:
     """Used only for its connection class and arguments."""
-    options = {"SOCKET_TIMEOUT": timeout, "SOCKET_CONNECT_TIMEOUT": timeout}
-    for name in options:
-        options[name] = conf.duration(server.options.get(name) or timeout, name, 0.001)
-    quick = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-    quick |= {"retry": Retry(NoBackoff(), 0)}  # type: ignore[dict-item]
-    factory = get_connection_factory(
-        {
-            **server.options,
-            **options,
-            "SENTINEL_KWARGS": quick | (server.options.get("SENTINEL_KWARGS") or {}),
-            "CONNECTION_POOL_KWARGS": {"protocol": 2}
-            | server.options.get("CONNECTION_POOL_KWARGS", {}),
-            # A project's default factory may be for Sentinel, which a bare URL is not.
-            **(
-                {}
-                if server.cache
-                else {"CONNECTION_FACTORY": "django_redis.pool.ConnectionFactory"}
-            ),
-        }
-    )
+    options = dict(server.options)
+    timeouts = {
+        name.lower(): conf.duration(options.pop(name, None) or timeout, name, 0.001)
+        for name in ("SOCKET_TIMEOUT", "SOCKET_CONNECT_TIMEOUT")
+    }
+    for name, defaults in (
+        ("CONNECTION_POOL_KWARGS", {"protocol": 2}),
+        ("SENTINEL_KWARGS", {"retry": Retry(NoBackoff(), 0)}),
+    ):
+        arguments = {**defaults, **(options.get(name) or {})}
+        # A timeout of None would wait for ever on a silent server.
+        options[name] = arguments | {key: arguments.get(key) or timeouts[key] for key in timeouts}
+    if not server.cache:
+        # A project's default factory may be for Sentinel, which a bare URL is not.
+        options["CONNECTION_FACTORY"] = "django_redis.pool.ConnectionFactory"
+    factory = get_connection_factory(options=options)  # not its first argument in django-redis 6
     return factory.get_connection_pool(factory.make_connection_params(server.url))

@@ -37,7 +37,7 @@ def server_settings(config: conf.AliasConfig, options: dict[str, Any]) -> Server
     if _is_a(cache_options.get("CLIENT_CLASS"), ShardClient):
         hint = "Locks need one primary server: give them a cache of their own."
         raise conf.SettingError("E009", f"The cache {alias!r} is sharded.", hint)
-    return Server(_primary(cache), cache_options, alias)
+    return Server(_locations(cache)[0], cache_options, alias)
 
 
 def caches_that_share(server: Server) -> Iterator[str]:
@@ -46,7 +46,7 @@ def caches_that_share(server: Server) -> Iterator[str]:
         # The locks' own alias is safe if nothing else uses it, which "default" cannot promise.
         if (alias != server.cache or alias == "default") and "redis" in str(cache).lower():
             with suppress(ValueError):
-                if _database(_primary(cache)) == _database(server.url):
+                if _database(server.url) in map(_database, _locations(cache)):
                     yield alias
 
 
@@ -57,9 +57,11 @@ def _is_a(path: object, base: type) -> bool:
         return False
 
 
-def _primary(cache: dict[str, Any]) -> str:
+def _locations(cache: dict[str, Any]) -> list[str]:
+    """The primary, then its replicas; or the shards."""
     location = cache.get("LOCATION") or ""
-    return str((location.split(",") if isinstance(location, str) else location)[0]).strip()
+    urls = location.split(",") if isinstance(location, str) else location
+    return [str(url).strip() for url in urls]
 
 
 def _database(url: str) -> tuple[object, ...]:
