@@ -1,0 +1,106 @@
+"""Redis behind a password, an ACL user, TLS or Sentinel. Get each with `servers.get(kind)`."""
+
+import trustme
+
+from .servers import HOST, PASSWORD, USER, Redis, free_port
+from .waiting import wait_until
+
+
+class PasswordRedis(Redis):
+    arguments = ("--requirepass", PASSWORD)
+
+    def client(self):
+        import redis
+
+        return redis.Redis.from_url(f"redis://:{PASSWORD}@{HOST}:{self.port}")
+
+
+class AclRedis(PasswordRedis):
+    """As on a hosted server, USER has only its own keys, and neither CONFIG nor KEYS."""
+
+    password = f"{PASSWORD}-either"
+    arguments = (
+        *PasswordRedis.arguments,
+        *("--user", USER, "on", f">{password}", "~distlock:*", "+@all", "-@dangerous"),
+    )
+
+
+class TlsRedis(Redis):
+    """Speaks TLS on `tls_port`, with a certificate signed by `authority`."""
+
+    def prepare(self):
+        self.tls_port, self.authority = free_port(), self.folder / "authority.pem"
+        signer = trustme.CA()
+        signer.cert_pem.write_to_path(self.authority)
+        signer.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(self.folder / "pem")
+        self.arguments = (
+            *("--tls-port", self.tls_port, "--tls-auth-clients", "no"),
+            *("--tls-cert-file", "pem", "--tls-key-file", "pem"),
+        )
+
+
+class _Sentinel(Redis):
+    def command(self):
+        return ["redis-server", "sentinel.conf", "--sentinel", "--bind", HOST, "--port", self.port]
+
+
+class SentinelGroup:
+    """A primary, its replica and one Sentinel, good for one failover. Use it in a `with`."""
+
+    service = "locks"
+
+    def __init__(self, servers):
+        servers.get(Redis)  # skips the test if Redis is not installed
+        self._members = Redis(servers), Redis(servers), _Sentinel(servers)
+        self.primary, self.replica, self.sentinel = self._members
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        for member in self._members:
+            member.remove()
+
+    def cache(self):
+        """An entry for CACHES."""
+        return {
+            "BACKEND": "django_redis.cache.RedisCache",
+            "LOCATION": f"redis://{self.service}/1",
+            "OPTIONS": {
+                "CLIENT_CLASS": "django_redis.client.SentinelClient",
+                "CONNECTION_FACTORY": "django_redis.pool.SentinelConnectionFactory",
+                "SENTINELS": [(HOST, self.sentinel.port)],
+            },
+        }
+
+    def fail_over(self):
+        """Kill the primary once the replica has caught up, and wait for Sentinel to promote it."""
+        with self.primary.client() as client:
+            written = client.info("replication")["master_repl_offset"]
+        with self.replica.client() as client:
+            wait_until(lambda: client.info("replication")["slave_repl_offset"] >= written)
+        self.primary.kill()
+        with self.sentinel.client() as client:
+            wait_until(lambda: client.sentinel_master(self.service)["port"] == self.replica.port)
+        self.primary, self.replica = self.replica, self.primary
+
+    def _start(self):
+        self.primary.arguments = ("--repl-diskless-sync-delay", 0)
+        self.primary.start()
+        self.replica.arguments = ("--replicaof", HOST, self.primary.port)
+        self.replica.start()
+        with self.replica.client() as client:
+            wait_until(lambda: client.info("replication")["master_link_status"] == "up")
+        (self.sentinel.folder / "sentinel.conf").write_text(
+            f"sentinel monitor {self.service} {HOST} {self.primary.port} 1\n"
+            f"sentinel down-after-milliseconds {self.service} 1000\n"
+            f"sentinel failover-timeout {self.service} 4000\n"
+        )
+        self.sentinel.start()
+        with self.sentinel.client() as client:
+            wait_until(lambda: client.sentinel_slaves(self.service))
