@@ -9,7 +9,7 @@ from typing import Any
 from django_distlock import conf
 from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided, batches
 from django_distlock.backends.zookeeper import options
-from django_distlock.backends.zookeeper.session import Session
+from django_distlock.backends.zookeeper.session import Denied, Session
 from django_distlock.backends.zookeeper.tree import Tree, claim_id, listed, sequence
 from django_distlock.common.clock import monotonic
 from django_distlock.common.threads import OnDemand
@@ -90,6 +90,7 @@ class ZooKeeperBackend(Backend):
     def _create(self, claim: Claim, folder: str) -> tuple[_Node, Any]:
         if claim.state is _IN_DOUBT:
             self._delete_by_id(claim)
+        self._session.connect()  # a claim that was never sent needs no sweeping
         claim.state = _IN_DOUBT
         label, acl = claim.label.encode(), self._tree.acl
         create = Create2(f"{folder}/{claim.id}-", label, acl, _EPHEMERAL_SEQUENTIAL)
@@ -132,7 +133,7 @@ class ZooKeeperBackend(Backend):
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         session, renewed = self._session, {}
-        for batch in batches(claims):
+        for batch in batches(() if session.closed else claims):
             nodes = [claim.state for claim in batch if isinstance(claim.state, _Node)]
             while nodes:
                 sent = monotonic()
@@ -161,6 +162,8 @@ class ZooKeeperBackend(Backend):
         return self._session.ask(_check([node]), marker) == [[True], None]
 
     def release(self, claim: Claim) -> None:
+        if self._session.closed:  # its nodes went with it
+            return
         node = claim.state
         if not isinstance(node, _Node):
             if node is _IN_DOUBT or not claim.label:
@@ -197,8 +200,9 @@ class ZooKeeperBackend(Backend):
         self._session.close()
 
     def _delete_by_id(self, claim: Claim) -> None:
-        for path in self._tree.find(self._tree.folder(claim.name), claim.id):
-            self._session.ask(Delete(path, -1))
+        with suppress(Denied):  # then the create was denied too
+            for path in self._tree.find(self._tree.folder(claim.name), claim.id):
+                self._session.ask(Delete(path, -1))
 
     def _sweep(self) -> None:
         with suppress(LockUnavailable):

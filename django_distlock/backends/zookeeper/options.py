@@ -1,6 +1,7 @@
 """A ZooKeeper backend's OPTIONS, as kazoo's arguments."""
 
 import logging
+import os
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -44,6 +45,8 @@ def parse(config: conf.AliasConfig, options: dict[str, Any]) -> Options:
     acl = OPEN_ACL_UNSAFE
     if options.get("USERNAME") or options.get("PASSWORD"):
         user = conf.text(options.get("USERNAME"), f"{where}['USERNAME']")
+        if ":" in user:
+            raise conf.SettingError("E006", f"{where}['USERNAME'] has a colon.", "Leave it out.")
         password = options.get("PASSWORD")
         if not password or not isinstance(password, str):
             raise conf.SettingError("E006", f"{where} has no PASSWORD as text.", "Add one.")
@@ -59,6 +62,9 @@ def _hosts(value: object, where: str) -> tuple[str, str]:
     listed = ",".join(map(str, value)) if isinstance(value, (list, tuple)) else value
     hosts, _, chroot = conf.text(listed, where, longest=2000).partition("/")
     hosts = ",".join(hosts.replace(",", " ").split())
+    if "@" in hosts or hosts.endswith(":") or "," in chroot:
+        hint += " CHROOT, USERNAME and PASSWORD are options of their own."
+        raise conf.SettingError("E006", f"{where} has more than host:port in it.", hint)
     try:
         collect_hosts(hosts)
     except ValueError:
@@ -69,6 +75,8 @@ def _hosts(value: object, where: str) -> tuple[str, str]:
 def _retry(value: object, where: str, lease: float) -> dict[str, float]:
     given = {**_RETRY, "MAX_DELAY": min(1, lease / 20), **conf.known_keys(value, _RETRY, where)}
     retry = {k.lower(): conf.duration(v, f"{where}[{k!r}]", 0.001) for k, v in given.items()}
+    if retry["backoff"] < 1:
+        raise conf.SettingError("E006", f"{where}['BACKOFF'] is below 1.", "2 doubles each delay.")
     return {**retry, "max_tries": -1}
 
 
@@ -78,4 +86,11 @@ def _tls(value: object, where: str) -> dict[str, Any]:
         return {}
     files = {} if typed in ("true", "1") else conf.known_keys(value, _TLS, where)
     given = {_TLS[name]: str(path) for name, path in files.items() if path}
+    for name in ("CA", "CERT", "KEY"):
+        if files.get(name) and not os.path.isfile(str(files[name])):
+            raise conf.SettingError("E006", f"{where}[{name!r}] is not a file.", "Give its path.")
+    if "certfile" in given:
+        given.setdefault("keyfile", given["certfile"])  # kazoo ignores one without the other
+    elif "keyfile" in given:
+        raise conf.SettingError("E006", f"{where} has a KEY but no CERT.", "Add one.")
     return {"use_ssl": True, "check_hostname": True, **given}

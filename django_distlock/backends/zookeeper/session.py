@@ -5,8 +5,10 @@ can wedge the client for every lock. Requests therefore go straight onto its que
 is started and replaced on a background thread. All use of kazoo's private parts is in this file.
 """
 
+import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -26,6 +28,10 @@ _IN_FLIGHT = 16  # kazoo is woken through a socket, whose buffer a crowd would o
 _ANSWERS = (exceptions.NoNodeError, exceptions.NodeExistsError, exceptions.NotEmptyError)
 
 
+class Denied(LockUnavailable):
+    """An ACL forbids the request."""
+
+
 class _Replies:
     """Stands in for kazoo's AsyncResult. Replies come in the order of their requests."""
 
@@ -38,7 +44,9 @@ class Session:
     def __init__(self, config: conf.AliasConfig, arguments: dict[str, Any], timeout: float) -> None:
         self._config, self._arguments, self._timeout = config, arguments, timeout
         self._client: Any = None
+        self.closed = False
         self._last_alive = 0.0
+        self._connect_failure = ""
         self.granted = config.lease  # the session timeout that the server granted
         self._confirmed = (0, 0.0)
         self._gate = Pool(object, lambda _: None, _IN_FLIGHT)
@@ -70,20 +78,30 @@ class Session:
         replies: list[Any] = self._gate.use(self._ask, requests, self._timeout)
         return replies
 
+    def connect(self) -> None:
+        self._connected_client(monotonic() + self._timeout, self._timeout)
+
     def close(self) -> None:
-        client, self._client = self._client, None
+        self.closed = True
+        self._replace_client(None)
+
+    def _replace_client(self, new: Any) -> None:
+        client, self._client = self._client, new
         if client:
             spawn("zookeeper", _stop, client)
 
     def _ask(self, _: object, requests: Sequence[Any], timeout: float) -> list[Any]:
         deadline, replies = monotonic() + timeout, _Replies()
         client = self._connected_client(deadline, timeout)
+        link, sent = client._connection._socket, monotonic()
         _enqueue(client, [(request, replies) for request in requests], self._unavailable)
         results = []
         for _ in requests:
             try:
                 result = replies.queue.get(timeout=max(deadline - monotonic(), 0))
             except Empty:
+                if self._last_alive < sent:
+                    _hang_up(link)
                 raise self._unavailable(f"no answer in {timeout:g} s") from None
             for part in result if isinstance(result, list) else (result,):
                 _raise_fault(part, part is not result, self._unavailable)
@@ -96,14 +114,13 @@ class Session:
             client = self._client
             if client and client.connected:
                 return client
+            if self.closed:
+                raise self._unavailable("the client was closed")
             if self._is_hopeless(client):
                 self._starter.start()
             if monotonic() >= deadline:
-                hosts = self._arguments["hosts"]
-                raise self._unavailable(
-                    f"no session with {hosts} in {timeout:g} s (refused, silent, without a "
-                    "quorum, or failing TLS; see the django_distlock.kazoo log)"
-                )
+                hosts, cause = self._arguments["hosts"], self._connect_failure or "no answer"
+                raise self._unavailable(f"no session with {hosts} in {timeout:g} s ({cause})")
             time.sleep(0.005)
 
     def _is_hopeless(self, client: Any) -> bool:
@@ -117,27 +134,64 @@ class Session:
 
     def _start(self) -> None:
         old = self._client
-        if (old and old.connected) or not self._is_hopeless(old):
+        if self.closed or (old and old.connected) or not self._is_hopeless(old):
             return
         client = KazooClient(**self._arguments)
+        _limit_handshakes(client, self._timeout / min(len(client.hosts), 3))
+        if client.use_ssl:
+            _drain_tls_records(client._connection)
         connect = client._connection._connect
 
-        def connect_and_note_timeout(*args: Any) -> Any:
-            timeouts = connect(*args)
+        def connect_and_note_outcome(*args: Any) -> Any:
+            try:
+                timeouts = connect(*args)
+            except Exception as error:
+                silent = isinstance(error, client.handler.timeout_exception)
+                self._connect_failure = "" if silent else describe(error)
+                raise
+            self._connect_failure = ""
             self.granted = timeouts[0] * 1.5 / 1000  # kazoo keeps only two thirds of it
             return timeouts
 
         def note_time(state: str) -> None:
             self._last_alive = monotonic()
 
-        client._connection._connect = connect_and_note_timeout
+        client._connection._connect = connect_and_note_outcome
         client.add_listener(note_time)
         client.start_async()
-        self.close()
-        self._client, self._last_alive = client, monotonic()
+        self._last_alive = monotonic()
+        self._replace_client(client)
+        if self.closed:  # meanwhile
+            self.close()
 
     def _unavailable(self, cause: str) -> LockUnavailable:
         return LockUnavailable(f"ZooKeeper of {self._config}: {cause}.")
+
+
+def _limit_handshakes(client: Any, limit: float) -> None:
+    """kazoo would give a silent host most of the session timeout before it tried the next."""
+    dial, invoke = client.handler.create_connection, client._connection._invoke
+    client.handler.create_connection = lambda **options: dial(**options | {"timeout": limit})
+    client._connection._invoke = lambda _, *args, **options: invoke(limit, *args, **options)
+
+
+def _drain_tls_records(connection: Any) -> None:
+    """One record can hold several replies, and kazoo's select() sees only the first."""
+    read = connection._read_socket
+
+    def read_all(timeout: float) -> Any:
+        while not (closing := read(timeout)) and connection._socket.pending():
+            pass
+        return closing
+
+    connection._read_socket = read_all
+
+
+def _hang_up(link: socket.socket | None) -> None:
+    """Move on from a silent host. kazoo would notice it only after the leases had run out."""
+    if link:
+        with suppress(OSError):
+            socket.socket.shutdown(link, socket.SHUT_RDWR)  # beneath TLS, which is not thread-safe
 
 
 def _enqueue(client: Any, work: list[Any], unavailable: Callable[[str], Exception]) -> None:
@@ -165,7 +219,8 @@ def _raise_fault(
     ):
         return
     hint = " (check USERNAME and PASSWORD)" if "Auth" in type(result).__name__ else ""
-    raise unavailable(type(result).__name__ + hint)
+    error = unavailable(type(result).__name__ + hint)
+    raise Denied(*error.args) if isinstance(result, exceptions.NoAuthError) else error
 
 
 def _stop(client: Any) -> None:
