@@ -380,7 +380,7 @@ def test_tls(servers, configure):
     wait_until(try_to_use)  # a cold JVM is slow to shake hands
     for number in range(40):
         use(f"name-{number}")
-    assert sum(get_backend().prune()) == 41  # many replies in one TLS record
+    assert sum(get_backend().prune()) == 41
 
     configure(server.tls_port, TLS={"CERT": files["CERT"]})
     with pytest.raises(LockUnavailable, match="certificate verify failed"):
