@@ -6,6 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
+from asgiref.sync import AsyncToSync, sync_to_async
+
+from django_distlock.common.clock import monotonic
+from django_distlock.common.pool import queued_at
 from django_distlock.common.threads import at_fork
 
 T = TypeVar("T")
@@ -16,14 +20,24 @@ at_fork(after_in_child=_pools.clear)
 
 
 async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders") -> T:
-    """Finish the call even if the task is cancelled, so that its effects can then be undone.
-
-    Each lane has threads of its own, so that a crowd of waiters cannot starve a holder.
-    """
+    """Each lane has threads of its own, so that a crowd of waiters cannot starve a holder."""
     pool = _pools.get(lane) or _pools.setdefault(
         lane, ThreadPoolExecutor(_THREADS, f"distlock-{lane}")
     )
-    future = asyncio.wrap_future(pool.submit(copy_context().run, call, *args))
+    context = copy_context()
+    context.run(queued_at.set, monotonic())
+    return await _to_the_end(asyncio.wrap_future(pool.submit(context.run, call, *args)))
+
+
+async def in_transactions_thread(call: Callable[[], T], *, lane: str) -> T:
+    """Under `async_to_sync`, the ORM runs on the outer thread, perhaps in its transaction."""
+    if getattr(AsyncToSync.executors, "current", None):
+        return await _to_the_end(asyncio.ensure_future(sync_to_async(call)()))
+    return await in_thread(call, lane=lane)
+
+
+async def _to_the_end(future: "asyncio.Future[T]") -> T:
+    """Let a call finish even if the task is cancelled, so that its effects can then be undone."""
     cancelled = None
     while not future.done():
         try:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, Generic, TypeVar
@@ -10,6 +11,9 @@ from django_distlock.common.clock import monotonic
 from django_distlock.errors import LockUnavailable
 
 C = TypeVar("C")
+
+# Set by a caller that has already queued for a thread.
+queued_at: ContextVar[float] = ContextVar("distlock_queued_at", default=0)
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Pool(Generic[C]):
 
     def use(self, work: Callable[..., Any], *args: object) -> Any:
         """Call `work(connection, *args)`, queueing if every connection is taken."""
-        asked = monotonic()
+        asked = queued_at.get() or monotonic()
         for slot in self.slots:
             if not slot.lock.locked():
                 break

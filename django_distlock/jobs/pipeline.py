@@ -1,7 +1,7 @@
 """The order of a job's steps."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import NamedTuple, TypeVar
 
 from django_distlock.common.aio import in_thread
@@ -79,10 +79,14 @@ def _take_lock(execution: Execution) -> Lease:
     except LockBusy as busy:
         with _next_seat(execution, busy) as request:
             seat = acquire(*request, execution)
-    try:
-        return acquire(key, terms._replace(wait=None), execution)
-    finally:
-        seat._drop()
+    with ExitStack() as if_interrupted:
+        try:
+            lease = acquire(key, terms._replace(wait=None), execution)
+            if_interrupted.callback(lease.release)
+        finally:
+            seat._drop()
+        if_interrupted.pop_all()
+    return lease
 
 
 async def _atake_lock(execution: Execution) -> Lease:
@@ -92,10 +96,14 @@ async def _atake_lock(execution: Execution) -> Lease:
     except LockBusy as busy:
         with _next_seat(execution, busy) as request:
             seat = await aacquire(*request, execution)
-    try:
-        return await aacquire(key, terms._replace(wait=None), execution)
-    finally:
-        await seat.arelease()
+    async with AsyncExitStack() as if_cancelled:
+        try:
+            lease = await aacquire(key, terms._replace(wait=None), execution)
+            if_cancelled.push_async_callback(lease.arelease)
+        finally:
+            await in_thread(seat._drop)
+        if_cancelled.pop_all()
+    return lease
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from django_distlock.common.aio import in_thread
+from django_distlock.common.aio import in_transactions_thread
 from django_distlock.common.durations import Duration, optional_seconds
 from django_distlock.db import borrowing
 from django_distlock.db.sql import Connection
@@ -77,7 +77,8 @@ class Lease:
             raise
 
     async def arelease(self) -> None:
-        await in_thread(self.release)
+        lane = f"holders-{self._hold.backend.config.alias}"
+        await in_transactions_thread(self.release, lane=lane)
 
     @contextmanager
     def _atomic(

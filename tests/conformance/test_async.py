@@ -4,10 +4,17 @@ import asyncio
 import threading
 
 import pytest
-from asgiref.sync import sync_to_async
-from django.db import connections
+from asgiref.sync import async_to_sync, sync_to_async
+from django.db import connections, transaction
 
-from django_distlock import Lock, LockBusy, LockLost, current_lease, single_instance
+from django_distlock import (
+    Lock,
+    LockBusy,
+    LockLost,
+    LockUnavailable,
+    current_lease,
+    single_instance,
+)
 from django_distlock.models import Run
 from django_distlock.testing import held
 from tests.support.app.models import Counter
@@ -76,6 +83,45 @@ def test_a_crowd_of_tasks_takes_turns_on_a_few_threads(store):
     asyncio.run(main())
     assert len(threads) == crowd
     assert max(threads) - before < 40
+
+
+def test_a_lock_let_go_under_a_sync_callers_transaction_waits_for_it(node):
+    async def main():
+        async with Lock("a"):
+            await sync_to_async(Counter.read)()
+
+    rival = node()
+    with transaction.atomic():
+        async_to_sync(main)()
+        assert rival.try_acquire("a") is None
+    assert rival.try_acquire("a")
+
+
+@pytest.mark.stores(exclude=["sqlite"])
+def test_a_crowd_does_not_sit_through_one_timeout_each(store):
+    async def main():
+        await (await Lock("a").aacquire()).arelease()
+        store.server.freeze()
+        crowd = (Lock(f"a{n}", wait=0).aacquire() for n in range(400))
+        return await asyncio.wait_for(asyncio.gather(*crowd, return_exceptions=True), 40)
+
+    assert {type(outcome) for outcome in asyncio.run(main())} == {LockUnavailable}
+
+
+def test_a_waiter_whose_loop_has_stopped_loses_its_place(store, settings, node):
+    settings.DISTLOCK = store.locks(LEASE=2)
+    first, loop = node().acquire("a"), asyncio.new_event_loop()
+    stalled = loop.create_task(Lock("a", wait=None).aacquire())
+    loop.run_until_complete(asyncio.to_thread(wait_for_waiters, "a", 1))
+    first.release()
+
+    second = node().acquire("a", wait=15)
+    loop.run_until_complete(asyncio.to_thread(wait_for_waiters, "a", 1))
+    second.release()
+    lease = loop.run_until_complete(stalled)
+    assert lease.token > second.token
+    lease.release()
+    loop.close()
 
 
 def test_a_cancelled_task_leaves_no_claim_at_any_point(store):

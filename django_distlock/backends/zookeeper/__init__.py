@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from threading import RLock
 from typing import Any
 
 from django_distlock import conf
@@ -59,13 +60,22 @@ class ZooKeeperBackend(Backend):
         self._session = Session(config, arguments, self.timeout)
         self._tree = Tree(self._session, root, acl)
         self._orphans: dict[Claim, None] = {}
-        self._sweeper = OnDemand("zookeeper-sweeper", self._sweep, lambda: self._orphans)
+        self._last_asked: dict[Claim, float] = {}  # by each waiter
+        self._mutex = RLock()
+        self._sweeper = OnDemand(
+            "zookeeper-sweeper", self._sweep, lambda: self._orphans or self._last_asked
+        )
 
     def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+        with self._mutex:
+            self._last_asked.pop(claim, None)
         for _ in range(10):
             answer = self._claim(claim, queue)
             if answer is not _LOOK_AGAIN:
                 break
+        if queue and not isinstance(answer, Grant):
+            self._last_asked[claim] = monotonic()
+            self._sweeper.start()
         return answer
 
     def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
@@ -162,6 +172,7 @@ class ZooKeeperBackend(Backend):
         return self._session.ask(_check([node]), marker) == [[True], None]
 
     def release(self, claim: Claim) -> None:
+        self._last_asked.pop(claim, None)
         if self._session.closed:  # its nodes went with it
             return
         node = claim.state
@@ -197,6 +208,7 @@ class ZooKeeperBackend(Backend):
 
     def close(self) -> None:
         self._orphans.clear()
+        self._last_asked.clear()
         self._session.close()
 
     def _delete_by_id(self, claim: Claim) -> None:
@@ -205,11 +217,16 @@ class ZooKeeperBackend(Backend):
                 self._session.ask(Delete(path, -1))
 
     def _sweep(self) -> None:
+        with self._mutex:
+            for claim, asked in self._last_asked.copy().items():
+                # A waiter whose event loop has stopped would keep its place with the session.
+                if monotonic() > asked + self._session.granted and self._last_asked.pop(claim, 0):
+                    self._orphans[replace(claim)] = None
+                    claim.state = _IN_DOUBT
         with suppress(LockUnavailable):
             for claim in self._orphans.copy():
                 self.release(claim)
                 self._orphans.pop(claim, None)
-            return
         time.sleep(0.25)
 
 

@@ -79,7 +79,8 @@ class Session:
         return replies
 
     def connect(self) -> None:
-        self._connected_client(monotonic() + self._timeout, self._timeout)
+        if not (self._client and self._client.connected):
+            self.ask()
 
     def close(self) -> None:
         self.closed = True
