@@ -1,9 +1,12 @@
 """System checks. None of them opens a connection unless `--deploy` is given."""
 
+import sys
 from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.core import checks
+from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
@@ -18,6 +21,7 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
         *_reported(conf.node),
         *_reported(conf.retention),
         *_misspelt_settings(),
+        *_celery_time_zones(),
         *(_reported(conf.aliases) or _check_aliases()),
     ]
 
@@ -39,6 +43,21 @@ def _misspelt_settings() -> Iterator[checks.CheckMessage]:
         if name.startswith("DISTLOCK") and name not in conf.NAMES:
             hint = suggestion(name, conf.NAMES)
             yield checks.Warning(f"{name} is not a setting.", hint, id="django_distlock.W001")
+
+
+def _celery_time_zones() -> Iterator[checks.CheckMessage]:
+    state = sys.modules.get("celery._state")
+    year = [datetime.now() + timedelta(weeks=week) for week in range(52)]
+    ours = timezone.get_default_timezone()
+    for app in list(state._get_active_apps()) if state else ():
+        theirs = app.timezone
+        if app.main != "default" and any(theirs.utcoffset(d) != ours.utcoffset(d) for d in year):
+            yield checks.Warning(
+                f"Celery's time zone ({theirs}) is not TIME_ZONE ({ours}), so a crontab and a "
+                "once_per cron line that look alike mean different times.",
+                "Set CELERY_TIMEZONE = TIME_ZONE.",
+                id="django_distlock.W004",
+            )
 
 
 def _reported(parse: Callable[..., object], *args: str) -> list[checks.CheckMessage]:

@@ -69,6 +69,29 @@ class Job(models.Model):
         return self.name
 
 
+class BeatEntry(models.Model):
+    """What all beats share about one entry. Times are microseconds since 1970."""
+
+    HEARTBEAT = 20  # seconds between a beat's updates of `seen_at`
+
+    id = models.CharField(max_length=40, primary_key=True)
+    name = models.TextField()
+    # The last tick that was claimed or, until `fired`, the time that the entry counts from.
+    tick = models.BigIntegerField()
+    fired = models.BooleanField(default=False)
+    pending_since = models.BigIntegerField(null=True)  # until the tick's publish returns
+    # These two only tell operators whether it is overdue.
+    next_due = models.BigIntegerField(null=True)
+    seen_at = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["pending_since"], name="distlock_beat_pending")]
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class LockRow(models.Model):
     """Decides who holds a lock. Times are microseconds since 1970 on the database's clock."""
 

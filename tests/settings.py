@@ -1,3 +1,6 @@
+import os
+
+DISTLOCK_NODE = os.environ.get("TEST_NODE")
 SECRET_KEY = "only-for-tests"
 USE_TZ = True
 TIME_ZONE = "UTC"

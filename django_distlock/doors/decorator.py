@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Coroutine
 from datetime import datetime
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -12,6 +12,7 @@ from asgiref.sync import iscoroutinefunction
 
 from django_distlock.common.durations import Duration
 from django_distlock.jobs.keys import Key
+from django_distlock.jobs.outcomes import Skipped
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.terms import Terms
@@ -103,18 +104,19 @@ def single_instance(
 def _wrap(function: Callable[..., Any], spec: JobSpec, key_of: Key) -> Callable[..., Any]:
     # The pipeline is imported late, since it needs the models and this module loads before them.
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        from django_distlock.jobs.pipeline import Skipped, arun_job
+        from django_distlock.jobs.pipeline import arun_job
 
         key, trigger = key_of(args, kwargs), Trigger(datetime.now(UTC))
         result = await arun_job(spec, key, trigger, lambda: function(*args, **kwargs))
         return None if isinstance(result, Skipped) else result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from django_distlock.jobs.pipeline import Skipped, run_job
+        from django_distlock.jobs.pipeline import run_job
 
         celery = _celery_glue()
-        trigger = (celery and celery.trigger_for(wrapper)) or Trigger(datetime.now(UTC))
-        result = run_job(spec, key_of(args, kwargs), trigger, lambda: function(*args, **kwargs))
+        task = celery and celery.task_of(wrapper)
+        run, body = partial(run_job, spec, key_of(args, kwargs)), partial(function, *args, **kwargs)
+        result = celery.run_task(task, run, body) if task else run(Trigger(datetime.now(UTC)), body)
         return None if isinstance(result, Skipped) else result
 
     if not _is_async(function):

@@ -1,10 +1,8 @@
-"""One call of a job: whether it may run, and the record of what became of it."""
+"""One call of a job: whether it may run, and what became of it."""
 
-import logging
 import os
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
 
 from django.db import connections
@@ -13,118 +11,133 @@ from django.utils import timezone
 
 from django_distlock import conf, signals
 from django_distlock.backends.holder import this_process
-from django_distlock.common.text import describe, digest, scrub
-from django_distlock.db import borrowing
-from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.common.text import describe, digest
+from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.jobs import ledger
+from django_distlock.jobs.attempts import duplicate_of
+from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped
+from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec, Trigger
-from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease
 from django_distlock.models import Run
 
-logger = logging.getLogger("django_distlock")
-
 _MOST_AHEAD = timedelta(minutes=5)
 _ROW_LOCK_WAIT = 60
-_LONGEST_ERROR = 20_000
-
-
-class Skip(Exception):
-    """This call is not to run. The message says why."""
 
 
 class Execution:
     def __init__(self, spec: JobSpec, key: str, trigger: Trigger) -> None:
         self.spec, self.key, self.trigger = spec, key, trigger
         self.terms = spec.terms._replace(holder=this_process(trigger.task_id))
-        self.run = Run(
-            job=spec.name,
-            key=key,
-            node=conf.node(),
-            pid=os.getpid(),
-            task_id=trigger.task_id[:255],
-            backend=spec.terms.backend,
-            attempt=os.urandom(16).hex(),
-        )
-        self._recording = spec.audit  # until the ledger fails us
+        self._record = Record(spec, key, trigger)
+        self.run = self._record.run
+        delivery = trigger.delivery
+        # Writes that must land exactly once depend on the ledger too.
+        exactly_once = spec.atomic and spec.audit and delivery and delivery.acks_late
+        self._needs_ledger = bool(spec.needs_ledger or exactly_once)
         self._tick_claim: str | None = None
         self._keep_until: datetime | None = None
-        self._committing = False
 
     def admit(self) -> None:
-        """Raise Skip for what can be known without the lock."""
-        spec = self.spec
+        """Refuse for what can be known without the lock."""
+        spec, record = self.spec, self._record
         if spec.atomic and connections[conf.ledger_database()] in transactions.open_transactions():
             raise RuntimeError(f"{spec.name} has atomic=True, so it cannot run in a transaction.")
         if spec.audit:
             controls = ledger.last_known_controls(spec.name)
-            with self._ledger(essential=spec.needs_ledger):
+            with record.ledger(essential=self._needs_ledger):
                 controls = ledger.controls(spec.name)
+                record.read_attempts()
             if controls.paused:
                 raise Skip("The job is paused.")
-        if spec.once_per:
+        if spec.once_per and not record.attempts.first:
             self._find_tick()
             if spec.on_busy != "raise" and spec.terms.wait == 0:
                 # Most copies of a tick end here, and so never stand in the next tick's way.
                 taken = ledger.runs(lambda rows: rows.filter(tick_claim=self._tick_claim).first())
-                if taken:
+                if taken and not (taken.task_id and taken.task_id == self.run.task_id):
                     raise self._tick_taken(taken)
 
     def start(self, lease: Lease) -> None:
-        """With the lock held: claim the tick and record the start, or raise Skip."""
-        run = self.run
+        """With the lock held: claim the tick and record the start, or refuse."""
+        run, record = self.run, self._record
         run.token, run.claim = lease.token, lease._hold.claim.id
-        if self._recording:
-            with self._ledger(essential=self.spec.needs_ledger):
-                self._note_crashes(lease)
+        if record.recording:
+            with record.ledger(essential=self._needs_ledger):
+                record.note_crashes(lease)
+                if record.attempts.earlier or self.spec.min_interval:
+                    record.read_attempts()  # they may have ended while we waited
                 self._record_start()
-        run.status, run.started_at = Run.Status.RUNNING, run.started_at or self._now()
+        run.status, run.started_at = Run.Status.RUNNING, run.started_at or record.now()
         signals.run_started.send_robust(Run, run=run)
 
     @contextmanager
     def running(self, lease: Lease) -> Iterator[None]:
         """Around the body. Raises LockLost if the body did not have the lock throughout."""
-        if not self.spec.atomic:
-            lease.check()
+        with ExitStack() as transaction:
+            try:
+                lease.check()
+                if self.spec.atomic:
+                    using = conf.ledger_database()
+                    transaction.enter_context(lease._atomic(using, _ROW_LOCK_WAIT, durable=True))
+                    self._check_earlier_commits()
+            except LockError as error:
+                if self.trigger.delivery:
+                    raise self._put_off(error) from None
+                raise
             yield
-            if lease.lost and not lease._inherited:
+            if self.spec.atomic:
+                self._record.succeed_with_commit()
+            elif lease.lost and not lease._inherited:
                 raise lease._error()
-            return
-        using = conf.ledger_database()
-        with lease._atomic(using, _ROW_LOCK_WAIT, durable=True):
-            yield
-            recording = self._recording  # this write does not depend on the private connection
-            self.run.status, self.run.finished_at = Run.Status.SUCCEEDED, self._now()
-            if recording:
-                self._committing = bool(ledger.end(Run.objects.using(using), self.run))
 
     def finish(self, lease: Lease | None, error: BaseException | None) -> None:
         run = self.run
-        if not (lease and run.started_at and run.token) or run.pid != os.getpid():
-            return  # it never started, or this is a child that the body forked
-        run.status, run.finished_at = self._status(lease, error), self._now()
-        if error is not None and run.status != Run.Status.SUCCEEDED:
-            run.reason = describe(error)[:1000]
-            run.error = scrub("".join(traceback.format_exception(error)))[-_LONGEST_ERROR:]
-        if self._recording and not (self._committing and error is None):
-            self._record_end()
-            own = connections[conf.ledger_database()]
-            if own.in_atomic_block and borrowing.blocks_other_connections(own):
-                # On SQLite that went into the caller's transaction, which may yet roll back.
-                transactions.after(transactions.open_transactions(), self._record_end)
-        if self.spec.audit and not (self._recording or self._committing):
-            logger.warning("Not in the ledger: %s (key %r). %s", run, self.key, run.reason)
-        signals.run_finished.send_robust(Run, run=run)
+        # Unless it never started, or this is a child that the body forked.
+        if lease and run.started_at and run.token and run.pid == os.getpid():
+            self._record.end(self._status(lease, error), error)
 
-    def skip(self, reason: str) -> None:
-        logger.info("Skipped %s (key %r): %s", self.spec.name, self.key, reason)
-        self._record_unstarted(Run.Status.SKIPPED, reason)
-        signals.run_skipped.send_robust(Run, run=self.run)
+    def refuse(self, refusal: Exception) -> Skipped:
+        """Record that the job does not run now, and return or raise what the door must see."""
+        record = self._record
+        try:
+            if isinstance(refusal, (Duplicate, PutOff)):
+                raise refusal
+            record.attempts.next_id(locked=False)
+            if self.must_come_back(refusal):
+                raise self._put_off(refusal) from None
+            if isinstance(refusal, LockUnavailable):
+                record.end_unstarted(Run.Status.FAILED, describe(refusal))
+                raise refusal
+            record.end_unstarted(Run.Status.SKIPPED, str(refusal))
+        except Duplicate as duplicate:
+            record.end_unstarted(Run.Status.SKIPPED, str(duplicate), duplicate=True)
+            raise
+        finally:
+            self.run.token = None
+        if isinstance(refusal, LockBusy) and self.spec.on_busy in ("raise", "requeue"):
+            raise refusal
+        return Skipped(str(refusal))
 
-    def fail(self, error: LockUnavailable) -> None:
-        logger.warning("%s (key %r) did not run: %s", self.spec.name, self.key, error)
-        self._record_unstarted(Run.Status.FAILED, describe(error))
+    def must_come_back(self, refusal: Exception) -> bool:
+        delivery, on_busy = self.trigger.delivery, self.spec.on_busy
+        if not (delivery and isinstance(refusal, LockError)):
+            return False
+        if isinstance(refusal, LockUnavailable) and self._needs_ledger:
+            return True
+        if isinstance(refusal, LockBusy) and refusal._holder_task_id == self.trigger.task_id:
+            return True
+        started = bool(self._record.attempts.first)
+        if not self._record.recording and on_busy != "raise":  # then we can only guess
+            started = bool(self.trigger.retries or delivery.requeues)
+        return started or on_busy == "requeue"
+
+    def _put_off(self, cause: Exception) -> PutOff:
+        put_off = PutOff(str(cause))
+        if self.run.attempt:
+            put_off.unused_claim = self.run.claim
+        return put_off
 
     def _find_tick(self) -> None:
         assert self.spec.once_per
@@ -144,73 +157,47 @@ class Execution:
     def _tick_taken(self, by: Run) -> Skip:
         return Skip(f"The tick {self.run.tick} was taken by {by.node} (pid {by.pid}).")
 
-    def _note_crashes(self, lease: Lease) -> None:
-        run = self.run
-        run.running_under = digest(run.backend, self.key)
-        unfinished = ledger.runs(
-            lambda rows: list(
-                rows.filter(running_under=run.running_under).values_list("pk", "claim")
-            )
-        )
-        # If we still hold the lock after that reading, those are our predecessors' rows.
-        if (crashed := [pk for pk, claim in unfinished if claim != run.claim]) and not lease.lost:
-            try:
-                ledger.mark_crashed(crashed)
-            except LockUnavailable as error:  # a frozen one's transaction may lock its row
-                logger.warning("Cannot mark the last run of %r as crashed: %s", self.key, error)
-
     def _record_start(self) -> None:
         run, now = self.run, ledger.now()
         run.series = digest(run.job, self.key)
+        if first := self._record.attempts.first:
+            run.tick, self._tick_claim = first.tick, None
         if self.spec.min_interval:
             interval = timedelta(seconds=self.spec.min_interval)
             last = ledger.runs(
                 lambda rows: rows.filter(series=run.series).aggregate(at=Max("started_at"))["at"]
             )
-            if last and now < ledger.loaded(last) + interval:
+            if last and not first and now < ledger.loaded(last) + interval:
                 raise Skip(f"It last started at {last}, less than min_interval ({interval}) ago.")
             self._keep_until = max(self._keep_until or now, now + interval)
         run.status, run.started_at = Run.Status.RUNNING, ledger.stored(now)
         run.tick_claim = self._tick_claim
         run.keep_until = self._keep_until and ledger.stored(self._keep_until)
-        if rival := ledger.add(run):
-            raise self._tick_taken(rival)
+        if rival := self._record.add(locked=True):
+            if not (self.trigger.task_id and rival.task_id == run.task_id and self._tick_claim):
+                raise self._tick_taken(rival)
+            self._record.read_attempts()  # our own task took the tick while we waited
+            if not self._record.attempts.first:
+                raise self._tick_taken(rival)
+            self._record_start()
 
-    def _record_end(self) -> None:
-        run = self.run
-        with self._ledger(essential=False):
-            if not ledger.runs(lambda rows: ledger.end(rows, run)) and self._committing:
-                run.status, run.reason, run.error = Run.Status.SUCCEEDED, "", ""
-
-    def _record_unstarted(self, status: str, reason: str) -> None:
-        run = self.run
-        run.status, run.reason = status, reason
-        run.started_at = run.finished_at = self._now()
-        run.token = run.tick_claim = run.series = run.running_under = run.keep_until = None
-        if self._recording:
-            with self._ledger(essential=False):
-                ledger.add(run)
+    def _check_earlier_commits(self) -> None:
+        """Under the row lock: an attempt that looked crashed may only have been slow."""
+        if earlier := [run.pk for run in self._record.attempts.earlier]:
+            done = Run.Status.SUCCEEDED
+            if run := ledger.runs(lambda rows: rows.filter(pk__in=earlier, status=done).first()):
+                raise duplicate_of(run)
 
     def _status(self, lease: Lease, error: BaseException | None) -> str:
-        if error is None or (isinstance(error, SystemExit) and not error.code and not lease.lost):
+        delivery = self.trigger.delivery
+        if error is None:
+            return Run.Status.SUCCEEDED
+        if isinstance(error, (Duplicate, PutOff)):
+            return Run.Status.SKIPPED
+        if delivery and (status := delivery.status_of(error)):
+            return status
+        if isinstance(error, SystemExit) and not error.code and not lease.lost:
             return Run.Status.SUCCEEDED
         if isinstance(error, LockLost) and lease.lost:
             return Run.Status.LOST
         return Run.Status.FAILED
-
-    def _now(self) -> datetime:
-        if self._recording:
-            with self._ledger(essential=False):
-                return ledger.stored(ledger.now())
-        return ledger.stored(datetime.now(UTC))
-
-    @contextmanager
-    def _ledger(self, *, essential: bool) -> Iterator[None]:
-        """Stop recording at the first failure, rather than sit through a timeout at each step."""
-        try:
-            yield
-        except LockUnavailable as error:
-            self._recording = False
-            if essential:
-                raise
-            logger.warning("The ledger misses a run of %s: %s", self.spec.name, error)

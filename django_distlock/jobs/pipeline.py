@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from django_distlock.common.aio import in_thread
 from django_distlock.common.text import digest
 from django_distlock.errors import LockBusy, LockUnavailable
-from django_distlock.jobs.execution import Execution, Skip
+from django_distlock.jobs.execution import Execution
+from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks.acquiring import aacquire, acquire
 from django_distlock.locks.lease import Lease
@@ -16,11 +17,7 @@ from django_distlock.locks.terms import Terms
 T = TypeVar("T")
 
 
-class Skipped(NamedTuple):
-    reason: str
-
-
-_REFUSALS = (Skip, LockBusy, LockUnavailable)
+_REFUSALS = (Skip, Duplicate, PutOff, LockBusy, LockUnavailable)
 
 
 def run_job(spec: JobSpec, key: str, trigger: Trigger, body: Callable[[], T]) -> T | Skipped:
@@ -112,22 +109,18 @@ def _next_seat(execution: Execution, busy: LockBusy) -> Iterator[tuple[str, Term
 
     That caller gives it up before its run starts, so whoever finds it taken can rely on that run.
     """
-    if execution.spec.on_busy != "coalesce":
+    if execution.spec.on_busy != "coalesce" or execution.must_come_back(busy):
         raise busy
     name = f"distlock:next:{digest(execution.key, execution.spec.name, execution.run.tick)}"
     try:
         yield name, execution.terms._replace(wait=0, max_hold=None, reentrant=False)
-    except LockBusy:
+    except LockBusy as taken:
+        if execution.must_come_back(taken):  # it is a copy of this message that waits
+            raise
         raise Skip(f"Lock {execution.key!r} is held, and another call waits to run next.") from None
 
 
 def _refuse(execution: Execution, lease: Lease | None, refusal: Exception) -> Skipped:
     if lease:
         lease.release()
-    if isinstance(refusal, LockUnavailable):
-        execution.fail(refusal)
-        raise refusal
-    execution.skip(str(refusal))
-    if isinstance(refusal, LockBusy) and execution.spec.on_busy == "raise":
-        raise refusal
-    return Skipped(str(refusal))
+    return execution.refuse(refusal)

@@ -1,5 +1,6 @@
 """What a job is, and what sets one off."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -8,7 +9,7 @@ from django_distlock.common.text import checked_name, suggestion
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
 from django_distlock.locks.terms import Terms
 
-_ON_BUSY = ("skip", "raise", "coalesce")
+_ON_BUSY = ("skip", "raise", "requeue", "coalesce")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,19 @@ class JobSpec:
 
 
 @dataclass(frozen=True)
+class Delivery:
+    """What a worker knows about the message that it is running."""
+
+    replacements: int  # `replace()` keeps the task id, but starts the retries again
+    acks_late: bool
+    requeues: int
+    unused_claims: tuple[str, ...]  # of earlier deliveries that were put off before their body
+    status_of: Callable[[BaseException], str | None]
+
+
+@dataclass(frozen=True)
 class Trigger:
     fired_at: datetime  # on the sender's clock
     task_id: str = ""
+    retries: int = 0
+    delivery: Delivery | None = None  # only for a task's own body, in a worker

@@ -12,6 +12,7 @@ from django_distlock.common.durations import seconds
 
 UTC = timezone.utc
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MICROSECOND = timedelta(microseconds=1)
 _SECOND = timedelta(seconds=1)
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -77,6 +78,14 @@ def latest(next_after: Callable[[datetime], datetime], instant: datetime) -> dat
         if (later := next_after(due + step - _SECOND)) <= instant:
             due = later
     return due
+
+
+def to_micros(instant: datetime) -> int:
+    return (instant - EPOCH) // MICROSECOND
+
+
+def from_micros(micros: int) -> datetime:
+    return EPOCH + micros * MICROSECOND
 
 
 def parse_once_per(spec: object) -> Every | Cron:

@@ -47,6 +47,22 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="BeatEntry",
+            fields=[
+                ("id", models.CharField(max_length=40, primary_key=True, serialize=False)),
+                ("name", models.TextField()),
+                ("tick", models.BigIntegerField()),
+                ("fired", models.BooleanField(default=False)),
+                ("pending_since", models.BigIntegerField(null=True)),
+                ("next_due", models.BigIntegerField(null=True)),
+                ("seen_at", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["pending_since"], name="distlock_beat_pending")],
+            },
+        ),
+        migrations.CreateModel(
             name="Run",
             fields=[
                 (

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +14,20 @@ class Project:
     def __init__(self, folder, settings):
         self.folder = folder
         self.processes = []
-        lines = ["from tests.settings import *", *(f"{k} = {v!r}" for k, v in settings.items())]
-        (folder / "project_settings.py").write_text("\n".join(lines))
+        self._settings = {}
+        self.configure(**settings)
         self.env = os.environ | {
             "DJANGO_SETTINGS_MODULE": "project_settings",
             "PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]]),
         }
+
+    def configure(self, **settings):
+        """Change the settings of the processes that start from now on."""
+        self._settings |= settings
+        lines = [f"{name} = {value!r}\n" for name, value in self._settings.items()]
+        source = "".join(["from tests.settings import *\n", *lines])
+        (self.folder / "project_settings.py").write_text(source)
+        shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
 
     def start(self, module, *args, env=None, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -8,7 +8,8 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock.common.text import suggestion
 from django_distlock.errors import LockLost, LockUnavailable
-from django_distlock.jobs.pipeline import Skipped, run_job
+from django_distlock.jobs.outcomes import Skipped
+from django_distlock.jobs.pipeline import run_job
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.terms import Terms

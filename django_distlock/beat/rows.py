@@ -1,0 +1,53 @@
+"""The rows that beats share. Each change is a compare-and-set on the row as it was read."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from django.db.models import Q, QuerySet
+
+from django_distlock.backends.base import batches
+from django_distlock.jobs import ledger
+from django_distlock.models import BeatEntry
+
+T = TypeVar("T")
+
+
+def read(ids: Sequence[str]) -> dict[str, BeatEntry]:
+    """Those rows, and every pending one."""
+    found = {}
+    for batch in batches(ids, 900) if ids else [()]:
+        wanted = Q(id__in=batch) | Q(pending_since__gte=0)
+        found.update(_rows(lambda rows, q=wanted: rows.filter(q).in_bulk()))  # type: ignore[misc]
+    return found
+
+
+def create(new: Sequence[BeatEntry]) -> None:
+    ordered = sorted(new, key=lambda row: row.id)  # so that two beats cannot deadlock
+    for batch in batches(ordered):
+        _rows(lambda rows, b=batch: rows.bulk_create(b, ignore_conflicts=True))  # type: ignore[misc]
+
+
+def change(row: BeatEntry, **values: object) -> bool:
+    seen = Q(id=row.id, tick=row.tick, pending_since=row.pending_since)
+    return _set(row, seen, values)
+
+
+def clear_pending(row: BeatEntry) -> None:
+    _set(row, Q(id=row.id, tick=row.tick), {"pending_since": None})
+
+
+def mark_seen(ids: Sequence[str], now: int, unless_since: int) -> None:
+    for batch in batches(ids, 900):
+        stale = Q(id__in=batch, seen_at__lt=unless_since)
+        _rows(lambda rows, q=stale: rows.filter(q).update(seen_at=now))  # type: ignore[misc]
+
+
+def _set(row: BeatEntry, condition: Q, values: dict[str, object]) -> bool:
+    changed = _rows(lambda rows: rows.filter(condition).update(**values))
+    if changed:
+        vars(row).update(values)
+    return bool(changed)
+
+
+def _rows(work: Callable[[QuerySet[BeatEntry]], T]) -> T:
+    return ledger.query(lambda using: work(BeatEntry.objects.using(using)))

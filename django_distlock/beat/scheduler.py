@@ -1,0 +1,175 @@
+"""The beat loop: claim a tick in its shared row, publish it, and clear the claim."""
+
+import logging
+import random
+from contextlib import suppress
+from typing import Any
+
+from django_distlock import conf
+
+with conf.needs_extra("celery"):
+    from celery import beat
+    from celery.utils.time import maybe_make_aware
+
+from django_distlock.beat import rows
+from django_distlock.beat.plan import Plan
+from django_distlock.beat.timetables import shallow_copy
+from django_distlock.common.clock import micros
+from django_distlock.common.text import describe
+from django_distlock.doors.celery import FIRED_AT
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import ledger
+from django_distlock.jobs.ticks import UTC, from_micros, to_micros
+from django_distlock.models import BeatEntry
+
+logger = logging.getLogger("django_distlock")
+
+# How long a pending tick is left to its sender: until the next is due, within these bounds.
+_LEAST_PATIENCE, _MOST_PATIENCE = micros(0.2), micros(5)
+_AFTER_FAILURE = 1.0
+_HEARTBEAT = micros(BeatEntry.HEARTBEAT)
+
+
+class _BrokerDown(Exception):
+    pass
+
+
+class Scheduler(beat.Scheduler):  # type: ignore[misc]
+    """Sends each tick of `beat_schedule` once, however many beats run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._plans: dict[str, Plan] = {}
+        self._seen_at = 0
+        super().__init__(*args, **kwargs)
+
+    def setup_schedule(self) -> None:
+        self.merge_inplace(self.app.conf.beat_schedule)
+        self.install_default_entries(self.schedule)
+
+    def tick(self, *args: object, **kwargs: object) -> float:
+        try:
+            return self._send_what_is_due()
+        except (LockUnavailable, _BrokerDown) as error:
+            logger.warning("Beat is waiting out a failure: %s", error)
+        except Exception:
+            logger.exception("Beat failed, and will try again.")
+        return _AFTER_FAILURE
+
+    def _current_plans(self) -> dict[str, Plan]:
+        """By row id. The same dict for as long as the schedule is unchanged."""
+        entries, known = list(self.schedule.values()), self._plans.values()
+        if list(map(id, entries)) != [id(plan.entry) for plan in known]:
+            plans = []
+            for entry in entries:
+                # The entry's own `last_run_at` defaults to this node's clock.
+                given = self.app.conf.beat_schedule.get(entry.name, {}).get("last_run_at")
+                start = given and maybe_make_aware(given).astimezone(UTC)
+                plans.append(Plan(entry, entry.name, start))
+            self._plans = {plan.id: plan for plan in plans}
+        return self._plans
+
+    def _send_what_is_due(self) -> float:
+        plans, now = self._current_plans(), _now()
+        due = [plan for plan in plans.values() if plan.look_at <= now]
+        found = rows.read([plan.id for plan in due])
+        if new := [_new_row(plan, now) for plan in due if plan.id not in found]:
+            rows.create(new)
+            found = rows.read([plan.id for plan in due])
+        # Asked after the reading, so that no tick is claimed for a one-off that was just spent.
+        if found and self._current_plans() is not plans:
+            return 0
+        # In a different order on each beat, so that they share the work rather than race for it.
+        for row in random.sample(list(found.values()), len(found)):
+            if plan := plans.get(row.id):
+                plan.look_at = self._attend_or_log(plan, row)
+        if abs(now - self._seen_at) >= _HEARTBEAT:
+            rows.mark_seen(list(plans), now, now - _HEARTBEAT // 2)
+            self._seen_at = now
+        wake_at = min([self._seen_at + _HEARTBEAT, *(plan.look_at for plan in plans.values())])
+        return float(min(max(wake_at - _now(), 0) / 1e6, self.max_interval))
+
+    def _attend_or_log(self, plan: Plan, row: BeatEntry) -> int:
+        try:
+            return self._attend(plan, row)
+        except (LockUnavailable, _BrokerDown):
+            raise
+        except Exception as error:  # one bad entry must not stop the others
+            logger.error("Beat cannot send %r, and will try again: %s", row.name, describe(error))
+            return _now() + micros(_AFTER_FAILURE)
+
+    def _attend(self, plan: Plan, row: BeatEntry) -> int:
+        """Do what the row calls for, and return when to look at it again."""
+        now = _now()
+        due = plan.due(row, from_micros(now))
+        due_at = due.micros
+        if row.pending_since is not None:
+            patience = (
+                max(due_at - row.pending_since, _LEAST_PATIENCE) if due_at else _MOST_PATIENCE
+            )
+            take_over_at = row.pending_since + min(patience, _MOST_PATIENCE)
+            if now < take_over_at:
+                return take_over_at
+            self._claim_and_send(plan, row, row.tick)
+        elif due.ready and due_at:
+            self._claim_and_send(plan, row, due_at)
+        else:
+            if abs((due_at or 0) - (row.next_due or 0)) > micros(1):
+                rows.change(row, next_due=due_at)
+            return due_at or now + micros(3600)
+        return 0
+
+    def _claim_and_send(self, plan: Plan, row: BeatEntry, tick: int) -> None:
+        producer = (
+            self._connected_producer()
+        )  # first, so that a beat that is cut off claims nothing
+        next_due = plan.due(BeatEntry(tick=tick, fired=True), from_micros(tick)).micros
+        if not rows.change(row, tick=tick, fired=True, pending_since=_now(), next_due=next_due):
+            return
+        entry, fired_at = shallow_copy(plan.entry), from_micros(tick)
+        headers = {**(entry.options.get("headers") or {}), FIRED_AT: fired_at.isoformat()}
+        entry.options = {
+            "retry": False,
+            **entry.options,
+            "headers": headers,
+            "task_id": plan.task_id(row),
+        }
+        beat.info("Scheduler: Sending due task %s (%s)", entry.name, entry.task)
+        try:
+            self.apply_async(entry, producer=producer, advance=False)
+        except Exception:
+            self._hang_up()
+            raise
+        plan.note_sent(fired_at)
+        rows.clear_pending(row)
+
+    def _connected_producer(self) -> Any:
+        if "producer" not in vars(self):
+            connection = self.connection
+            if connection.transport.driver_type == "amqp":
+                # Otherwise a publish returns before the broker has the message.
+                connection.transport_options.setdefault("confirm_publish", True)
+            try:
+                connection.ensure_connection(max_retries=0)
+                self.producer = self.Producer(connection, auto_declare=False)
+            except Exception as error:
+                self._hang_up()
+                raise _BrokerDown(f"The broker: {describe(error)}") from None
+        return self.producer
+
+    def _hang_up(self) -> None:
+        self.__dict__.pop("producer", None)
+        if connection := self.__dict__.pop("connection", None):
+            with suppress(Exception):
+                connection.collect()
+
+
+def _now() -> int:
+    return to_micros(ledger.now())
+
+
+def _new_row(plan: Plan, now: int) -> BeatEntry:
+    start = plan.start(from_micros(now))
+    row = BeatEntry(id=plan.id, name=plan.entry.name, tick=to_micros(start), seen_at=now)
+    with suppress(Exception):  # a bad schedule is reported when its row is attended to
+        row.next_due = plan.due(row, from_micros(now)).micros
+    return row

@@ -1,0 +1,112 @@
+"""When a Celery schedule is due, on a clock that is not its own. Pure, and all in UTC."""
+
+from collections.abc import Callable, Collection
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+from celery import schedules
+
+from django_distlock.jobs.ticks import UTC, Cron, latest, to_micros
+
+_SHORTEST_PERIOD = timedelta(milliseconds=1)
+_MOST_STEPS = 1000
+_RECHECK = 5.0  # for a custom schedule that gives no advice
+
+
+class Due(NamedTuple):
+    at: datetime | None  # the latest due instant that has come, else the next; None if never
+    ready: bool = False
+
+    @property
+    def micros(self) -> int | None:
+        return to_micros(self.at) if self.at else None
+
+
+# Given the last tick and the time now.
+Timetable = Callable[[datetime, datetime], Due]
+
+
+def timetable(schedule: Any) -> Timetable:
+    kind = type(schedule)
+    if kind is schedules.schedule and not schedule.relative:
+        return partial(_interval, max(schedule.run_every, _SHORTEST_PERIOD))
+    if kind is schedules.crontab or kind.__module__ == "django_celery_beat.tzcrontab":
+        return _Crontab(schedule)
+    return partial(_custom, schedule)
+
+
+def _interval(period: timedelta, last: datetime, now: datetime) -> Due:
+    periods = (now - last) // period
+    return Due(last + max(periods, 1) * period, periods > 0)
+
+
+class _Crontab:
+    """Through cronsim, since Celery's own arithmetic goes wrong in a repeated hour."""
+
+    def __init__(self, crontab: Any) -> None:
+        self._zone, self._weekdays = crontab.tz, crontab.day_of_week
+        self._deadline = crontab.app.conf.beat_cron_starting_deadline
+        fields = (
+            ",".join(map(str, crontab.minute)),
+            # To cronsim, listed hours come once a day, and "*" follows the clock through a change.
+            _field(crontab.hour, 24),
+            _field(crontab.day_of_month, 31),
+            _field(crontab.month_of_year, 12),
+        )
+        self._cron = Cron(f"{' '.join(fields)} *")
+
+    def __call__(self, last: datetime, now: datetime) -> Due:
+        if self._deadline is not None:
+            last = max(last, now - timedelta(seconds=max(self._deadline, 1)))
+        due = self._next_after(last)
+        if due <= now and self._next_after(due) <= now:
+            due = latest(self._next_after, now)
+        return Due(due, due <= now)
+
+    def _next_after(self, instant: datetime) -> datetime:
+        # Celery wants both the day and the weekday to match; cron, either.
+        while True:
+            due = self._cron.next_after(instant, self._zone)
+            local = due.astimezone(self._zone)
+            if local.isoweekday() % 7 in self._weekdays:
+                return due
+            instant = max(due, local.replace(hour=23, minute=59).astimezone(UTC))
+
+
+def _field(values: Collection[int], possible: int) -> str:
+    return "*" if len(values) == possible else ",".join(map(str, values))
+
+
+def shallow_copy(original: Any) -> Any:
+    """Unlike copy(), this avoids Celery's `__reduce__` methods, which subclasses break."""
+    duplicate = object.__new__(type(original))
+    vars(duplicate).update(vars(original))
+    return duplicate
+
+
+def _custom(original: Any, last: datetime, now: datetime) -> Due:
+    schedule, zone = shallow_copy(original), original.now().tzinfo or UTC
+    schedule.nowfun = lambda: now.astimezone(zone)
+    # Asked at the very instant of a sunrise, ephem may find that same sunrise again.
+    lag = timedelta(seconds=5 if isinstance(schedule, schedules.solar) else 0)
+
+    def ask(since: datetime) -> tuple[bool, timedelta]:
+        ready, wait = schedule.is_due((since + lag).astimezone(zone))
+        return ready, timedelta(seconds=_RECHECK if wait is None else wait)
+
+    ready, wait = ask(last)
+    if not ready:
+        return Due(now + (wait or timedelta(seconds=_RECHECK)))
+    if ask(now)[0]:  # it is always due, and relies on being asked only so often
+        return _interval(max(wait, _SHORTEST_PERIOD), last, now)
+    tick = last
+    for _ in range(_MOST_STEPS):
+        try:
+            following = now + schedule.remaining_estimate((tick + lag).astimezone(zone))
+        except NotImplementedError:
+            break
+        if not tick < following <= now:
+            return Due(now if tick == last else tick, True)
+        tick = following
+    return Due(now, True)

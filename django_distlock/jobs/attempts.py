@@ -1,0 +1,39 @@
+"""What the ledger knows of a task id, and so whether one of its messages may run."""
+
+import os
+from collections.abc import Sequence
+
+from django_distlock.common.text import digest
+from django_distlock.jobs.outcomes import Duplicate, PutOff
+from django_distlock.jobs.spec import Trigger
+from django_distlock.models import Run
+
+
+class Attempts:
+    def __init__(self, job: str, key: str, trigger: Trigger, runs: Sequence[Run] = ()) -> None:
+        """`runs` are those with the trigger's task id, oldest first."""
+        self._delivery = delivery = trigger.delivery
+        series = digest(job, key)
+        # Retries and redeliveries go on with the tick of the first.
+        self.first = next((run for run in runs if run.series == series), None)
+        self._stem = os.urandom(16).hex()
+        if delivery:
+            self._stem = digest(job, key, trigger.task_id, trigger.retries, delivery.replacements)
+        self.earlier = [run for run in runs if (run.attempt or "").startswith(self._stem)]
+
+    def next_id(self, *, locked: bool) -> str:
+        """What to store in `Run.attempt`. It is unique, so that of two copies only one can."""
+        if not (self.earlier and self._delivery):
+            return f"{self._stem}:0"
+        last = self.earlier[-1]
+        if last.claim not in self._delivery.unused_claims:
+            if last.status == Run.Status.RUNNING and not locked:
+                raise PutOff(f"This attempt has not ended on {last.node} (pid {last.pid}).")
+            crashed = last.status in (Run.Status.RUNNING, Run.Status.CRASHED)
+            if not (crashed and self._delivery.acks_late):
+                raise duplicate_of(last)
+        return f"{self._stem}:{int(str(last.attempt).partition(':')[2]) + 1}"
+
+
+def duplicate_of(run: Run) -> Duplicate:
+    return Duplicate(f"It is a copy of a message that {run.node} (pid {run.pid}) has handled.")

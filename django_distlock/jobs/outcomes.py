@@ -1,0 +1,23 @@
+"""The ways in which a call ends without running its job. Each message says why."""
+
+from typing import NamedTuple
+
+
+class Skipped(NamedTuple):
+    """What the pipeline returns for a Skip."""
+
+    reason: str
+
+
+class Skip(Exception):
+    """This call is not to run."""
+
+
+class Duplicate(Exception):
+    """Another copy of this message has its result. This one must leave no trace in Celery."""
+
+
+class PutOff(Exception):
+    """The message must be sent again."""
+
+    unused_claim = ""  # set if the ledger may show a start under this claim
