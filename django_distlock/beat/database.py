@@ -23,6 +23,7 @@ from django_distlock.beat.timetables import Due
 from django_distlock.common.clock import monotonic
 from django_distlock.common.text import describe
 from django_distlock.db.private import private_database
+from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros
 from django_distlock.models import BeatEntry
 
@@ -37,14 +38,15 @@ _NOTICE = timedelta(seconds=schedulers.DEFAULT_MAX_INTERVAL)
 
 
 class _TaskPlan(Plan):
-    def __init__(self, task: Any, app: Any) -> None:
+    def __init__(self, task: Any, app: Any, now: datetime) -> None:
         self._task, self._last_run = task, _utc(task.last_run_at)  # ModelEntry makes one up
         super().__init__(schedulers.ModelEntry(task, app=app), f"task {task.pk}", self._last_run)
+        # It was stamped by some other node's clock, which may be fast.
+        self._changed = min(_utc(task.date_changed) or now, now)
 
     def start(self, now: datetime) -> datetime:
         # A tick that fell between the entry's creation and our noticing it still counts.
-        created = _utc(self._task.date_changed) or now
-        return self._last_run or min(max(created, now - _NOTICE), now)
+        return self._last_run or min(max(self._changed, now - _NOTICE), now)
 
     def due(self, row: BeatEntry, now: datetime) -> Due:
         task, last = self._task, from_micros(row.tick)
@@ -56,11 +58,14 @@ class _TaskPlan(Plan):
             at = max(at, start or at)
             return Due(None) if row.fired and at == last else Due(at, at <= now)
         if row.fired and not self._last_run:  # disabling it cleared that
-            last = max(last, _utc(task.date_changed) or last)
+            last = max(last, self._changed)
         if start:
             eve = start - (self.entry.schedule.run_every if task.interval else MICROSECOND)
             last = max(last, eve) if row.fired or self._last_run else eve
         return self.timetable(last, now)
+
+    def was_sent(self, tick: datetime) -> bool:
+        return tick == self._last_run
 
     def note_sent(self, tick: datetime) -> None:
         task, at = self._task, tick if settings.USE_TZ else tick.replace(tzinfo=None)
@@ -103,7 +108,8 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
         if not self._installed:
             self._install()
         if stamp != self._stamp or monotonic() >= self._reload_at:
-            plans = list(filter(None, map(self._plan, _query(_enabled_tasks))))
+            tasks, now = _query(_enabled_tasks), ledger.now()
+            plans = [plan for task in tasks if (plan := self._plan(task, now))]
             self._plans = {plan.id: plan for plan in plans}
             self._entries = {plan.entry.name: plan.entry for plan in plans}
             self._stamp, self._reload_at = stamp, monotonic() + _RELOAD
@@ -117,10 +123,10 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
         close_old_connections()
         self._installed = True
 
-    def _plan(self, task: Any) -> Plan | None:
+    def _plan(self, task: Any, now: datetime) -> Plan | None:
         task._state.db = router.db_for_write(PeriodicTask)
         try:
-            plan = _TaskPlan(task, self.app)
+            plan = _TaskPlan(task, self.app, now)
         except Exception as error:
             logger.error("Beat cannot read %r: %s", task.name, describe(error))
             return None

@@ -32,5 +32,9 @@ class Plan:
         """The same on every beat, so that a tick that is sent twice is a duplicate."""
         return str(uuid5(NAMESPACE_OID, f"{self.id}:{row.tick}"))
 
+    def was_sent(self, tick: datetime) -> bool:
+        """Whether a pending tick is known to have been published."""
+        return False
+
     def note_sent(self, tick: datetime) -> None:
         """Called while the tick is still pending, and perhaps by more than one beat."""

@@ -12,11 +12,10 @@ with conf.needs_extra("celery"):
     from celery.utils.time import maybe_make_aware
 
 from django_distlock.beat import rows
+from django_distlock.beat.messages import stamped
 from django_distlock.beat.plan import Plan
-from django_distlock.beat.timetables import shallow_copy
 from django_distlock.common.clock import micros
 from django_distlock.common.text import describe
-from django_distlock.doors.celery import FIRED_AT
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import UTC, from_micros, to_micros
@@ -102,7 +101,9 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         now = _now()
         due = plan.due(row, from_micros(now))
         due_at = due.micros
-        if row.pending_since is not None:
+        if row.pending_since is not None and plan.was_sent(from_micros(row.tick)):
+            rows.clear_pending(row)
+        elif row.pending_since is not None:
             patience = (
                 max(due_at - row.pending_since, _LEAST_PATIENCE) if due_at else _MOST_PATIENCE
             )
@@ -119,20 +120,13 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         return 0
 
     def _claim_and_send(self, plan: Plan, row: BeatEntry, tick: int) -> None:
-        producer = (
-            self._connected_producer()
-        )  # first, so that a beat that is cut off claims nothing
+        # First, so that a beat that is cut off claims nothing.
+        producer = self._connected_producer()
         next_due = plan.due(BeatEntry(tick=tick, fired=True), from_micros(tick)).micros
         if not rows.change(row, tick=tick, fired=True, pending_since=_now(), next_due=next_due):
             return
-        entry, fired_at = shallow_copy(plan.entry), from_micros(tick)
-        headers = {**(entry.options.get("headers") or {}), FIRED_AT: fired_at.isoformat()}
-        entry.options = {
-            "retry": False,
-            **entry.options,
-            "headers": headers,
-            "task_id": plan.task_id(row),
-        }
+        fired_at = from_micros(tick)
+        entry = stamped(plan.entry, plan.task_id(row), fired_at, ledger.now())
         beat.info("Scheduler: Sending due task %s (%s)", entry.name, entry.task)
         try:
             self.apply_async(entry, producer=producer, advance=False)

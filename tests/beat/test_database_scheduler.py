@@ -1,61 +1,26 @@
 """django-celery-beat's entries, with two schedulers taking turns on a clock that the test sets."""
 
 import json
-from datetime import datetime, timedelta, timezone
-from queue import Empty
+from datetime import timedelta
 from unittest import mock
-from uuid import uuid4
 
 import pytest
-from celery import Celery
+import time_machine
 from django.apps import apps
 from django.db.backends.utils import CursorWrapper
 
-from django_distlock.jobs import ledger
+from .turns import SECOND
 
 pytestmark = pytest.mark.stores("postgres", "mariadb")
 
-SECOND = timedelta(seconds=1)
-
-
-class Beats:
-    def __init__(self):
-        from django_distlock.beat.database import DatabaseScheduler
-
-        self.start = self.now = datetime.now(timezone.utc)
-        self.app = Celery("beats", set_as_current=False, broker="memory://")
-        self.app.conf.update(result_expires=None, task_default_queue=uuid4().hex)
-        self.schedulers = [DatabaseScheduler(self.app) for _ in range(2)]
-
-    def run_until(self, seconds):
-        """Wake both beats each second. Return the messages that they sent."""
-        while self.now <= self.start + seconds * SECOND:
-            for scheduler in self.schedulers:
-                while scheduler.tick() == 0:
-                    pass
-            self.now += SECOND
-        messages = []
-        with self.app.connection() as link, link.SimpleQueue(self.app.conf.task_default_queue) as q:
-            while True:
-                try:
-                    messages.append(q.get_nowait())
-                except Empty:
-                    return messages
-                messages[-1].ack()
-
-    def seconds(self, messages):
-        times = [datetime.fromisoformat(m.headers["distlock_fired_at"]) for m in messages]
-        return [round((time - self.start) / SECOND) for time in times]
-
 
 @pytest.fixture
-def beats(store, settings):
-    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django_celery_beat"]
-    store.empty()
-    beats = Beats()
-    with mock.patch.object(ledger, "now", side_effect=lambda: beats.now):
-        yield beats
-    model("PeriodicTask").objects.all().delete()
+def beats(periodic_tasks, turns):
+    from django_distlock.beat.database import DatabaseScheduler
+
+    app = turns.app()
+    turns.schedulers = [DatabaseScheduler(app) for _ in range(2)]
+    return turns
 
 
 def model(name):
@@ -95,6 +60,12 @@ def test_an_edit_reaches_every_beat_even_from_a_slow_clock(beats):
     assert beats.run_until(20) == []
 
 
+def test_an_entry_that_was_saved_on_a_fast_clock_keeps_ticking(beats):
+    with time_machine.travel(beats.start + 6.5 * SECOND):
+        add(interval=every(2))
+    assert beats.seconds(beats.run_until(11)) == [2, 4, 6, 8, 10]
+
+
 def test_an_entry_that_is_enabled_again_starts_afresh(beats):
     task = add(interval=every(5))
     assert beats.seconds(beats.run_until(6)) == [5]
@@ -127,6 +98,19 @@ def test_a_one_off_whose_beat_dies_after_publishing_is_counted_once(beats):
     assert (task.enabled, task.total_run_count) == (False, 1)
 
 
+def test_a_one_off_whose_claim_was_never_cleared_can_be_used_again(beats):
+    clocked = model("ClockedSchedule").objects.create(clocked_time=beats.start + SECOND)
+    task = add(clocked=clocked, one_off=True)
+    with mock.patch("django_distlock.beat.rows.clear_pending", side_effect=KeyError):
+        assert beats.seconds(beats.run_until(2)) == [1]
+    assert beats.run_until(10) == []
+    task.refresh_from_db()
+    task.clocked = model("ClockedSchedule").objects.create(clocked_time=beats.start + 15 * SECOND)
+    task.enabled = True
+    task.save()
+    assert beats.seconds(beats.run_until(20)) == [15]
+
+
 def test_start_time_and_expiry_bound_an_entry(beats):
     add(interval=every(2), start_time=beats.start + 5 * SECOND, expires=beats.start + 10 * SECOND)
     assert beats.seconds(beats.run_until(14)) == [5, 7, 9]
@@ -143,7 +127,8 @@ def test_a_crontab_is_read_in_its_own_time_zone_and_from_its_last_run(beats):
 
 
 def test_beat_schedule_is_installed_and_a_broken_entry_harms_no_other(beats):
-    beats.app.conf.beat_schedule = {"coded": {"task": "other.task", "schedule": 3}}
+    coded = {"coded": {"task": "other.task", "schedule": 3}}
+    beats.schedulers[0].app.conf.beat_schedule = coded
     add(interval=every(1), kwargs="{not json")
     assert [m.headers["task"] for m in beats.run_until(4)] == ["other.task"]
 

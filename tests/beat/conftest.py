@@ -1,0 +1,25 @@
+from unittest import mock
+
+import pytest
+from django.apps import apps
+
+from django_distlock.jobs import ledger
+
+from .turns import Turns
+
+
+@pytest.fixture
+def turns(store):
+    turns = Turns()
+    with mock.patch.object(ledger, "now", side_effect=lambda: turns.now):
+        yield turns
+
+
+@pytest.fixture
+def periodic_tasks(store, settings):
+    """Installs django-celery-beat."""
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django_celery_beat"]
+    store.empty()
+    tasks = apps.get_model("django_celery_beat", "PeriodicTask").objects
+    yield tasks
+    tasks.all().delete()

@@ -1,0 +1,44 @@
+"""Schedulers in this process, taking turns on a clock that the test sets."""
+
+from datetime import datetime, timedelta, timezone
+from queue import Empty
+from uuid import uuid4
+
+from celery import Celery
+
+SECOND = timedelta(seconds=1)
+
+
+class Turns:
+    def __init__(self):
+        self.start = self.now = datetime.now(timezone.utc)
+        self.queue = uuid4().hex
+        self.schedulers = []
+
+    def app(self, **conf):
+        app = Celery("beats", set_as_current=False, broker="memory://")
+        app.conf.update(result_expires=None, task_default_queue=self.queue, **conf)
+        return app
+
+    def run_until(self, seconds):
+        """Wake every beat each second. Return the messages that they sent."""
+        while self.now <= self.start + seconds * SECOND:
+            for scheduler in self.schedulers:
+                while scheduler.tick() == 0:
+                    pass
+            self.now += SECOND
+        return self.take(self.queue)
+
+    def take(self, name):
+        messages = []
+        with self.app().connection() as link, link.SimpleQueue(name) as queue:
+            while True:
+                try:
+                    messages.append(queue.get_nowait())
+                except Empty:
+                    return messages
+                messages[-1].ack()
+
+    def seconds(self, messages, header="distlock_fired_at"):
+        times = [datetime.fromisoformat(message.headers[header]) for message in messages]
+        return [round((time - self.start) / SECOND) for time in times]
