@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.db import close_old_connections, router
+from django.core.exceptions import ValidationError
+from django.db import InterfaceError, OperationalError, close_old_connections, router
 from django.db.models import F, Q
 from django.utils import timezone
 
@@ -87,7 +88,8 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
     """Sends each tick of django-celery-beat's entries once, however many beats run."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._installed, self._reload_at = False, 0.0
+        self._reload_at = 0.0
+        self._to_install: dict[str, Any] = {}
         self._stamp: object = None
         self._entries: dict[str, Any] = {}
         super().__init__(*args, **kwargs)
@@ -97,7 +99,12 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
         return self._entries
 
     def setup_schedule(self) -> None:
-        """Left to the loop, so that beat can start while the database is down."""
+        self.install_default_entries(self.schedule)
+        self.update_from_dict(self.app.conf.beat_schedule)
+
+    def update_from_dict(self, mapping: dict[str, Any]) -> None:
+        """Stored by the loop, so that beat can start while the database is down."""
+        self._to_install.update(mapping)
 
     def sync(self) -> None:
         """Each run is stored as it is sent."""
@@ -105,7 +112,7 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
     def _current_plans(self) -> dict[str, Plan]:
         # Any change counts, not only a later one: it is stamped by some other node's clock.
         stamp = _query(lambda using: list(PeriodicTasks.objects.using(using).values_list()))
-        if not self._installed:
+        if self._to_install:
             self._install()
         if stamp != self._stamp or monotonic() >= self._reload_at:
             tasks, now = _query(_enabled_tasks), ledger.now()
@@ -116,12 +123,23 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
         return self._plans
 
     def _install(self) -> None:
-        """Copy `beat_schedule` to the database. A failure there is only logged."""
         close_old_connections()
-        self.install_default_entries(self.schedule)
-        self.update_from_dict(self.app.conf.beat_schedule)
+        for name, fields in list(self._to_install.items()):
+            try:
+                self._store(name, fields)
+            except Exception as error:
+                logger.error("Beat cannot store %r: %s", name, describe(error))
+                if isinstance(error, (OperationalError, InterfaceError)):
+                    continue  # for the next wake-up
+            del self._to_install[name]
+            self._reload_at = 0
         close_old_connections()
-        self._installed = True
+
+    def _store(self, name: str, fields: dict[str, Any]) -> None:
+        try:
+            self.Entry.from_entry(name, app=self.app, **fields)
+        except ValidationError:  # another beat may have just created it
+            self.Entry.from_entry(name, app=self.app, **fields)
 
     def _plan(self, task: Any, now: datetime) -> Plan | None:
         task._state.db = router.db_for_write(PeriodicTask)

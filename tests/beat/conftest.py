@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 from django.apps import apps
+from django.db import connection
 
 from django_distlock.jobs import ledger
 
@@ -22,4 +23,5 @@ def periodic_tasks(store, settings):
     store.empty()
     tasks = apps.get_model("django_celery_beat", "PeriodicTask").objects
     yield tasks
-    tasks.all().delete()
+    with connection.cursor() as cursor:  # delete() would send signals for each row
+        cursor.execute(f"DELETE FROM {tasks.model._meta.db_table}")

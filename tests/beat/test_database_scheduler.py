@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import time_machine
 from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.db import OperationalError
 from django.db.backends.utils import CursorWrapper
 
 from .turns import SECOND
@@ -16,11 +18,14 @@ pytestmark = pytest.mark.stores("postgres", "mariadb")
 
 @pytest.fixture
 def beats(periodic_tasks, turns):
+    restart(turns)
+    return turns
+
+
+def restart(beats, count=2, **conf):
     from django_distlock.beat.database import DatabaseScheduler
 
-    app = turns.app()
-    turns.schedulers = [DatabaseScheduler(app) for _ in range(2)]
-    return turns
+    beats.schedulers = [DatabaseScheduler(beats.app(**conf)) for _ in range(count)]
 
 
 def model(name):
@@ -128,9 +133,27 @@ def test_a_crontab_is_read_in_its_own_time_zone_and_from_its_last_run(beats):
 
 def test_beat_schedule_is_installed_and_a_broken_entry_harms_no_other(beats):
     coded = {"coded": {"task": "other.task", "schedule": 3}}
-    beats.schedulers[0].app.conf.beat_schedule = coded
+    restart(beats, beat_schedule=coded)
     add(interval=every(1), kwargs="{not json")
     assert [m.headers["task"] for m in beats.run_until(4)] == ["other.task"]
+
+
+@pytest.mark.parametrize(
+    ("error", "logged"), [(ValidationError("taken"), False), (OperationalError("gone"), True)]
+)
+def test_beat_schedule_is_installed_despite_a_race_or_an_outage(beats, caplog, error, logged):
+    restart(beats, 1, beat_schedule={"coded": {"task": "other.task", "schedule": 3}})
+    tasks, errors = model("PeriodicTask"), [error]
+    save = tasks.save
+
+    def fail_once(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        save(*args, **kwargs)
+
+    with mock.patch.object(tasks, "save", fail_once):
+        assert beats.run_until(5)
+    assert ("Beat cannot store" in caplog.text) == logged
 
 
 def test_an_idle_beat_with_many_entries_makes_few_queries(beats):

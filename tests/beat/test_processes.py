@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 from django.apps import apps
+from django.db import connection
 
 from django_distlock.jobs import ledger
 from django_distlock.models import BeatEntry
@@ -20,6 +21,7 @@ from .turns import SECOND
 pytestmark = pytest.mark.stores("postgres")
 
 WAITING = "Beat is waiting out a failure"
+DATABASE_SCHEDULER = "django_distlock.beat.database.DatabaseScheduler"
 
 
 class Message(NamedTuple):
@@ -207,8 +209,7 @@ def test_beat_outlasts_an_outage_and_resumes_without_a_burst(cluster, store, par
 
 def test_database_beats_share_edits_one_offs_and_counts(periodic_tasks, cluster, settings):
     cluster.project.configure(INSTALLED_APPS=settings.INSTALLED_APPS)
-    scheduler = "django_distlock.beat.database.DatabaseScheduler"
-    beats = cluster.start(180, -180, 0, scheduler=scheduler)
+    beats = cluster.start(180, -180, 0, scheduler=DATABASE_SCHEDULER)
     cluster.wait_for_ticks(2)
 
     clocked = apps.get_model("django_celery_beat", "ClockedSchedule").objects
@@ -235,3 +236,17 @@ def test_database_beats_share_edits_one_offs_and_counts(periodic_tasks, cluster,
         ("clocked", False, 1, at.clocked_time),
         ("once", False, 1, once.tick),
     }
+
+
+def test_a_database_beat_can_start_before_its_database(periodic_tasks, cluster, store, settings):
+    cluster.project.configure(INSTALLED_APPS=settings.INSTALLED_APPS)
+    cluster.tick_every(0.25)
+    connection.close()
+    store.server.stop()
+    try:
+        (beat,) = cluster.start(0, scheduler=DATABASE_SCHEDULER)
+        wait_until(lambda: WAITING in beat.log.read_text())
+    finally:
+        store.server.start()
+    wait_until(cluster.sent)
+    stop(beat)
