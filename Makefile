@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Not one per core: the tests mostly wait for leases to run out.
 WORKERS ?= 4
+# Where the demo keeps its locks: database, redis or zookeeper.
+BACKEND ?= database
 BIN := .venv/bin
 
 # mysqlclient compiles against MariaDB's headers. Without them, its tests are skipped.
@@ -18,8 +20,9 @@ lint: .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy django_distlock
 
+demo: export BACKEND := $(BACKEND)
 demo: .venv/.group-demo
-	$(BIN)/python testproject/demo.py
+	$(BIN)/python testproject/demo.py --backend="$$BACKEND"
 
 .venv/.ready:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

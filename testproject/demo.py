@@ -12,6 +12,8 @@ from pathlib import Path
 import django
 from django.core.management import call_command
 
+from showcase.servers import SERVERS, NotInstalled, Server
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -19,8 +21,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def backend(text: str) -> str:
+    name = "".join(text.split()).lower() or "database"
+    if name != "database" and name not in SERVERS:
+        others = " or ".join(f"{key} (apt package {kind.package})" for key, kind in SERVERS.items())
+        raise argparse.ArgumentTypeError(f"unknown backend {text!r}; choose database, {others}")
+    return name
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--backend", type=backend, default="database", help="database (default), redis or zookeeper"
+    )
     parser.add_argument("--ticks", type=positive, default=10, help="warm-ups to watch (10)")
     parser.add_argument("--tickets", type=positive, default=100, help="tickets on sale (100)")
     parser.add_argument("--buyers", type=positive, default=150, help="buyers who want one (150)")
@@ -35,12 +48,14 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def run(args: argparse.Namespace, state_dir: Path) -> int:
+def run(args: argparse.Namespace, state_dir: Path, server: Server | None) -> int:
     # Celery prefers these to the settings, and they may point at someone's real broker.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]
     os.environ["DJANGO_SETTINGS_MODULE"] = "config.settings"
     os.environ["SHOP_STATE_DIR"] = str(state_dir.resolve())
+    os.environ["SHOP_BACKEND"] = args.backend if server else "database"
+    os.environ["SHOP_LOCK_SERVER"] = server.address if server else ""
     django.setup()
 
     # These import models, so they have to wait for Django.
@@ -50,9 +65,9 @@ def run(args: argparse.Namespace, state_dir: Path) -> int:
     if not args.check:
         call_command("migrate", verbosity=0)
         try:
-            story.play(ticks=args.ticks, tickets=args.tickets, buyers=args.buyers)
+            story.play(server, ticks=args.ticks, tickets=args.tickets, buyers=args.buyers)
         except Interrupted as stop:
-            print("\nInterrupted. All nodes are stopped.")
+            print("\nInterrupted. Everything is stopped.")
             return 128 + stop.signum
         except ClusterError as error:
             print(f"\nFAILED: {error}", file=sys.stderr)
@@ -65,8 +80,12 @@ def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Ticks show as they happen, even in a pipe.
     try:
+        server = SERVERS[args.backend]() if args.backend in SERVERS and not args.check else None
         with tempfile.TemporaryDirectory(prefix="distlock-demo-") as temporary:
-            return run(args, args.keep or args.check or Path(temporary))
+            return run(args, args.keep or args.check or Path(temporary), server)
+    except NotInstalled as error:
+        print(error, file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

@@ -12,8 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.servers import NOT_INSTALLED, Redis, ZooKeeper, is_installed
+from tests.support.waiting import wait_until
+
 PROJECT = Path(__file__).resolve().parent.parent / "testproject"
 DEMO = [sys.executable, str(PROJECT / "demo.py")]
+SMALL = ["--ticks=4", "--tickets=20", "--buyers=30"]
+SERVERS = {"redis": Redis, "zookeeper": ZooKeeper}
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("demo")]
 
@@ -52,23 +57,69 @@ def kept(tmp_path_factory):
     """The state folder and the output of one short run."""
     state = tmp_path_factory.mktemp("demo")
     before = project_files()
-    with demo("--ticks=4", "--tickets=20", "--buyers=30", "--keep", state) as process:
+    with demo(*SMALL, "--keep", state) as process:
         output = finish(process)
     assert process.returncode == 0, output
     assert project_files() == before
     return state, output
 
 
-def test_ticks_go_on_after_a_node_is_killed(kept):
-    _, output = kept
+def skip_unless_installed(backend):
+    kind = SERVERS[backend]
+    if not is_installed(kind):
+        pytest.skip(f"{kind.__name__} {NOT_INSTALLED} sudo apt-get install {kind.packages}")
+
+
+def read_through(process, text):
+    output = ""
+    for line in process.stdout:
+        output += line
+        if text in line:
+            return output
+    pytest.fail(f"The demo ended without printing {text!r}:\n{output}")
+
+
+def locks_on_server(backend, address):
+    if backend == "redis":
+        import redis
+
+        with redis.Redis.from_url(f"redis://{address}/1") as client:
+            return client.keys("distlock:lock:*")
+    from kazoo.client import KazooClient
+
+    with closing(KazooClient(address)) as client:
+        client.start()
+        try:
+            return client.get_children("/distlock/locks")
+        finally:
+            client.stop()
+
+
+@pytest.fixture(scope="module", params=["database", *SERVERS])
+def output(request):
+    """The output of one short run on each backend."""
+    backend = request.param
+    if backend == "database":
+        return request.getfixturevalue("kept")[1]
+    skip_unless_installed(backend)
+    with demo(*SMALL, "--backend", backend) as process:
+        output = read_through(process, "succeeded")
+        address = re.search(r"on (\S+) for the locks", output)[1]
+        # The figures alone would look the same if the locks had stayed in the database.
+        wait_until(lambda: locks_on_server(backend, address))
+        output += process.stdout.read() + finish(process)
+    assert process.returncode == 0, output
+    return output
+
+
+def test_ticks_go_on_after_a_node_is_killed(output):
     victim = re.search(r"SIGKILL to (node-\d)", output)[1]
     after = output.partition("SIGKILL")[2]
     assert set(re.findall(r"(node-\d)  succeeded", after)) - {victim}, output
-    assert " 0 ran twice" in output
+    assert " 0 ran twice, 0 missed" in output
 
 
-def test_the_sale_is_right_only_with_the_lock(kept):
-    _, output = kept
+def test_the_sale_is_right_only_with_the_lock(output):
     assert re.search(r"@single_instance +20 +10 +0 +0\n", output), output
     assert int(re.search(r"no lock +(\d+)", output)[1]) > 20, output
 
@@ -100,6 +151,11 @@ LAST_ORDER = "WHERE id = (SELECT max(id) FROM shop_order WHERE status = '{}')"
             "ticks that ran twice: 1",
         ),
         (
+            "UPDATE django_distlock_run SET status = 'skipped' WHERE id = (SELECT id FROM "
+            "django_distlock_run WHERE job LIKE '%warm_cache' ORDER BY tick LIMIT 1 OFFSET 1)",
+            "ticks that were missed: 1",
+        ),
+        (
             "INSERT INTO shop_warmup (task_id, node) VALUES ('unknown', 'node-1')",
             "warm-ups that ran without a tick: 1",
         ),
@@ -116,7 +172,7 @@ LAST_ORDER = "WHERE id = (SELECT max(id) FROM shop_order WHERE status = '{}')"
             "buyers dropped: 1",
         ),
     ],
-    ids=["body twice", "tick twice", "no tick", "oversold", "seat twice", "dropped"],
+    ids=["body twice", "tick twice", "missed", "no tick", "oversold", "seat twice", "dropped"],
 )
 def test_the_verdict_fails_on_a_wrong_database(kept, tmp_path, damage, complaint):
     state = shutil.copytree(kept[0], tmp_path / "state")
@@ -141,3 +197,32 @@ def test_an_interrupted_demo_leaves_nothing(tmp_path, send, signum):
     assert process.returncode == 128 + signum, output
     assert "Traceback" not in output
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("backend", SERVERS)
+def test_ctrl_c_stops_the_server(tmp_path, backend):
+    skip_unless_installed(backend)
+    with demo("--backend", backend, TMPDIR=str(tmp_path)) as process:
+        read_through(process, "for the locks")
+        os.killpg(process.pid, signal.SIGINT)
+        output = finish(process)
+    assert process.returncode == 128 + signal.SIGINT, output
+    assert "Traceback" not in output
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause", "remedy"),
+    [
+        (" REDIS ", "redis-server is not on PATH", "apt-get install redis-server"),
+        ("Zoo Keeper", "java is not on PATH", "apt-get install zookeeper"),
+        ("etcd", "unknown backend 'etcd'", "choose database, redis (apt package redis-server)"),
+    ],
+)
+def test_a_backend_that_cannot_run_is_explained(tmp_path, typed, cause, remedy):
+    with demo("--backend", typed, PATH=str(tmp_path)) as process:
+        output = finish(process)
+    assert process.returncode == 2, output
+    assert cause in output
+    assert remedy in output
+    assert "Traceback" not in output

@@ -1,5 +1,7 @@
 """The shop's settings. All nodes share them; the environment says what differs.
 
+SHOP_BACKEND          where the locks live: database (default), redis or zookeeper
+SHOP_LOCK_SERVER      host:port of that Redis or ZooKeeper (default: its usual port on this host)
 SHOP_STATE_DIR        where the database, broker and cache live (default: in the temp folder)
 SHOP_NODE             this node's name (default: the host name)
 SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 2)
@@ -9,10 +11,15 @@ import os
 import socket
 import tempfile
 from pathlib import Path
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
 
 STATE_DIR = Path(os.environ.get("SHOP_STATE_DIR") or Path(tempfile.gettempdir(), "distlock-shop"))
 STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
 WARM_UP_SECONDS = int(os.environ.get("SHOP_WARM_UP_SECONDS", "2"))
+LOCK_BACKEND = os.environ.get("SHOP_BACKEND", "").strip().lower() or "database"
+LOCK_SERVER = os.environ.get("SHOP_LOCK_SERVER")
 
 SECRET_KEY = "for the demo only"
 TIME_ZONE = "UTC"
@@ -31,18 +38,50 @@ DATABASES = {
         },
     }
 }
-CACHES = {
+CACHES: dict[str, dict[str, Any]] = {
     "default": {
         "BACKEND": "django.core.cache.backends.filebased.FileBasedCache",
         "LOCATION": STATE_DIR / "cache",
     }
 }
 
-# Both are optional. The nodes share one host here, so they need names of their own.
+# Optional. The nodes share one host here, so they need names of their own.
 DISTLOCK_NODE = os.environ.get("SHOP_NODE") or socket.gethostname()
-DISTLOCK = {
-    "default": {"BACKEND": "django_distlock.backends.database.DatabaseBackend", "LEASE": 10},
-}
+
+# A real project keeps one of these three. The shop's code is the same with each.
+DISTLOCK: dict[str, dict[str, Any]]
+if LOCK_BACKEND == "database":
+    DISTLOCK = {
+        "default": {
+            "BACKEND": "django_distlock.backends.database.DatabaseBackend",
+            "LEASE": 10,
+        }
+    }
+elif LOCK_BACKEND == "redis":
+    # A Redis database of their own: clearing a cache that shared it would free every lock.
+    CACHES["locks"] = {
+        "BACKEND": "django_redis.cache.RedisCache",
+        "LOCATION": f"redis://{LOCK_SERVER or '127.0.0.1:6379'}/1",
+    }
+    DISTLOCK = {
+        "default": {
+            "BACKEND": "django_distlock.backends.redis.RedisBackend",
+            "OPTIONS": {"CACHE": "locks"},
+            "LEASE": 10,
+        }
+    }
+elif LOCK_BACKEND == "zookeeper":
+    DISTLOCK = {
+        "default": {
+            "BACKEND": "django_distlock.backends.zookeeper.ZooKeeperBackend",
+            "OPTIONS": {"HOSTS": LOCK_SERVER or "127.0.0.1:2181"},
+            "LEASE": 10,  # the session timeout to ask the server for
+        }
+    }
+else:
+    raise ImproperlyConfigured(
+        f"SHOP_BACKEND is {LOCK_BACKEND!r}; choose database, redis or zookeeper."
+    )
 
 # A broker without a server. This transport takes each message in one write transaction; the
 # filesystem one shows a file before writing it, so a quick worker can lose the message.
@@ -55,6 +94,8 @@ CELERY_TASK_QUEUES: dict[str, dict[str, str]] = {
     name: {"exchange": name, "routing_key": name} for name in ("celery", "tickets")
 }
 CELERY_TASK_ROUTES = {"shop.tasks.sell_*": {"queue": "tickets"}}
+CELERY_TIMEZONE = TIME_ZONE
+CELERY_BEAT_SCHEDULER = "django_distlock.beat.Scheduler"
 CELERY_BEAT_SCHEDULE = {
     "warm-cache": {"task": "shop.tasks.warm_cache", "schedule": WARM_UP_SECONDS},
 }

@@ -14,9 +14,9 @@ PAYMENT_SECONDS = 0.03
 
 
 @shared_task(bind=True)
-@single_instance(once_per=settings.WARM_UP_SECONDS)
+@single_instance(once_per=settings.WARM_UP_SECONDS, wait=30)
 def warm_cache(self: Task) -> None:
-    """Every node's beat sends this; it runs once per tick."""
+    """It runs once per tick. A tick that meets a late one waits for it."""
     WarmUp.objects.create(task_id=self.request.id or "", node=settings.DISTLOCK_NODE)
     time.sleep(QUERY_SECONDS)
     cache.set("events", list(Event.objects.values("name", "seats_left")))

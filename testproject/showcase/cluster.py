@@ -1,4 +1,4 @@
-"""Nodes on this host, each a real Celery worker and a real beat."""
+"""Nodes on this host, each a real Celery worker and a real beat, and their lock server."""
 
 import os
 import signal
@@ -16,12 +16,14 @@ from django.conf import settings
 
 from config import celery_app
 
+from .servers import Server
+
 PROJECT_DIR = Path(__file__).resolve().parent.parent
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class ClusterError(Exception):
-    """A node died, or what was awaited never happened."""
+    """A process died, or what was awaited never happened."""
 
 
 class Interrupted(Exception):
@@ -53,24 +55,34 @@ class Cluster:
         # Raising here could strand a process that has started but is not yet on the list.
         self._signum = signum
 
+    def start_server(self, server: Server) -> None:
+        folder = Path(settings.STATE_DIR, server.name.lower())
+        folder.mkdir()
+        self._spawn(folder.name, "server", server.prepare(folder), folder)
+        self.wait_until(server.answers, f"{server.name} to start")
+
     def start(self, node: str) -> None:
         # The solo pool forks nothing, so killing two pids kills the whole node.
         worker = ["--pool=solo", f"--hostname={node}@localhost", "--without-heartbeat"]
-        beat = [f"--schedule={settings.STATE_DIR / node}.schedule"]
-        for role, options in {"worker": worker, "beat": beat}.items():
-            with self._log(node, role).open("wb") as log:
-                self._processes[node, role] = subprocess.Popen(
-                    [sys.executable, "-m", "celery", "-A", "config", role, "-l", "INFO", *options],
-                    cwd=PROJECT_DIR,
-                    env={**os.environ, "SHOP_NODE": node},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                )
+        for role, options in {"worker": worker, "beat": []}.items():
+            celery = [sys.executable, "-m", "celery", "-A", "config", role, "-l", "INFO"]
+            self._spawn(node, role, [*celery, *options], PROJECT_DIR)
 
-    def kill(self, node: str) -> None:
+    def _spawn(self, node: str, role: str, command: list[str], folder: Path) -> None:
+        with self._log(node, role).open("wb") as log:
+            self._processes[node, role] = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, "SHOP_NODE": node},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def kill(self, node: str, role: str | None = None) -> None:
         """SIGKILL: the node gets no chance to release anything."""
-        processes = [self._processes.pop(key) for key in list(self._processes) if key[0] == node]
+        keys = [key for key in self._processes if key[0] == node and role in (None, key[1])]
+        processes = [self._processes.pop(key) for key in keys]
         for process in processes:
             process.kill()
         for process in processes:
@@ -79,7 +91,9 @@ class Cluster:
     def ready(self) -> bool:
         banners = {"worker": b" ready.", "beat": b"beat: Starting"}
         return all(
-            banners[role] in self._log(node, role).read_bytes() for node, role in self._processes
+            banners[role] in self._log(node, role).read_bytes()
+            for node, role in self._processes
+            if role in banners
         )
 
     def wait_until(self, condition: Callable[[], object], what: str, timeout: float = 60) -> None:
@@ -90,7 +104,7 @@ class Cluster:
             if self._signum is not None:
                 raise Interrupted(self._signum)
             if dead:
-                raise ClusterError(f"A node stopped by itself.\n{self._tails(dead)}")
+                raise ClusterError(f"A process stopped by itself.\n{self._tails(dead)}")
             if condition():
                 return
             if time.monotonic() > deadline:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.conf import settings
 from django.db.models import QuerySet
 
 from django_distlock.models import Run
@@ -13,20 +14,15 @@ WITHOUT_LOCK = "no lock"
 WITH_LOCK = "@single_instance"
 
 
-def warm_up_triggers() -> QuerySet[Run]:
-    return Run.objects.filter(job="shop.tasks.warm_cache").order_by("pk")
-
-
 def warm_up_runs() -> QuerySet[Run]:
-    return warm_up_triggers().exclude(status="skipped")
+    return Run.objects.filter(job="shop.tasks.warm_cache").exclude(status="skipped").order_by("pk")
 
 
 @dataclass(frozen=True)
 class Ticks:
-    triggers: int
-    skipped: int
     ticks: int
     doubled: int
+    missed: int
     failed: int
     unrecorded: int
 
@@ -34,17 +30,16 @@ class Ticks:
     def count(cls) -> "Ticks":
         # Read first: a warm-up is in the ledger before its body starts.
         bodies = Counter(WarmUp.objects.values_list("task_id", flat=True))
-        triggers = list(warm_up_triggers())
-        runs = [run for run in triggers if run.status != "skipped"]
+        runs = list(warm_up_runs())
         starts: Counter[datetime | None] = Counter()
         for run in runs:
             # The shop's own notes count too, so the ledger is not its own judge.
             starts[run.tick] += max(1, bodies.pop(run.task_id, 0))
+        numbers = {tick.timestamp() // settings.WARM_UP_SECONDS for tick in starts if tick}
         return cls(
-            triggers=len(triggers),
-            skipped=len(triggers) - len(runs),
             ticks=len(starts),
             doubled=sum(count > 1 for count in starts.values()),
+            missed=int(max(numbers) - min(numbers)) + 1 - len(numbers) if numbers else 0,
             failed=sum(run.status == "failed" for run in runs),
             unrecorded=bodies.total(),
         )
@@ -53,6 +48,7 @@ class Ticks:
         checks = [
             (not self.ticks, "no tick ran"),
             (self.doubled, f"ticks that ran twice: {self.doubled}"),
+            (self.missed, f"ticks that were missed: {self.missed}"),
             (self.failed, f"warm-ups that failed: {self.failed}"),
             (self.unrecorded, f"warm-ups that ran without a tick: {self.unrecorded}"),
         ]

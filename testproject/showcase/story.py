@@ -8,18 +8,22 @@ from shop.tasks import sell_ticket, sell_ticket_without_lock
 
 from . import figures
 from .cluster import Cluster
+from .servers import Server
 
 NODES = ("node-1", "node-2", "node-3")
 
 
-def play(*, ticks: int, tickets: int, buyers: int) -> None:
+def play(server: Server | None, *, ticks: int, tickets: int, buyers: int) -> None:
     with Cluster() as cluster:
+        if server:
+            cluster.start_server(server)
+            print(f"Started {server.name} on {server.address} for the locks.")
         print(f"Starting {len(NODES)} nodes, each a Celery worker and beat, on SQLite.")
         for node in NODES:
             cluster.start(node)
         cluster.wait_until(cluster.ready, "the nodes to start")
 
-        print(f"\nEvery node's beat sends the cache warm-up every {settings.WARM_UP_SECONDS} s.")
+        print(f"\nThe beats share one schedule: a warm-up every {settings.WARM_UP_SECONDS} s.")
         _warm_up(cluster, ticks)
 
         print(f"\n{buyers} buyers want {tickets} tickets.")
@@ -27,19 +31,22 @@ def play(*, ticks: int, tickets: int, buyers: int) -> None:
         _sale(cluster, figures.WITHOUT_LOCK, sell_ticket_without_lock, tickets, buyers)
         _sale(cluster, figures.WITH_LOCK, sell_ticket, tickets, buyers)
 
+        for node in NODES:
+            cluster.kill(node, "beat")
+        cluster.wait_until(lambda: not figures.Ticks.count().missed, "every tick to start")
+
 
 def verdict() -> int:
     """Print the totals and return the exit code."""
     ticks = figures.Ticks.count()
     print(
-        f"\nWarm-ups in all: {ticks.triggers} triggers, {ticks.skipped} skipped, "
-        f"{ticks.ticks} ticks started, {ticks.doubled} ran twice."
+        f"\nWarm-ups in all: {ticks.ticks} ticks, {ticks.doubled} ran twice, {ticks.missed} missed."
     )
     problems = figures.problems()
     for problem in problems:
         print(f"FAILED: {problem}")
     if not problems:
-        print("OK: no tick ran twice, and with the lock no seat was sold twice.")
+        print("OK: every tick ran once, and with the lock no seat was sold twice.")
     return 1 if problems else 0
 
 
