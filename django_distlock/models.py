@@ -34,7 +34,7 @@ class Run(models.Model):
     backend = models.CharField(max_length=255, editable=False)
     claim = models.CharField(max_length=40, editable=False)
     # Decides between two copies of one message, and finds the row again after a lost reply.
-    attempt = models.CharField(max_length=48, null=True, editable=False)
+    attempt = models.CharField(max_length=64, null=True, editable=False)
     # Decides who runs a tick.
     tick_claim = models.CharField(max_length=40, null=True, editable=False)
     # (job, key), on runs that started.

@@ -22,6 +22,8 @@ logger = logging.getLogger("django_distlock")
 FIRED_AT = "distlock_fired_at"
 _REQUEUED = "distlock_requeued"
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 0.5, 1.5, 15
+# The worker has the only copy of a message that is to be requeued.
+_UNTIL_THE_BROKER_RETURNS = {"max_retries": None, "interval_step": 0.5, "interval_max": 5}
 
 Body = Callable[[], Any]
 
@@ -112,8 +114,11 @@ def _requeue(task: Any, trigger: Trigger, put_off: PutOff) -> None:
     }
     headers = {**headers, FIRED_AT: trigger.fired_at.isoformat(), _REQUEUED: requeued}
     logger.info("Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, put_off)
+    # A copy that expired would replace the real result with REVOKED.
+    expiry = {"expires": None} if put_off.behind_itself else {}
+    message = task.signature_from_request(countdown=delay, headers=headers, **expiry)
     try:
-        task.signature_from_request(countdown=delay, headers=headers).apply_async()
+        message.apply_async(retry=True, retry_policy=_UNTIL_THE_BROKER_RETURNS)
     except Exception as error:
         if task.acks_late:
             raise Reject(error, requeue=True) from error

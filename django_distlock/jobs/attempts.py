@@ -16,23 +16,30 @@ class Attempts:
         series = digest(job, key)
         # Retries and redeliveries go on with the tick of the first.
         self.first = next((run for run in runs if run.series == series), None)
-        self._stem = os.urandom(16).hex()
+        self.lineage = os.urandom(16).hex()  # what a message shares with its copies and retries
         if delivery:
-            self._stem = digest(job, key, trigger.task_id, trigger.retries, delivery.replacements)
+            self.lineage = digest(job, key, trigger.task_id, delivery.replacements)
+        self._stem = f"{self.lineage}.{trigger.retries}:"
         self.earlier = [run for run in runs if (run.attempt or "").startswith(self._stem)]
+
+    @property
+    def look_unfinished(self) -> bool:
+        return bool(self.earlier) and self.earlier[-1].status == Run.Status.RUNNING
 
     def next_id(self, *, locked: bool) -> str:
         """What to store in `Run.attempt`. It is unique, so that of two copies only one can."""
         if not (self.earlier and self._delivery):
-            return f"{self._stem}:0"
+            return f"{self._stem}0"
         last = self.earlier[-1]
-        if last.claim not in self._delivery.unused_claims:
-            if last.status == Run.Status.RUNNING and not locked:
-                raise PutOff(f"This attempt has not ended on {last.node} (pid {last.pid}).")
+        put_off_before_its_body = last.status == Run.Status.SKIPPED and last.series
+        if not (put_off_before_its_body or last.claim in self._delivery.unused_claims):
+            if self.look_unfinished and not locked:
+                where = f"{last.node} (pid {last.pid})"
+                raise PutOff(f"This attempt has not ended on {where}.", behind_itself=True)
             crashed = last.status in (Run.Status.RUNNING, Run.Status.CRASHED)
             if not (crashed and self._delivery.acks_late):
                 raise duplicate_of(last)
-        return f"{self._stem}:{int(str(last.attempt).partition(':')[2]) + 1}"
+        return f"{self._stem}{int(str(last.attempt).partition(':')[2]) + 1}"
 
 
 def duplicate_of(run: Run) -> Duplicate:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime, timedelta
 
 from django.db import connections
-from django.db.models import Max
+from django.db.models import Max, Q
 from django.utils import timezone
 
 from django_distlock import conf, signals
@@ -38,6 +38,7 @@ class Execution:
         self._needs_ledger = bool(spec.needs_ledger or exactly_once)
         self._tick_claim: str | None = None
         self._keep_until: datetime | None = None
+        self._refusal: Skip | None = None
 
     def admit(self) -> None:
         """Refuse for what can be known without the lock."""
@@ -50,7 +51,10 @@ class Execution:
                 controls = ledger.controls(spec.name)
                 record.read_attempts()
             if controls.paused:
-                raise Skip("The job is paused.")
+                self._refusal = Skip("The job is paused.")
+        # Only the lock's holder can tell whether an unfinished attempt has crashed.
+        if self._refusal and not record.attempts.look_unfinished:
+            raise self._refusal
         if spec.once_per and not record.attempts.first:
             self._find_tick()
             if spec.on_busy != "raise" and spec.terms.wait == 0:
@@ -68,7 +72,10 @@ class Execution:
                 record.note_crashes(lease)
                 if record.attempts.earlier or self.spec.min_interval:
                     record.read_attempts()  # they may have ended while we waited
-                self._record_start()
+                if not self._refusal:
+                    self._record_start()
+        if self._refusal:
+            raise self._refusal
         run.status, run.started_at = Run.Status.RUNNING, run.started_at or record.now()
         signals.run_started.send_robust(Run, run=run)
 
@@ -98,6 +105,12 @@ class Execution:
         if lease and run.started_at and run.token and run.pid == os.getpid():
             self._record.end(self._status(lease, error), error)
 
+    def has_committed_despite(self, error: BaseException) -> bool:
+        """After `finish`. Celery must not hear of such an error, or it might retry the task."""
+        if not (self.trigger.delivery and isinstance(error, Exception)):
+            return False
+        return self.run.status == Run.Status.SUCCEEDED
+
     def refuse(self, refusal: Exception) -> Skipped:
         """Record that the job does not run now, and return or raise what the door must see."""
         record = self._record
@@ -126,18 +139,19 @@ class Execution:
             return False
         if isinstance(refusal, LockUnavailable) and self._needs_ledger:
             return True
-        if isinstance(refusal, LockBusy) and refusal._holder_task_id == self.trigger.task_id:
+        if self._is_own_task(refusal):
             return True
         started = bool(self._record.attempts.first)
         if not self._record.recording and on_busy != "raise":  # then we can only guess
             started = bool(self.trigger.retries or delivery.requeues)
         return started or on_busy == "requeue"
 
+    def _is_own_task(self, refusal: Exception) -> bool:
+        return isinstance(refusal, LockBusy) and refusal._holder_task_id == self.trigger.task_id
+
     def _put_off(self, cause: Exception) -> PutOff:
-        put_off = PutOff(str(cause))
-        if self.run.attempt:
-            put_off.unused_claim = self.run.claim
-        return put_off
+        unused = self.run.claim if self.run.attempt else ""
+        return PutOff(str(cause), unused_claim=unused, behind_itself=self._is_own_task(cause))
 
     def _find_tick(self) -> None:
         assert self.spec.once_per
@@ -182,10 +196,17 @@ class Execution:
             self._record_start()
 
     def _check_earlier_commits(self) -> None:
-        """Under the row lock: an attempt that looked crashed may only have been slow."""
-        if earlier := [run.pk for run in self._record.attempts.earlier]:
-            done = Run.Status.SUCCEEDED
-            if run := ledger.runs(lambda rows: rows.filter(pk__in=earlier, status=done).first()):
+        """Under the row lock, since an attempt that looked crashed may only have been slow.
+
+        Other retry counts matter too: a worker can die between `retry()` and its acknowledgement.
+        """
+        if self.trigger.delivery and self._record.recording:
+            committed = Q(
+                task_id=self.run.task_id,
+                attempt__startswith=self._record.attempts.lineage,
+                status=Run.Status.SUCCEEDED,
+            )
+            if run := ledger.runs(lambda rows: rows.filter(committed).first()):
                 raise duplicate_of(run)
 
     def _status(self, lease: Lease, error: BaseException | None) -> str:

@@ -20,4 +20,7 @@ class Duplicate(Exception):
 class PutOff(Exception):
     """The message must be sent again."""
 
-    unused_claim = ""  # set if the ledger may show a start under this claim
+    def __init__(self, reason: str, *, unused_claim: str = "", behind_itself: bool = False) -> None:
+        super().__init__(reason)
+        self.unused_claim = unused_claim  # set if the ledger may show a start under this claim
+        self.behind_itself = behind_itself  # it waits for its own task id, and may be a copy

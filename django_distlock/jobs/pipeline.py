@@ -1,5 +1,6 @@
 """The order of a job's steps."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import TypeVar
@@ -13,6 +14,8 @@ from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks.acquiring import aacquire, acquire
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.terms import Terms
+
+logger = logging.getLogger("django_distlock")
 
 T = TypeVar("T")
 
@@ -34,7 +37,10 @@ def run_job(spec: JobSpec, key: str, trigger: Trigger, body: Callable[[], T]) ->
             result = body()
     except BaseException as error:
         execution.finish(lease, error)
-        raise
+        if not execution.has_committed_despite(error):
+            raise
+        logger.exception("%s raised an error after its commit, which stands.", spec.name)
+        return result
     else:
         execution.finish(lease, None)
         return result

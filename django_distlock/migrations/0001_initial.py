@@ -100,7 +100,7 @@ class Migration(migrations.Migration):
                 ("error", models.TextField(blank=True)),
                 ("backend", models.CharField(editable=False, max_length=255)),
                 ("claim", models.CharField(editable=False, max_length=40)),
-                ("attempt", models.CharField(editable=False, max_length=48, null=True)),
+                ("attempt", models.CharField(editable=False, max_length=64, null=True)),
                 ("tick_claim", models.CharField(editable=False, max_length=40, null=True)),
                 ("series", models.CharField(editable=False, max_length=40, null=True)),
                 ("running_under", models.CharField(editable=False, max_length=40, null=True)),

@@ -1,0 +1,343 @@
+import os
+import signal
+import uuid
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from celery import chord
+from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
+
+from django_distlock import Lock
+from django_distlock.doors.celery import FIRED_AT
+from django_distlock.models import Job
+from tests.support.app.models import Counter
+from tests.support.locks import wait_for_waiters
+from tests.support.waiting import stays_true, wait_until
+
+from . import tasks
+from .cluster import outcome, running_cluster
+
+pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("celery-tasks")]
+
+POOLS = ("prefork", "threads", "solo", "gevent")
+each_pool = pytest.mark.parametrize("pool", POOLS)
+
+
+@pytest.fixture(scope="module")
+def workers(servers, tmp_path_factory):
+    with running_cluster(servers, tmp_path_factory.mktemp("workers"), POOLS) as cluster:
+        yield cluster
+
+
+def beside(pool):
+    """A queue that is served while `pool` runs a task."""
+    return "prefork" if pool == "solo" else pool
+
+
+def message(cluster, task, scene, **options):
+    """A signature with a callback, each sending of which is a copy of one message."""
+    signature = cluster.signature(task, scene.key, task_id=str(uuid.uuid4()), **options)
+    signature.link(cluster.signature(tasks.callback, scene.key))
+    return signature
+
+
+def assert_next_send_runs(cluster, scene):
+    """Well within the lease, so the lock was freed and did not run out."""
+    Lock(scene.key, wait=15).acquire().release()
+    scene.gate.set()
+    assert outcome(cluster.send(tasks.skipping, scene.key)) == "done"
+
+
+@each_pool
+def test_requeue_keeps_the_message_and_spends_no_retry(cluster, scene, pool):
+    expires = datetime.now(timezone.utc) + timedelta(hours=1)
+    options = {"queue": f"{pool}-too", "priority": 6, "expires": expires}
+    with Lock(scene.key):
+        result = cluster.send(tasks.describing, scene.key, headers={"tenant": "a"}, **options)
+        cluster.wait_for_requeues(result.id, 2)
+        assert result.state == "PENDING"
+    seen = outcome(result)
+    assert datetime.fromisoformat(seen.pop("expires")) == options.pop("expires")
+    assert seen == {"id": result.id, "retries": 0, "tenant": "a", **options}
+    assert scene.statuses() == ["succeeded"]
+
+
+def test_requeue_keeps_chain_and_chord(cluster, scene):
+    scene.gate.set()
+    parts = [cluster.signature(tasks.requeuing, scene.key) for _ in range(3)]
+    ids = [part.freeze().id for part in parts]
+    with Lock(scene.key):
+        chained = (parts[0] | cluster.signature(tasks.callback, scene.key)).apply_async()
+        joined = chord(parts[1:], app=cluster.app)(cluster.signature(tasks.callback, scene.key))
+        for task_id in ids:
+            cluster.wait_for_requeues(task_id)
+    assert outcome(chained) == "done"
+    assert outcome(joined) == ["done", "done"]
+    assert sorted(run.task_id for run in scene.runs()) == sorted(ids)
+
+
+def test_a_skip_resolves_result_chain_and_chord(cluster, scene):
+    def skipping():
+        return cluster.signature(tasks.skipping, scene.key)
+
+    with Lock(scene.key):
+        alone = skipping().apply_async()
+        chained = (skipping() | cluster.signature(tasks.callback, scene.key)).apply_async()
+        body = cluster.signature(tasks.callback, scene.key)
+        joined = chord([skipping(), skipping()], app=cluster.app)(body)
+        assert [outcome(alone), outcome(chained), outcome(joined)] == [None, None, [None, None]]
+    assert alone.successful()
+    assert scene.statuses() == ["skipped"] * 4
+
+
+@each_pool
+def test_one_body_at_a_time_however_it_is_sent(cluster, scene, pool):
+    first = cluster.send(tasks.skipping, scene.key, queue=pool)
+    scene.wait_for("start")
+    name, options = tasks.skipping.name, {"queue": beside(pool)}
+    rivals = [
+        cluster.task(tasks.skipping).delay(scene.key),
+        cluster.app.send_task(name, [scene.key], **options),
+        cluster.app.signature(name, kwargs={"key": scene.key}).apply_async(**options),
+    ]
+    assert [outcome(rival) for rival in rivals] == [None] * 3
+    scene.gate.set()
+    assert outcome(first) == "done"
+    assert scene.events() == ["start", "end"]
+
+
+@each_pool
+@pytest.mark.parametrize(
+    ("task", "status"),
+    [(tasks.retrying, "retried"), (tasks.autoretrying, "failed")],
+    ids=["retry", "autoretry_for"],
+)
+def test_retries_run_on_the_first_tick(cluster, scene, pool, task, status):
+    assert outcome(cluster.send(task, scene.key, queue=pool)) == "done"
+    assert outcome(cluster.send(task, scene.key)) is None
+    runs = [(run.status, run.retries) for run in scene.runs()]
+    assert runs == [(status, 0), (status, 1), ("succeeded", 2), ("skipped", 0)]
+    assert len({run.tick for run in scene.runs()}) == 1
+
+
+def test_a_retry_that_meets_another_holder_runs_later(cluster, scene, node):
+    result = cluster.send(tasks.retrying_after_work, scene.key)
+    scene.wait_for("start")
+    rival, done = node(settings={"DISTLOCK": cluster.locks}), scene.key + "-done"
+    holding = rival.start(hold_next, scene.key, done)
+    wait_for_waiters(scene.key, 1)
+    scene.gate.set()
+    cluster.wait_for_requeues(result.id, 2)
+    assert Counter.read() == 0
+    open(done, "w").close()
+    holding.result()
+    assert outcome(result) == "done"
+    assert scene.statuses() == ["retried", "succeeded"]
+    assert Counter.read() == 1
+
+
+def hold_next(key, done):
+    with Lock(key):
+        wait_until(lambda: os.path.exists(done))
+
+
+def test_a_task_may_replace_itself_on_its_tick(cluster, scene):
+    first = cluster.signature(tasks.replacing, scene.key, 2)
+    assert outcome((first | cluster.signature(tasks.callback, scene.key)).apply_async()) == "done"
+    assert scene.statuses() == ["succeeded"] * 3
+    assert Counter.read() == 3
+
+
+def test_a_task_may_replace_itself_with_a_chain(cluster, scene):
+    assert outcome(cluster.send(tasks.replacing_with_others, scene.key)) == "first"
+    wait_until(lambda: scene.statuses() == ["succeeded"])
+
+
+def test_the_tick_is_that_of_the_first_publish(cluster, scene):
+    scene.gate.set()
+    tick = datetime.now(timezone.utc).replace(second=0, microsecond=0) - timedelta(hours=1)
+    by_eta = cluster.send(tasks.each_minute, scene.key, eta=tick + timedelta(seconds=5))
+    assert outcome(by_eta) == "done"
+    headers = {FIRED_AT: (tick + timedelta(seconds=50)).isoformat()}
+    assert outcome(cluster.send(tasks.each_minute, scene.key, headers=headers)) is None
+    assert [run.tick for run in scene.runs()] == [tick, tick]
+
+
+@each_pool
+def test_a_copy_that_comes_during_the_run_is_dropped(cluster, scene, pool):
+    copy = message(cluster, tasks.redelivered, scene)
+    result = copy.apply_async(queue=pool)
+    scene.wait_for("start")
+    copy.apply_async(queue=beside(pool))
+    cluster.wait_for_requeues(result.id)
+    assert result.state == "PENDING"
+    scene.gate.set()
+    assert_ran_once(cluster, scene, result)
+
+
+@pytest.mark.parametrize(
+    "task", [tasks.skipping, tasks.requeuing, tasks.once, tasks.counting], ids=lambda t: t.__name__
+)
+@pytest.mark.parametrize("other", ["threads", "gevent"])
+def test_two_copies_at_once(cluster, scene, task, other):
+    scene.gate.set()
+    copy = message(cluster, task, scene, eta=datetime.now(timezone.utc) + timedelta(seconds=0.2))
+    result = copy.apply_async(queue="threads")
+    copy.apply_async(queue=other)
+    assert_ran_once(cluster, scene, result)
+
+
+def assert_ran_once(cluster, scene, result):
+    wait_until(lambda: sorted(scene.statuses()) == ["skipped", "succeeded"])
+    scene.wait_for("callback done")
+    assert outcome(result) == "done"
+    assert scene.events() == ["start", "end", "callback done"]
+    assert cluster.log().count(f"[{result.id}] succeeded") <= 1
+
+
+def test_a_late_copy_leaves_a_failure_alone(cluster, scene):
+    copy = message(cluster, tasks.failing, scene, queue="solo")
+    assert isinstance(outcome(copy.apply_async()), ValueError)
+    result = copy.apply_async()
+    outcome(cluster.send(tasks.callback, "after the copy", scene.key, queue="solo"))
+    assert scene.statuses() == ["failed", "skipped"]
+    assert isinstance(outcome(result), ValueError)
+
+
+def test_a_killed_task_is_redelivered_on_its_tick(cluster, scene):
+    result = cluster.send(tasks.redelivered, scene.key)
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    scene.gate.set()
+    assert outcome(result) == "done"
+    assert scene.statuses() == ["crashed", "succeeded"]
+
+
+def test_a_killed_atomic_task_writes_once(cluster, scene):
+    result = cluster.send(tasks.counting, scene.key)
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    scene.gate.set()
+    assert outcome(result) == "done"
+    assert scene.statuses() == ["crashed", "succeeded"]
+    assert Counter.read() == 1
+
+
+def test_an_atomic_task_killed_after_its_commit_writes_once(cluster, scene):
+    scene.gate.set()
+    cluster.send(tasks.dying_after_commit, scene.key)
+    wait_until(lambda: scene.statuses() == ["succeeded", "skipped"])
+    assert Counter.read() == 1
+
+
+def test_a_task_killed_between_its_retry_and_its_acknowledgement_writes_once(cluster, scene):
+    scene.gate.set()
+    copy = message(cluster, tasks.dying_after_retry, scene)
+    copy.apply_async()
+    wait_until(lambda: scene.statuses() == ["crashed", "succeeded"])
+    copy.apply_async()  # as the broker would, had the whole worker died
+    wait_until(lambda: sorted(scene.statuses()) == ["crashed", "skipped", "succeeded"])
+    assert Counter.read() == 1
+
+
+def test_an_error_after_the_commit_is_not_retried(cluster, scene):
+    scene.gate.set()
+    assert outcome(cluster.send(tasks.failing_after_commit, scene.key)) == "done"
+    assert scene.statuses() == ["succeeded"]
+    assert Counter.read() == 1
+    assert "The hook's error." in cluster.log()
+
+
+def test_a_copy_that_expires_while_it_waits_leaves_the_result_alone(cluster, scene):
+    copy = message(cluster, tasks.redelivered, scene)
+    result = copy.apply_async()
+    scene.wait_for("start")
+    copy.apply_async(expires=2)
+    cluster.wait_for_requeues(result.id, 5)  # which take longer than that
+    assert result.state == "PENDING"
+    scene.gate.set()
+    assert_ran_once(cluster, scene, result)
+
+
+def test_a_crashed_task_of_a_paused_job_is_skipped(cluster, scene):
+    result = cluster.send(tasks.redelivered, scene.key)
+    child = scene.wait_for("start")
+    Job.objects.update_or_create(name=tasks.redelivered.name, defaults={"paused": True})
+    stays_true(lambda: not result.ready(), 1)  # a change applies within a second
+    os.kill(child, signal.SIGKILL)
+    assert outcome(result) is None
+    assert scene.statuses() == ["crashed", "skipped"]
+    Job.objects.update(paused=False)
+    scene.gate.set()
+    stays_true(lambda: scene.events() == ["start"], 1)
+
+
+def test_without_acks_late_a_crashed_attempt_does_not_run_again(cluster, scene):
+    copy = message(cluster, tasks.skipping, scene)
+    result = copy.apply_async()
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    assert isinstance(outcome(result), WorkerLostError)
+    copy.apply_async()
+    wait_until(lambda: scene.statuses() == ["crashed", "skipped"])
+    assert scene.events() == ["start"]
+
+
+def test_a_rejected_message_runs_again(cluster, scene):
+    assert outcome(cluster.send(tasks.rejecting, scene.key)) == "done"
+    assert scene.statuses() == ["crashed", "succeeded"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "limit", "error", "status"),
+    [
+        ("prefork", "soft_time_limit", SoftTimeLimitExceeded, "failed"),
+        ("prefork", "time_limit", TimeLimitExceeded, "crashed"),
+        ("gevent", "time_limit", TimeLimitExceeded, "crashed"),
+    ],
+)
+def test_a_time_limit_frees_the_lock(cluster, scene, pool, limit, error, status):
+    result = cluster.send(tasks.skipping, scene.key, queue=pool, **{limit: 2})
+    scene.wait_for("start")
+    assert isinstance(outcome(result), error)
+    assert_next_send_runs(cluster, scene)
+    assert scene.statuses() == [status, "succeeded"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "number"), [("prefork", "TERM"), ("prefork", "KILL"), ("gevent", "TERM")]
+)
+def test_terminating_a_task_frees_the_lock(cluster, scene, pool, number):
+    result = cluster.send(tasks.skipping, scene.key, queue=pool)
+    scene.wait_for("start")
+    result.revoke(terminate=True, signal=number)
+    assert_next_send_runs(cluster, scene)
+    assert scene.statuses() == ["crashed", "succeeded"]
+
+
+def test_a_requeued_task_can_be_revoked(cluster, scene):
+    with Lock(scene.key):
+        result = cluster.send(tasks.requeuing, scene.key)
+        cluster.wait_for_requeues(result.id)
+        result.revoke()
+        wait_until(lambda: f"Discarding revoked task: {tasks.requeuing.name}[" in cluster.log())
+    assert result.state == "REVOKED"
+    assert_next_send_runs(cluster, scene)
+    assert scene.statuses() == ["succeeded"]
+
+
+@each_pool
+def test_a_decorated_helper_runs_each_time_it_is_called(cluster, scene, pool):
+    assert outcome(cluster.send(tasks.calling_helper, scene.key, queue=pool)) == ["helped"] * 2
+    locked = cluster.send(tasks.locked_and_calling, scene.key, queue=pool)
+    assert outcome(locked) == ["helped", "helped", "done", "done"]
+    assert scene.statuses() == ["succeeded"] * 7
+
+
+@each_pool
+def test_a_once_per_task_waits_for_the_ledger(cluster, scene, pool):
+    scene.gate.set()
+    cluster.relay.cut()
+    result = cluster.send(tasks.once, scene.key, queue=pool)
+    cluster.wait_for_requeues(result.id)
+    assert scene.events() == []
+    cluster.relay.heal()
+    assert outcome(result) == "done"
+    assert scene.statuses() == ["succeeded"]
