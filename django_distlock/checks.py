@@ -34,8 +34,12 @@ def check_servers(**kwargs: object) -> list[checks.CheckMessage]:
 
 
 def _check_aliases() -> Iterator[checks.CheckMessage]:
+    seen = []  # a mistake in a fallback is also found through the alias that names it
     for alias in conf.aliases():
-        yield from _reported(get_backend, alias) or get_backend(alias).check()
+        for message in _reported(get_backend, alias) or get_backend(alias).check():
+            if message not in seen:
+                seen.append(message)
+                yield message
 
 
 def _misspelt_settings() -> Iterator[checks.CheckMessage]:

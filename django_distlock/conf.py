@@ -19,7 +19,7 @@ from django_distlock.common.text import checked_name, suggestion
 
 DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
 NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
-_ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX")
+_ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX", "FALLBACK")
 
 
 class SettingError(ImproperlyConfigured):
@@ -38,6 +38,7 @@ class AliasConfig:
     options: Any
     lease: float
     prefix: str
+    fallback: str | None = None
 
     def __str__(self) -> str:
         return f"DISTLOCK[{self.alias!r}]"
@@ -78,7 +79,14 @@ def alias_config(alias: str) -> AliasConfig:
         options=entry.get("OPTIONS", {}),
         lease=duration(entry.get("LEASE", 30), f"{where}['LEASE']", SHORTEST_LEASE),
         prefix=text(entry.get("PREFIX", "distlock"), f"{where}['PREFIX']", longest=100),
+        fallback=_fallback(entry.get("FALLBACK"), f"{where}['FALLBACK']"),
     )
+
+
+def _fallback(value: object, where: str) -> str | None:
+    if value is None or not str(value).strip():
+        return None
+    return alias_in(aliases(), "DISTLOCK", value, where, "E010")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The ledger (`Run`, `Job`), which is public, and the tables behind the locks, which are not."""
+"""The ledger (`Run`, `Job`, `Event`), which is public, and the locks' own tables, which are not."""
 
 from django.db import models
 
@@ -69,6 +69,39 @@ class Job(models.Model):
         return self.name
 
 
+class Event(models.Model):
+    """An operator's action, or a switch to or from a fallback."""
+
+    class Kind(models.TextChoices):
+        RELEASED = "released"
+        PAUSED = "paused"
+        RESUMED = "resumed"
+        PINNED = "pinned"
+        SWITCHED = "switched"
+
+    kind = models.CharField(max_length=10, choices=Kind.choices)
+    subject = models.TextField()  # the name of a lock, a job or an alias
+    detail = models.TextField(blank=True)
+    actor = models.TextField()
+    reason = models.TextField(blank=True)
+    created_at = models.DateTimeField()
+
+    # Finds the row again after a lost reply.
+    nonce = models.CharField(max_length=40, null=True, editable=False)
+    # Whoever stores a switch's next epoch has made that switch.
+    switch = models.CharField(max_length=40, null=True, editable=False)
+    epoch = models.BigIntegerField(null=True, editable=False)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["nonce"], name="distlock_event_nonce"),
+            models.UniqueConstraint(fields=["switch", "epoch"], name="distlock_event_switch"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.kind} by {self.actor}"
+
+
 class BeatEntry(models.Model):
     """What all beats share about one entry. Times are microseconds since 1970."""
 
@@ -127,6 +160,21 @@ class Waiter(models.Model):
 
     def __str__(self) -> str:
         return self.label
+
+
+class SwitchRow(models.Model):
+    """Which store an alias with a FALLBACK uses. Times are microseconds since 1970."""
+
+    id = models.CharField(max_length=40, primary_key=True)
+    epoch = models.BigIntegerField()  # odd while it is the table
+    switched = models.BigIntegerField()
+    failed = models.BigIntegerField()  # when a node last could not reach the primary
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}"
 
 
 class Guard(models.Model):

@@ -9,3 +9,7 @@ run_skipped = Signal()
 
 # Sent by the `Lease` class with `lease=`, usually on a background thread.
 lease_lost = Signal()
+
+# Sent by the `Event` model with `event=` and `fallback=`, on a background thread of the one process
+# that made the switch.
+backend_switched = Signal()

@@ -48,7 +48,7 @@ from tests.support.nodes import Node
 from tests.support.project import Project
 from tests.support.relay import Relay
 from tests.support.servers import NOT_INSTALLED, Servers
-from tests.support.stores import STORES, VENDORS, Store, use_settings
+from tests.support.stores import FALLBACK_STORES, STORES, VENDORS, Store, use_settings
 from tests.support.waiting import Flag
 
 
@@ -66,7 +66,10 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "store" not in metafunc.fixturenames:
         return
-    names = list(STORES)
+    named = {name for mark in metafunc.definition.iter_markers("stores") for name in mark.args}
+    if metafunc.definition.get_closest_marker("with_fallback_too"):
+        named = FALLBACK_STORES
+    names = [name for name in STORES if name in named or name not in FALLBACK_STORES]
     if metafunc.definition.get_closest_marker("each_vendor"):
         names = list(VENDORS)
     for mark in metafunc.definition.iter_markers("stores"):

@@ -1,5 +1,7 @@
 """Backends give exclusion. Each process has one for each alias of DISTLOCK that it uses."""
 
+from dataclasses import replace
+
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
@@ -7,7 +9,7 @@ from django.utils.module_loading import import_string
 from django_distlock import conf
 from django_distlock.backends.base import Backend
 from django_distlock.common.aio import stop_threads
-from django_distlock.common.text import describe
+from django_distlock.common.text import describe, digest
 from django_distlock.common.threads import at_fork
 from django_distlock.db import private
 
@@ -33,6 +35,31 @@ def reset() -> None:
 
 
 def _build(config: conf.AliasConfig) -> Backend:
+    primary = _backend_class(config)(config)
+    if config.fallback is None:
+        return primary
+    # Imported late, since it needs the models.
+    from django_distlock.backends.fallback import FallbackBackend
+
+    table = _fallback_config(config, conf.alias_config(config.fallback))
+    return FallbackBackend(config, primary, _backend_class(table)(table))
+
+
+def _fallback_config(config: conf.AliasConfig, table: conf.AliasConfig) -> conf.AliasConfig:
+    if table.fallback:
+        problem = f"leads on to {table.fallback!r}"
+        if table.fallback == config.alias:
+            problem = "leads back to itself"
+    elif not issubclass(_backend_class(table), import_string(conf.DATABASE_BACKEND)):
+        problem = "is not a database backend"
+    else:
+        # Rows of its own, apart from the locks that are taken on that alias directly.
+        return replace(table, prefix=digest(table.prefix, config.prefix, config.alias))
+    hint = f"Name an alias whose BACKEND is {conf.DATABASE_BACKEND!r} and that has no FALLBACK."
+    raise conf.SettingError("E010", f"{config}['FALLBACK'] {problem}.", hint)
+
+
+def _backend_class(config: conf.AliasConfig) -> type[Backend]:
     hint = f"Give a backend's dotted path, such as {conf.DATABASE_BACKEND!r}."
     try:
         cls = import_string(config.backend)
@@ -41,7 +68,7 @@ def _build(config: conf.AliasConfig) -> Backend:
         raise conf.SettingError("E002", problem, hint) from error
     if not (isinstance(cls, type) and issubclass(cls, Backend)):
         raise conf.SettingError("E002", f"{config}['BACKEND'] is not a lock backend.", hint)
-    return cls(config)
+    return cls
 
 
 @receiver(setting_changed)

@@ -51,6 +51,7 @@ class Undecided(NamedTuple):
 
     reason: str
     retry_in: float
+    paused: bool = False  # nobody is granted anything for now, and that will end by itself
 
 
 class LockState(NamedTuple):

@@ -26,13 +26,13 @@ def main_connection(alias: str) -> Connection | None:
     return _main_connections.get(alias)
 
 
-def borrowed_connection(alias: str, vendor: str) -> Connection | None:
+def borrowed_connection(alias: str, vendor: str, apart: bool) -> Connection | None:
     if wrapping_test(alias):
         return _main_connections[alias]
     if vendor != "sqlite":
         return None
     own: Any = connections[alias]
-    if blocks_other_connections(own):
+    if not apart and blocks_other_connections(own):
         return connections[alias]
     return _main_connections.get(alias, own) if own.is_in_memory_db() else None
 

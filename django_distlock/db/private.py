@@ -46,17 +46,27 @@ class PrivateDatabase:
         self._borrowing = RLock()
 
     def run(
-        self, work: Callable[[Connection], T], timeout: float | None = None, *, urgent: bool = False
+        self,
+        work: Callable[[Connection], T],
+        timeout: float | None = None,
+        *,
+        urgent: bool = False,
+        apart: bool = False,
     ) -> T:
-        """Call `work`, which must be safe to repeat. Raise LockUnavailable if that fails."""
-        borrowed = borrowing.borrowed_connection(self.alias, self.vendor)
+        """Call `work`, which must be safe to repeat. Raise LockUnavailable if that fails.
+
+        With `apart`, it never joins the caller's SQLite transaction, whose view may be old.
+        """
+        borrowed = borrowing.borrowed_connection(self.alias, self.vendor, apart)
         if borrowed is not None:
             return self._run_borrowed(borrowed, work)
         pool = self._reserve if urgent else self._pool
         result: T = pool.use(self._run_private, work, timeout or self._timeout)
         return result
 
-    def query(self, work: Callable[[str], T]) -> T:
+    def query(
+        self, work: Callable[[str], T], timeout: float | None = None, *, apart: bool = False
+    ) -> T:
         """Like `run`, for the ORM: `work` is given an alias to pass to `using`."""
         alias = f"distlock:{self.alias}"
 
@@ -68,7 +78,7 @@ class PrivateDatabase:
                 with suppress(AttributeError):
                     del connections[alias]
 
-        return self.run(under_alias)
+        return self.run(under_alias, timeout, apart=apart)
 
     def new_connection(self, timeout: float = TIMEOUT) -> Connection:
         original = connections.settings[self.alias]

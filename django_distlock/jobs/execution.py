@@ -12,6 +12,7 @@ from django.utils import timezone
 from django_distlock import conf, signals
 from django_distlock.backends.holder import this_process
 from django_distlock.common.text import describe, digest
+from django_distlock.db import orm
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.attempts import duplicate_of
@@ -24,12 +25,16 @@ from django_distlock.models import Run
 
 _MOST_AHEAD = timedelta(minutes=5)
 _ROW_LOCK_WAIT = 60
+_LATE_TICK_WAIT = 10  # the ticks of a fallback's pause all arrive at its end, and take turns
 
 
 class Execution:
     def __init__(self, spec: JobSpec, key: str, trigger: Trigger) -> None:
         self.spec, self.key, self.trigger = spec, key, trigger
-        self.terms = spec.terms._replace(holder=this_process(trigger.task_id))
+        self.terms = spec.terms._replace(
+            holder=this_process(trigger.task_id),
+            wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
+        )
         self._record = Record(spec, key, trigger)
         self.run = self._record.run
         delivery = trigger.delivery
@@ -163,7 +168,7 @@ class Execution:
         if fired_at < now - retention:
             raise Skip(f"{when}, longer ago than the ledger's retention.")
         tick = self.spec.once_per.tick_at(fired_at, timezone.get_default_timezone())
-        self.run.tick = ledger.stored(tick.start)
+        self.run.tick = orm.stored(tick.start)
         self._tick_claim = digest(self.spec.name, self.key, tick.start.isoformat())
         # A trigger from the tick's last moment is let in for one more retention.
         self._keep_until = tick.end + retention
@@ -181,12 +186,12 @@ class Execution:
             last = ledger.runs(
                 lambda rows: rows.filter(series=run.series).aggregate(at=Max("started_at"))["at"]
             )
-            if last and not first and now < ledger.loaded(last) + interval:
+            if last and not first and now < orm.loaded(last) + interval:
                 raise Skip(f"It last started at {last}, less than min_interval ({interval}) ago.")
             self._keep_until = max(self._keep_until or now, now + interval)
-        run.status, run.started_at = Run.Status.RUNNING, ledger.stored(now)
+        run.status, run.started_at = Run.Status.RUNNING, orm.stored(now)
         run.tick_claim = self._tick_claim
-        run.keep_until = self._keep_until and ledger.stored(self._keep_until)
+        run.keep_until = self._keep_until and orm.stored(self._keep_until)
         if rival := self._record.add(locked=True):
             if not (self.trigger.task_id and rival.task_id == run.task_id and self._tick_claim):
                 raise self._tick_taken(rival)

@@ -2,20 +2,18 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
-from django.conf import settings
 from django.core.signals import setting_changed
-from django.db import IntegrityError, connections, transaction
+from django.db import IntegrityError
 from django.db.models import QuerySet
 from django.db.models.signals import post_delete, post_migrate, post_save
-from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.common.clock import monotonic
 from django_distlock.db import borrowing
+from django_distlock.db.orm import insert, stored
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import server_time
 from django_distlock.jobs.ticks import UTC
@@ -58,19 +56,6 @@ def now() -> datetime:
     return datetime.fromtimestamp(monotonic() + offset, UTC)
 
 
-def stored(instant: datetime) -> datetime:
-    """`instant` as this project's DateTimeFields want it."""
-    if settings.USE_TZ:
-        return instant
-    return timezone.make_naive(instant, timezone.get_default_timezone())
-
-
-def loaded(value: datetime) -> datetime:
-    if timezone.is_naive(value):
-        value = timezone.make_aware(value, timezone.get_default_timezone())
-    return value.astimezone(UTC)
-
-
 def controls(job: str) -> Controls:
     asked, known = _controls.get(job, (-_CONTROLS_TTL, Controls()))
     if monotonic() >= asked + _CONTROLS_TTL:
@@ -88,7 +73,7 @@ def last_known_controls(job: str) -> Controls:
 def _read_controls(using: str, job: str) -> Controls:
     row = Job.objects.using(using).filter(name=job).values_list("paused", "nodes").first()
     if row is None:
-        _insert(using, Job(name=job))
+        insert(using, Job(name=job))
         return Controls()
     return Controls(row[0], tuple(row[1] or ()))
 
@@ -98,7 +83,7 @@ def add(run: Run) -> Run | None:
 
     def add(using: str) -> Run | None:
         rows = Run.objects.using(using)
-        if _insert(using, run):
+        if insert(using, run):
             return None
         rival = rows.filter(attempt=run.attempt).first()
         if rival and rival.claim == run.claim:  # ours, but the reply was lost
@@ -111,17 +96,6 @@ def add(run: Run) -> Run | None:
     rival = query(add)
     run._state.db = conf.ledger_database()
     return rival
-
-
-def _insert(using: str, row: Job | Run) -> bool:
-    # A borrowed connection's transaction must survive the error.
-    savepoint = transaction.atomic(using) if connections[using].in_atomic_block else nullcontext()
-    try:
-        with savepoint:
-            row.save(using=using, force_insert=True)
-    except IntegrityError:
-        return False
-    return True
 
 
 def end(rows: QuerySet[Run], run: Run) -> int:

@@ -11,7 +11,7 @@ from django.db import connections
 
 from django_distlock import conf, signals
 from django_distlock.common.text import describe, digest, scrub
-from django_distlock.db import borrowing
+from django_distlock.db import borrowing, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.attempts import Attempts
@@ -128,8 +128,8 @@ class Record:
     def now(self) -> datetime:
         if self.recording:
             with self.ledger(essential=False):
-                return ledger.stored(ledger.now())
-        return ledger.stored(datetime.now(UTC))
+                return orm.stored(ledger.now())
+        return orm.stored(datetime.now(UTC))
 
     def _store_end(self) -> None:
         run = self.run

@@ -31,6 +31,7 @@ class Contender:
         self._hold = Hold(backend, self._claim)
         self._lease: Lease | None = None
         self._give_up_at = math.inf if terms.wait is None else monotonic() + terms.wait
+        self._queue = terms.wait != 0
         self._ask_at = 0.0
         self._watched: Holder | None = None
         self._failing_since: float | None = None
@@ -84,6 +85,10 @@ class Contender:
                 raise busy
             if answer.ahead == 0 and rival.is_neighbour and answer.claim_id not in self._cleared:
                 self._watched = rival
+        elif answer.paused and self._terms.wait_after_pause is not None:
+            wait = max(self._terms.wait or 0, self._terms.wait_after_pause)
+            self._give_up_at = max(self._give_up_at, monotonic() + answer.retry_in + wait)
+            self._queue = self._queue or wait > 0
         elif over:
             raise LockUnavailable(answer.reason)
         self._ask_at = min(monotonic() + answer.retry_in, self._give_up_at)
@@ -91,7 +96,7 @@ class Contender:
 
     def _answer(self) -> Grant | Busy | Undecided:
         try:
-            answer = self._backend.claim(self._claim, queue=self._terms.wait != 0)
+            answer = self._backend.claim(self._claim, queue=self._queue)
         except LockUnavailable as error:
             self._failing_since = self._failing_since or monotonic()
             if not self._ask_at or monotonic() > self._failing_since + _OUTAGE_TOLERANCE:

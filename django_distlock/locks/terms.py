@@ -14,6 +14,8 @@ class Terms(NamedTuple):
     backend: str
     holder: Holder | None = None  # by default, this process
     reentrant: bool = True  # if not, it is a rival even to its own thread
+    # If set, it sits out a fallback's pause, and then waits afresh for at least this long.
+    wait_after_pause: float | None = None
 
     @classmethod
     def parse(

@@ -47,6 +47,18 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="SwitchRow",
+            fields=[
+                ("id", models.CharField(max_length=40, primary_key=True, serialize=False)),
+                ("epoch", models.BigIntegerField()),
+                ("switched", models.BigIntegerField()),
+                ("failed", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="BeatEntry",
             fields=[
                 ("id", models.CharField(max_length=40, primary_key=True, serialize=False)),
@@ -60,6 +72,46 @@ class Migration(migrations.Migration):
             options={
                 "default_permissions": (),
                 "indexes": [models.Index(fields=["pending_since"], name="distlock_beat_pending")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Event",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[
+                            ("released", "Released"),
+                            ("paused", "Paused"),
+                            ("resumed", "Resumed"),
+                            ("pinned", "Pinned"),
+                            ("switched", "Switched"),
+                        ],
+                        max_length=10,
+                    ),
+                ),
+                ("subject", models.TextField()),
+                ("detail", models.TextField(blank=True)),
+                ("actor", models.TextField()),
+                ("reason", models.TextField(blank=True)),
+                ("created_at", models.DateTimeField()),
+                ("nonce", models.CharField(editable=False, max_length=40, null=True)),
+                ("switch", models.CharField(editable=False, max_length=40, null=True)),
+                ("epoch", models.BigIntegerField(editable=False, null=True)),
+            ],
+            options={
+                "constraints": [
+                    models.UniqueConstraint(fields=("nonce",), name="distlock_event_nonce"),
+                    models.UniqueConstraint(
+                        fields=("switch", "epoch"), name="distlock_event_switch"
+                    ),
+                ],
             },
         ),
         migrations.CreateModel(

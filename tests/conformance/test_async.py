@@ -55,7 +55,8 @@ def test_a_lease_can_be_handed_to_sync_code(store):
 
     async def main():
         async with Lock("a") as lease:
-            await sync_to_async(write)(lease)
+            # The shared thread would keep a connection to an earlier test's database.
+            await sync_to_async(write, thread_sensitive=False)(lease)
 
     asyncio.run(main())
     assert Counter.read() == 1

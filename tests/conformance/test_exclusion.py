@@ -15,6 +15,8 @@ from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire, try_acquire
 from tests.support.waiting import stays_true, wait_until
 
+pytestmark = pytest.mark.with_fallback_too
+
 
 def in_thread(function, *args):
     with ThreadPoolExecutor(1) as pool:

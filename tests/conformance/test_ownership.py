@@ -13,6 +13,9 @@ from tests.support.app.models import Counter
 from tests.support.locks import holder
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.with_fallback_too
+
+
 pytestmark = pytest.mark.each_vendor
 
 

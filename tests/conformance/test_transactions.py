@@ -12,6 +12,9 @@ from tests.support.app.models import Counter
 from tests.support.locks import holder, state
 from tests.support.waiting import stays_true, wait_until
 
+pytestmark = pytest.mark.with_fallback_too
+
+
 # On SQLite, a rival cannot write its claim while this process has a transaction open.
 concurrent_writers = pytest.mark.stores(exclude=["sqlite"])
 

@@ -16,6 +16,7 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         self._sockets = set()
         self._closed = False
+        self.replies_to_lose = 0
         self.heal()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -36,6 +37,9 @@ class Relay:
     def lose_replies(self):
         """Let the server act on requests, but keep its answers from the client."""
         self._drop_replies = True
+
+    def lose_one_reply(self):
+        self.replies_to_lose = 1
 
     def slow(self, seconds):
         """Delay each packet, in each direction."""
@@ -60,7 +64,7 @@ class Relay:
                     server.connect(self._target)
                     replies = threading.Thread(
                         target=self._pump,
-                        args=(server, client, lambda: self._drop_replies),
+                        args=(server, client, self._drops_reply),
                         daemon=True,
                     )
                     replies.start()
@@ -68,6 +72,12 @@ class Relay:
                     replies.join()
             finally:
                 self._sockets -= {client, server}
+
+    def _drops_reply(self):
+        if self.replies_to_lose:
+            self.replies_to_lose -= 1
+            return True
+        return self._drop_replies
 
     def _pump(self, source, sink, dropping):
         lost = False

@@ -30,6 +30,14 @@ def zookeeper_locks(port):
     return {"default": {"BACKEND": backend, "OPTIONS": {"HOSTS": f"{HOST}:{port}"}}}
 
 
+def with_fallback(locks):
+    def both(port):
+        primary = locks(port)["default"] | {"FALLBACK": "table"}
+        return {"default": primary, "table": database_locks(port)["default"]}
+
+    return both
+
+
 @dataclass(frozen=True)
 class Spec:
     database: type[Server] | None  # holds the ledger; None is a SQLite file
@@ -46,7 +54,13 @@ STORES = {
     "mariadb": Spec(MariaDB),
     "redis": Spec(Postgres, lock_server=Redis, distlock=redis_locks),
     "zookeeper": Spec(Postgres, lock_server=ZooKeeper, distlock=zookeeper_locks),
+    "redis+table": Spec(Postgres, lock_server=Redis, distlock=with_fallback(redis_locks)),
+    "zookeeper+table": Spec(
+        Postgres, lock_server=ZooKeeper, distlock=with_fallback(zookeeper_locks)
+    ),
 }
+# Only for tests that name them: a fault that other tests inject would make these switch.
+FALLBACK_STORES = ("redis+table", "zookeeper+table")
 VENDORS = ("sqlite", "postgres", "mariadb")
 DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
 

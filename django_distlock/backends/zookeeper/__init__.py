@@ -143,6 +143,8 @@ class ZooKeeperBackend(Backend):
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         session, renewed = self._session, {}
+        # `timeout` may come from a `lease=`, which means nothing here.
+        limit = min(max(timeout, session.granted / 10), session.granted / 5)
         for batch in batches(() if session.closed else claims):
             nodes = [claim.state for claim in batch if isinstance(claim.state, _Node)]
             while nodes:
@@ -150,7 +152,7 @@ class ZooKeeperBackend(Backend):
                 checks, revoked = session.ask(
                     _check(nodes),
                     GetChildren(self._tree.revoked, None),
-                    urgent_timeout=session.granted / 5,
+                    urgent_timeout=limit,
                 )
                 gone = [i for i, check in enumerate(checks) if isinstance(check, NoNodeError)]
                 nodes = [

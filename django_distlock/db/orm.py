@@ -1,0 +1,44 @@
+"""Models on private connections."""
+
+from contextlib import nullcontext
+from datetime import datetime
+from datetime import timezone as zones
+from typing import Any
+
+from django.conf import settings
+from django.db import IntegrityError, connections, transaction
+from django.db.models import Model
+from django.utils import timezone
+
+
+def stored(instant: datetime) -> datetime:
+    """`instant` as this project's DateTimeFields want it."""
+    if settings.USE_TZ:
+        return instant
+    return timezone.make_naive(instant, timezone.get_default_timezone())
+
+
+def loaded(value: datetime) -> datetime:
+    if timezone.is_naive(value):
+        value = timezone.make_aware(value, timezone.get_default_timezone())
+    return value.astimezone(zones.utc)
+
+
+def insert(using: str, row: Model) -> bool:
+    """False if a unique constraint refuses the row."""
+    # A borrowed connection's transaction must survive the error.
+    savepoint = transaction.atomic(using) if connections[using].in_atomic_block else nullcontext()
+    try:
+        with savepoint:
+            row.save(using=using, force_insert=True)
+    except IntegrityError:
+        return False
+    return True
+
+
+def insert_once(using: str, row: Any) -> bool:
+    """Like `insert`, for a row with a unique `nonce`: true again if only the reply was lost."""
+    if not insert(using, row):
+        rows = type(row).objects.using(using)
+        row.pk = rows.filter(nonce=row.nonce).values_list("pk", flat=True).first()
+    return row.pk is not None

@@ -1,0 +1,224 @@
+"""The real protocol, in a world where time, the links and both stores are made up."""
+
+import heapq
+import itertools
+import math
+from contextlib import suppress
+
+from greenlet import getcurrent, greenlet
+
+from django_distlock import LockUnavailable
+from django_distlock.backends.base import Busy, Claim, Grant
+from django_distlock.backends.fallback.protocol import Protocol
+from django_distlock.backends.fallback.switch import Row, Switch, is_fallback
+from django_distlock.common.clock import valid_until
+
+LEASE, TIMEOUT, LATENCY = 10, 1, 0.01
+
+
+class TwoHolders(AssertionError):
+    pass
+
+
+class World:
+    def __init__(self):
+        self.now, self.processes, self.grants = 0, [], []
+        self.primary, self.table, self.board = Locks(self), Locks(self), SharedBoard(self)
+        self._agenda, self._order = [], itertools.count()
+
+    def at(self, delay, action):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action))
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._agenda and self._agenda[0][0] <= end:
+            self.now, _, action = heapq.heappop(self._agenda)
+            action()
+            self.check()
+        self.now = end
+
+    def check(self):
+        if len(self.holders()) > 1:
+            raise TwoHolders(f"at {self.now:.2f} s")
+
+    def holders(self):
+        return [process for process in self.processes if process.is_valid()]
+
+
+class Locks:
+    def __init__(self, world):
+        self.world, self.rows, self.tokens = world, {}, itertools.count(1)
+
+    def claim(self, claim):
+        holder, expires = self.rows.get(claim.name, (None, 0))
+        if holder != claim.id and expires > self.world.now:
+            return Busy(holder, "", 0.7)
+        self.rows[claim.name] = claim.id, self.world.now + claim.lease
+        return next(self.tokens)
+
+    def holds(self, claim):
+        holder, expires = self.rows.get(claim.name, (None, 0))
+        return holder == claim.id and expires > self.world.now
+
+    def renew(self, claims):
+        return [claim for claim in claims if self.holds(claim) and self.claim(claim)]
+
+    def release(self, claim):
+        if self.holds(claim):
+            del self.rows[claim.name]
+
+
+class SharedBoard:
+    def __init__(self, world):
+        self.world, self.decided = world, 0
+        self.delete_row()
+
+    def delete_row(self):
+        self.epoch = self.switched = self.failed = 0
+
+    def read(self):
+        now = self.world.now
+        return Row(self.decided, self.epoch, now - self.switched, now - self.failed)
+
+    def decide(self, epoch):
+        self.decided = max(self.decided, epoch)
+
+    def post(self, epoch):
+        if self.epoch < epoch:
+            self.epoch, self.switched, self.failed = epoch, self.world.now, self.world.now
+
+    def report_failure(self):
+        self.failed = self.world.now
+
+
+class Link:
+    """One process's way to a server. A request that times out may still arrive later."""
+
+    def __init__(self, process):
+        self.process, self.out, self.back = process, LATENCY, LATENCY
+
+    def __call__(self, action, *args, timeout=TIMEOUT):
+        reply = []
+        self.send(lambda: reply.append(action(*args)))
+        round_trip = self.out + self.back
+        self.process.sleep(min(round_trip, timeout))
+        if round_trip >= timeout:
+            raise LockUnavailable("No answer.")
+        return reply[0]
+
+    def send(self, action):
+        if self.out < math.inf:
+            self.process.world.at(self.out, action)
+
+
+class RemoteLocks:
+    def __init__(self, link, locks):
+        self.link, self.locks, self.clock = link, locks, link.process.clock
+
+    def claim(self, claim, queue):
+        until = valid_until(self.clock(), claim.lease)
+        answer = self.link(self.locks.claim, claim)
+        return answer if isinstance(answer, Busy) else Grant(answer, until)
+
+    def renew(self, claims, timeout):
+        sent = self.clock()
+        renewed = self.link(self.locks.renew, claims, timeout=timeout)
+        return {claim.id: valid_until(sent, claim.lease) for claim in renewed}
+
+    def holds(self, claim):
+        return self.link(self.locks.holds, claim)
+
+    def release(self, claim):
+        self.link(self.locks.release, claim)
+
+    def abandon(self, claim):
+        # As on ZooKeeper, which is the harder case: the old claim goes at once.
+        self.link.send(lambda: self.locks.release(claim))
+
+
+class RemoteBoard:
+    def __init__(self, link, board):
+        self.read = lambda urgent: link(board.read)
+        self.decide = lambda epoch, cause: link(board.decide, epoch)
+        self.post = lambda epoch: link(board.post, epoch)
+        self.report_failure = lambda: link(board.report_failure)
+
+
+class Process:
+    """Wants one lock for ever, and keeps it until it is told to let go."""
+
+    def __init__(self, world, lease, clock_rate, protocol_class=Protocol, switch_class=Switch):
+        self.world, self.lease, self.clock_rate = world, lease, clock_rate
+        self.until, self.letting_go = -math.inf, False
+        self.steps_left, self._stopped = math.inf, []
+        self.links = {"primary": Link(self), "database": Link(self)}
+        self.switch = switch_class(
+            RemoteBoard(self.links["database"], world.board), LEASE, self.clock
+        )
+        self.protocol = protocol_class(
+            RemoteLocks(self.links["primary"], world.primary),
+            RemoteLocks(self.links["database"], world.table),
+            self.switch,
+            self.sleep,
+        )
+        world.processes.append(self)
+        for thread in (self._contend, self._probe):
+            self._resume_in(0, greenlet(thread))
+
+    def clock(self):
+        return self.world.now * self.clock_rate
+
+    def is_valid(self):
+        return self.clock() < self.until
+
+    def sleep(self, seconds):
+        self._resume_in(seconds, getcurrent())
+        getcurrent().parent.switch()
+
+    def thaw(self):
+        self.steps_left = math.inf
+        while self._stopped:
+            self._resume_in(0, self._stopped.pop())
+
+    def crash(self):
+        self.steps_left = 0
+        self.world.processes.remove(self)
+
+    def _resume_in(self, seconds, thread):
+        def resume():
+            if self.steps_left <= 0:
+                self._stopped.append(thread)
+            else:
+                self.steps_left -= 1
+                thread.switch()
+
+        self.world.at(seconds, resume)
+
+    def _contend(self):
+        while True:
+            claim = Claim("a", "label", self.lease)
+            with suppress(LockUnavailable):
+                while not isinstance(answer := self.protocol.claim(claim, True), Grant):
+                    self.sleep(answer.retry_in)
+                self._hold(claim, answer)
+            self.until, self.letting_go = -math.inf, False
+            with suppress(LockUnavailable):
+                self.protocol.release(claim)
+            self.sleep(1)
+
+    def _hold(self, claim, grant):
+        self.until = grant.until
+        if self.is_valid():
+            self.world.grants.append((grant.epoch, grant.token))
+        while self.is_valid() and not self.letting_go:
+            self.sleep((self.until - self.clock()) / 3)
+            with suppress(LockUnavailable):
+                # Unlike a real holder, it believes a late reply, so the protocol must refuse it.
+                self.until = self.protocol.renew([claim], self.lease / 5).get(claim.id, -math.inf)
+
+    def _probe(self):
+        while True:
+            self.sleep(LEASE / 3)
+            if is_fallback(self.switch.epoch):
+                with suppress(LockUnavailable):
+                    self.protocol.probe(Claim("probe", "label", LEASE / 3))

@@ -1,0 +1,343 @@
+import logging
+import os
+import queue
+import time
+from datetime import datetime, timedelta
+from unittest import mock
+
+import pytest
+from django.db import connections, transaction
+from django.test import override_settings
+
+from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_instance
+from django_distlock.backends import get_backend
+from django_distlock.backends.fallback.board import DatabaseBoard
+from django_distlock.db.private import PrivateDatabase
+from django_distlock.jobs.pipeline import run_job
+from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.ticks import UTC
+from django_distlock.locks.terms import Terms
+from django_distlock.models import Event, Run, SwitchRow
+from django_distlock.signals import backend_switched
+from tests.support.app.models import Counter
+from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.nodes import NodeDied, acquire
+from tests.support.relay import Relay
+from tests.support.stores import FALLBACK_STORES
+from tests.support.waiting import stays_true, wait_until
+
+pytestmark = pytest.mark.stores(*FALLBACK_STORES)
+on_redis = pytest.mark.stores("redis+table")
+
+LEASE = 4
+faults = pytest.mark.parametrize("fault", [Relay.cut, Relay.silence], ids=["cut", "silent"])
+
+
+@pytest.fixture(autouse=True)
+def short_lease(store):
+    with override_settings(DISTLOCK=store.locks(LEASE=LEASE)):
+        yield
+
+
+@pytest.fixture
+def node(node):
+    return lambda **options: node(lease=LEASE, **options)
+
+
+def epochs():
+    return list(Event.objects.order_by("pk").values_list("epoch", flat=True))
+
+
+def wait_for_epoch(epoch):
+    wait_until(lambda: get_backend().mode() == (epoch, False), timeout=60)
+
+
+def flip(epoch=0):
+    get_backend().switch.flip(epoch, "A test asked.")
+
+
+def order(lease):
+    return lease.epoch, lease.token
+
+
+@pytest.mark.parametrize("used_before", [True, False])
+def test_grants_go_on_without_the_primary_and_return_to_it(store, node, used_before):
+    a = node()
+    leases = [a.acquire("a")] if used_before else []
+    for lease in leases:
+        lease.release()
+    store.server.kill()
+    leases.append(a.acquire("a"))
+    assert (leases[-1].epoch, holder("a")) == (1, a.name)
+    with pytest.raises(LockBusy, match=a.name):
+        Lock("a", wait=0).acquire()
+    leases[-1].release()
+    store.server.start()
+    wait_for_epoch(2)
+    leases.append(a.acquire("a", wait=0))
+    assert leases[-1].epoch == 2
+    assert get_backend().primary.inspect()[0].holder.node == a.name
+    assert [order(lease) for lease in leases] == sorted({order(lease) for lease in leases})
+    assert epochs() == [1, 2]
+
+
+def fire(fired_at):
+    spec = JobSpec.parse("job", Terms.parse(0, None, None, "default"), once_per=1)
+    return run_job(spec, "job", Trigger(fired_at), lambda: time.sleep(0.05))
+
+
+def test_each_tick_of_the_pause_runs_late_and_once(store, node):
+    nodes, now = [node(), node(), node()], datetime.now(UTC).replace(microsecond=0)
+    store.server.kill()
+    ticks = [now - timedelta(seconds=ago) for ago in (2, 1, 0)]
+    for call in [each.start(fire, tick) for each in nodes for tick in ticks]:
+        call.result()
+    ran = Run.objects.filter(status="succeeded").order_by("tick")
+    assert [run.tick for run in ran] == ticks
+    assert Run.objects.filter(status="skipped").count() == 6
+
+
+@on_redis
+def test_in_the_pause_a_lock_is_unavailable_and_a_job_waits(store):
+    flip()
+    with pytest.raises(LockUnavailable, match="moving to another store"):
+        Lock("a", wait=0.1).acquire()
+    assert single_instance(name="job")(lambda: "ran")() == "ran"
+
+
+def increment(lease):
+    with lease.atomic():
+        Counter.write(Counter.read() + 1)
+
+
+@faults
+def test_a_long_job_keeps_its_lock_through_the_switch_and_back(node, fault):
+    a, b = node(relay=True), node()
+    lease = a.acquire("a")
+    waiter = b.start(acquire, "a", wait=None)
+    wait_for_waiters("a", 1)
+    fault(a.relay)
+    wait_for_epoch(1)
+    a.call(increment, lease)
+    a.relay.heal()
+    wait_for_epoch(2)
+    a.call(increment, lease)
+    assert (lease.lost, waiter.done(), holder("a"), Counter.read()) == (False, False, a.name, 2)
+    assert a.call(order, lease) == order(lease) == (0, lease.token)
+    lease.release()
+    assert waiter.result().epoch == 2
+
+
+def test_a_transaction_moves_its_lease_when_the_primary_has_gone(store):
+    with Lock("a") as lease:
+        store.server.kill()
+        increment(lease)
+    assert (Counter.read(), epochs()) == (1, [1])
+
+
+def take_turns(stop):
+    grants = []
+    while not stop.is_set():
+        with Lock("a", wait=None) as lease:
+            count = Counter.read()
+            time.sleep(0.01)
+            Counter.write(count + 1)
+            grants.append((count, *order(lease)))
+    return grants
+
+
+@faults
+def test_one_node_alone_loses_the_primary(node, flag, fault):
+    nodes, stop = [node(relay=True), node(), node()], flag()
+    turns = [each.start(take_turns, stop) for each in nodes]
+    wait_until(lambda: Counter.read() > 10)
+    fault(nodes[0].relay)
+    wait_for_epoch(1)
+    stays_true(lambda: epochs() == [1], 3 * LEASE)
+    stop.set()
+    results = [call.result() for call in turns]
+    assert all(any(epoch == 1 for _, epoch, _ in grants) for grants in results)
+    history = sorted(grant for grants in results for grant in grants)
+    assert [count for count, *_ in history] == list(range(Counter.read()))
+    assert [grant[1:] for grant in history] == sorted({grant[1:] for grant in history})
+
+
+def test_a_holder_frozen_across_both_switches_is_lost_and_its_claim_blocks_nobody(node):
+    a, b = node(), node()
+    stale = a.acquire("a", lease=600)  # so that on Redis its claim is still there
+    a.freeze()
+    b.call(flip)
+    b.acquire("a").release()
+    wait_for_epoch(2)
+    fresh = b.acquire("a", wait=0)
+    a.thaw()
+    with pytest.raises(LockLost):
+        a.call(increment, stale)
+    stale.release()
+    assert (fresh.lost, holder("a"), Counter.read()) == (False, b.name, 0)
+
+
+def die_in_mid_switch():
+    with mock.patch.object(DatabaseBoard, "post", side_effect=lambda epoch: os._exit(1)):
+        flip()
+
+
+def test_others_finish_the_switch_of_a_node_that_died_in_it(node):
+    a, b = node(), node()
+    lease = b.acquire("a")
+    with pytest.raises(NodeDied):
+        a.call(die_in_mid_switch)
+    wait_for_epoch(1)
+    assert (lease.lost, holder("a"), epochs()) == (False, b.name, [1])
+
+
+def acquire_and_count_news(name, go):
+    with mock.patch("django_distlock.backends.fallback.board.logger") as logger:
+        go.wait()
+        Lock(name).acquire().release()
+    return logger.warning.call_count
+
+
+def test_nodes_that_flip_at_once_make_one_switch(store, node, flag):
+    go = flag()
+    calls = [node().start(acquire_and_count_news, name, go) for name in "abcd"]
+    store.server.kill()
+    go.set()
+    assert sorted(call.result() for call in calls) == [0, 0, 0, 1]
+    assert epochs() == [1]
+
+
+@pytest.mark.parametrize(
+    "deleted", [[SwitchRow], [Event], [Event, SwitchRow]], ids=["row", "event", "both"]
+)
+def test_deleting_the_row_by_hand_makes_no_second_holder(node, deleted):
+    a = node(relay=True)
+    a.relay.cut()
+    lease = a.acquire("a")
+    with transaction.atomic():
+        for model in deleted:
+            model.objects.all().delete()
+    if len(deleted) == 2:  # only a process that remembers the switch can restore it then
+        wait_until(epochs)
+    with pytest.raises(LockBusy, match=a.name):
+        node().acquire("a", wait=LEASE + 2)
+    assert not lease.lost
+    assert SwitchRow.objects.get().epoch == 1
+
+
+def test_a_waiter_that_still_reaches_the_primary_does_not_get_a_moved_lock(node):
+    a, b = node(relay=True), node()
+    lease = a.acquire("a", lease=2)
+    waiter = b.start(acquire, "a", wait=None)
+    wait_for_waiters("a", 1)
+    a.relay.cut()
+    wait_for_epoch(1)
+    wait_for_waiters("a", 1)
+    assert (waiter.done(), lease.lost) == (False, False)
+    lease.release()
+    assert order(waiter.result()) > order(lease)
+
+
+def test_with_both_stores_down_nothing_is_granted_and_holders_are_told(store, node, flag):
+    a, told = node(), flag()
+    lease = a.acquire("a")
+    a.call(tell_of_loss, lease, told)
+    connections.close_all()
+    store.database_server.stop()
+    store.server.kill()
+    try:
+        with pytest.raises(LockUnavailable, match="Database 'default'"):
+            a.acquire("b")
+        told.wait()
+        assert lease.lost
+    finally:
+        store.database_server.start()
+
+
+def tell_of_loss(lease, told):
+    lease.on_lost(lambda _: told.set())
+
+
+def test_a_switch_is_logged_signalled_and_kept_with_its_cause(store, caplog):
+    heard = queue.SimpleQueue()
+
+    def receiver(event, fallback, **kwargs):
+        heard.put((event.pk, fallback))
+
+    backend_switched.connect(receiver)
+    store.server.kill()
+    Lock("a").acquire().release()
+    event = Event.objects.get()
+    assert (event.kind, event.subject, event.detail) == ("switched", "default", "to 'table'")
+    assert store.name.partition("+")[0] in event.reason.lower()
+    assert heard.get(timeout=30) == (event.pk, True)
+    assert heard.empty()
+    (line,) = [r for r in caplog.records if r.levelno == logging.WARNING and "switched" in r.msg]
+    assert event.reason in line.getMessage()
+
+
+@pytest.mark.parametrize("during", ["claim", "renewal"])
+def test_one_lost_reply_does_not_switch(node, during):
+    a = node(relay=True)
+    lease = a.acquire("a")
+    a.relay.lose_one_reply()
+    if during == "claim":
+        assert a.acquire("b", wait=0).epoch == 0
+    stays_true(lambda: not lease.lost, LEASE)
+    assert (a.relay.replies_to_lose, epochs()) == (0, [])
+
+
+def test_a_healthy_primary_costs_one_read_for_a_grant_and_nothing_when_idle(store):
+    Lock("a").acquire().release()
+    statements, connect = [], PrivateDatabase.new_connection
+
+    def note(execute, sql, *args):
+        statements.append(sql.split()[0])
+        return execute(sql, *args)
+
+    def watched(*args):
+        connection = connect(*args)
+        connection.execute_wrappers.append(note)
+        return connection
+
+    with (
+        mock.patch.object(PrivateDatabase, "new_connection", watched),
+        override_settings(DISTLOCK=store.locks(LEASE=LEASE)),
+    ):
+        Lock("a").acquire().release()
+        statements.clear()
+        for _ in range(10):
+            Lock("a").acquire().release()
+        stays_true(lambda: statements == ["SELECT"] * 10, LEASE / 2)
+        leases = [Lock(f"lock-{number}").acquire() for number in range(20)]
+        statements.clear()
+        stays_true(lambda: not any(lease.lost for lease in leases), LEASE)
+        for lease in leases:
+            lease.release()
+    assert set(statements) == {"SELECT"}
+    assert len(statements) <= 12
+
+
+def test_a_forced_release_works_on_the_table(node):
+    a = node(relay=True)
+    a.relay.cut()
+    lease = a.acquire("a")
+    assert get_backend().revoke("a", state("a").claim_id)
+    wait_until(lambda: lease.lost)
+    assert Lock("a").acquire().release() is None
+
+
+def test_a_dead_neighbour_is_cleared_on_the_table(store, node):
+    store.server.kill()
+    a = node(same_host=True)
+    a.acquire("a", lease=600)
+    a.kill()
+    with Lock("a", wait=0) as lease:
+        assert lease.epoch == 1
+
+
+@on_redis
+def test_a_node_without_the_setting_still_excludes_until_the_first_switch(store, node):
+    plain = {"default": store.locks()["default"] | {"FALLBACK": None}}
+    node(settings={"DISTLOCK": plain}).acquire("a")
+    assert Lock("a").try_acquire() is None
