@@ -14,3 +14,4 @@ class DistlockConfig(AppConfig):
         if find_spec("celery"):
             # Every process that sends tasks must stamp them, not only the workers.
             import_module("django_distlock.doors.celery")
+            import_module("django_distlock.tasks")

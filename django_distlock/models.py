@@ -44,6 +44,7 @@ class Run(models.Model):
     keep_until = models.DateTimeField(null=True, editable=False)
 
     class Meta:
+        default_permissions = ("view",)
         constraints = [
             models.UniqueConstraint(fields=["attempt"], name="distlock_run_attempt"),
             models.UniqueConstraint(fields=["tick_claim"], name="distlock_run_tick"),
@@ -52,6 +53,9 @@ class Run(models.Model):
             models.Index(fields=["series", "started_at"], name="distlock_run_series"),
             models.Index(fields=["running_under"], name="distlock_run_running"),
             models.Index(fields=["task_id"], name="distlock_run_task"),
+            models.Index(fields=["started_at"], name="distlock_run_started"),
+            # By the end, which no other index orders, so that no planner prefers the one above.
+            models.Index(fields=["job", "finished_at", "status"], name="distlock_run_job"),
         ]
 
     def __str__(self) -> str:
@@ -64,6 +68,16 @@ class Job(models.Model):
     name = models.CharField(max_length=255, unique=True)
     paused = models.BooleanField(default=False)
     nodes = models.JSONField(default=list, blank=True)
+    # As the code last declared it. It only tells operators whether the job is overdue.
+    once_per = models.TextField(blank=True, editable=False)
+
+    class Meta:
+        default_permissions = ("view",)
+        permissions = [
+            ("pause_job", "Can pause a job"),
+            ("resume_job", "Can resume a job"),
+            ("pin_job", "Can pin a job to nodes"),
+        ]
 
     def __str__(self) -> str:
         return self.name
@@ -93,6 +107,8 @@ class Event(models.Model):
     epoch = models.BigIntegerField(null=True, editable=False)
 
     class Meta:
+        default_permissions = ("view",)
+        indexes = [models.Index(fields=["created_at"], name="distlock_event_created")]
         constraints = [
             models.UniqueConstraint(fields=["nonce"], name="distlock_event_nonce"),
             models.UniqueConstraint(fields=["switch", "epoch"], name="distlock_event_switch"),

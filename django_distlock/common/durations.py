@@ -34,3 +34,18 @@ def seconds(value: object, what: str, *, minimum: float = 0) -> float:
 
 def optional_seconds(value: object, what: str, *, minimum: float = 0) -> float | None:
     return None if value is None else seconds(value, what, minimum=minimum)
+
+
+def brief(duration: float | None) -> str:
+    """Seconds, for people to read."""
+    if duration is None:
+        return ""
+    for unit, size, from_ in (
+        ("d", 86400, 172800),
+        ("h", 3600, 7200),
+        ("min", 60, 120),
+        ("s", 1, 1),
+    ):
+        if duration >= from_:
+            return f"{duration / size:.1f} {unit}"
+    return f"{duration * 1000:.0f} ms"

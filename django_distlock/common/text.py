@@ -45,6 +45,11 @@ def scrub(text: str) -> str:
     return text
 
 
+def printable(text: object) -> str:
+    """`text` on one line, with nothing that a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
 def describe(error: BaseException) -> str:
     return scrub(" ".join(f"{type(error).__name__}: {error}".split()))
 

@@ -13,7 +13,7 @@ from celery.local import Proxy
 from celery.signals import before_task_publish
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from django_distlock.jobs.outcomes import Duplicate, PutOff
+from django_distlock.jobs.outcomes import Duplicate, PutOff, WrongNode
 from django_distlock.jobs.spec import Delivery, Trigger
 from django_distlock.jobs.ticks import UTC
 
@@ -86,6 +86,7 @@ def _trigger(task: Any) -> Trigger:
         replacements,
         bool(task.acks_late),
         requeued.get("count", 0),
+        requeued.get("detours", 0),
         tuple(requeued.get("unused_claims", ())),
         _status_of,
     )
@@ -105,11 +106,15 @@ def _requeue(task: Any, trigger: Trigger, put_off: PutOff) -> None:
     """Send the message again as it was, which `retry()` would count against `max_retries`."""
     assert trigger.delivery
     count, claims = trigger.delivery.requeues, trigger.delivery.unused_claims
-    delay = min(_FIRST_DELAY * _GROWTH ** min(count, 20), _LONGEST_DELAY) * random.uniform(0.5, 1)
+    detour = isinstance(put_off, WrongNode)
+    # Backing off would only give the right node fewer chances.
+    delay = min(_FIRST_DELAY * _GROWTH ** (0 if detour else min(count, 20)), _LONGEST_DELAY)
+    delay *= random.uniform(0.5, 1)
     headers = task.request.as_execution_options()["headers"] or {}
     requeued = {
         "retries": trigger.retries,
-        "count": count + 1,
+        "count": count + (not detour),
+        "detours": trigger.delivery.detours + detour,
         "unused_claims": list(filter(None, (*claims, put_off.unused_claim)))[-20:],
     }
     headers = {**headers, FIRED_AT: trigger.fired_at.isoformat(), _REQUEUED: requeued}

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime
 from functools import partial, wraps
 from importlib import import_module
@@ -50,6 +50,7 @@ def single_instance(
     once_per: Duration | None = ...,
     min_interval: Duration | None = ...,
     atomic: bool = ...,
+    nodes: Iterable[str] | None = ...,
     audit: bool = ...,
     lease: Duration | None = ...,
     max_hold: Duration | None = ...,
@@ -68,6 +69,7 @@ def single_instance(
     once_per: Duration | None = None,
     min_interval: Duration | None = None,
     atomic: bool = False,
+    nodes: Iterable[str] | None = None,
     audit: bool = True,
     lease: Duration | None = None,
     max_hold: Duration | None = None,
@@ -85,6 +87,7 @@ def single_instance(
             min_interval=min_interval,
             atomic=atomic,
             audit=audit,
+            nodes=nodes,
         )
         signature = inspect.signature(function)
         literal_name = spec.name.replace("{", "{{").replace("}", "}}")

@@ -16,7 +16,8 @@ from django_distlock.db import orm
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.attempts import duplicate_of
-from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped
+from django_distlock.jobs.nodes import is_among
+from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped, WrongNode
 from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks import transactions
@@ -25,6 +26,7 @@ from django_distlock.models import Run
 
 _MOST_AHEAD = timedelta(minutes=5)
 _ROW_LOCK_WAIT = 60
+_MOST_DETOURS = 160  # about a minute
 _LATE_TICK_WAIT = 10  # the ticks of a fallback's pause all arrive at its end, and take turns
 
 
@@ -32,7 +34,7 @@ class Execution:
     def __init__(self, spec: JobSpec, key: str, trigger: Trigger) -> None:
         self.spec, self.key, self.trigger = spec, key, trigger
         self.terms = spec.terms._replace(
-            holder=this_process(trigger.task_id),
+            holder=spec.terms.holder or this_process(trigger.task_id),
             wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
         )
         self._record = Record(spec, key, trigger)
@@ -50,13 +52,13 @@ class Execution:
         spec, record = self.spec, self._record
         if spec.atomic and connections[conf.ledger_database()] in transactions.open_transactions():
             raise RuntimeError(f"{spec.name} has atomic=True, so it cannot run in a transaction.")
+        controls = ledger.Controls()
         if spec.audit:
             controls = ledger.last_known_controls(spec.name)
             with record.ledger(essential=self._needs_ledger):
-                controls = ledger.controls(spec.name)
+                controls = ledger.controls(spec)
                 record.read_attempts()
-            if controls.paused:
-                self._refusal = Skip("The job is paused.")
+        self._refusal = self._refusal_by(controls)
         # Only the lock's holder can tell whether an unfinished attempt has crashed.
         if self._refusal and not record.attempts.look_unfinished:
             raise self._refusal
@@ -150,6 +152,18 @@ class Execution:
         if not self._record.recording and on_busy != "raise":  # then we can only guess
             started = bool(self.trigger.retries or delivery.requeues)
         return started or on_busy == "requeue"
+
+    def _refusal_by(self, controls: ledger.Controls) -> Skip | None:
+        if controls.paused:
+            return Skip("The job is paused.")
+        nodes, delivery = controls.nodes or self.spec.nodes, self.trigger.delivery
+        if is_among(self.run.node, nodes):
+            return None
+        reason = f"It runs only on {', '.join(nodes)}, and this is {self.run.node}."
+        if delivery and delivery.detours < _MOST_DETOURS:
+            # It must not expire if it is a copy of a message that has started.
+            raise WrongNode(reason, behind_itself=bool(self._record.attempts.earlier))
+        return Skip(reason)
 
     def _is_own_task(self, refusal: Exception) -> bool:
         return isinstance(refusal, LockBusy) and refusal._holder_task_id == self.trigger.task_id

@@ -16,6 +16,8 @@ from django_distlock.db import borrowing
 from django_distlock.db.orm import insert, stored
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import server_time
+from django_distlock.jobs.nodes import node_patterns
+from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC
 from django_distlock.models import Job, Run
 
@@ -56,13 +58,13 @@ def now() -> datetime:
     return datetime.fromtimestamp(monotonic() + offset, UTC)
 
 
-def controls(job: str) -> Controls:
-    asked, known = _controls.get(job, (-_CONTROLS_TTL, Controls()))
+def controls(spec: JobSpec) -> Controls:
+    asked, known = _controls.get(spec.name, (-_CONTROLS_TTL, Controls()))
     if monotonic() >= asked + _CONTROLS_TTL:
         asked = monotonic()
-        known = query(lambda using: _read_controls(using, job))
+        known = query(lambda using: _read_controls(using, spec))
         if not borrowing.wrapping_test(conf.ledger_database()):
-            _controls[job] = asked, known
+            _controls[spec.name] = asked, known
     return known
 
 
@@ -70,12 +72,16 @@ def last_known_controls(job: str) -> Controls:
     return _controls.get(job, (0, Controls()))[1]
 
 
-def _read_controls(using: str, job: str) -> Controls:
-    row = Job.objects.using(using).filter(name=job).values_list("paused", "nodes").first()
+def _read_controls(using: str, spec: JobSpec) -> Controls:
+    rows, once_per = Job.objects.using(using).filter(name=spec.name), str(spec.once_per or "")
+    row = rows.values_list("paused", "nodes", "once_per").first()
     if row is None:
-        insert(using, Job(name=job))
+        insert(using, Job(name=spec.name, once_per=once_per))
         return Controls()
-    return Controls(row[0], tuple(row[1] or ()))
+    # Once in a process, or two versions of the code would take turns through a deploy.
+    if row[2] != once_per and spec.name not in _controls:
+        rows.update(once_per=once_per)
+    return Controls(row[0], node_patterns(row[1] or ()))
 
 
 def add(run: Run) -> Run | None:

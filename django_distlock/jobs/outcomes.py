@@ -24,3 +24,7 @@ class PutOff(Exception):
         super().__init__(reason)
         self.unused_claim = unused_claim  # set if the ledger may show a start under this claim
         self.behind_itself = behind_itself  # it waits for its own task id, and may be a copy
+
+
+class WrongNode(PutOff):
+    """The message must be sent again soon, in the hope that another node takes it."""

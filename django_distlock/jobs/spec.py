@@ -1,11 +1,12 @@
 """What a job is, and what sets one off."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
 from django_distlock.common.durations import Duration, optional_seconds
 from django_distlock.common.text import checked_name, suggestion
+from django_distlock.jobs.nodes import node_patterns
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
 from django_distlock.locks.terms import Terms
 
@@ -21,6 +22,7 @@ class JobSpec:
     min_interval: float | None
     atomic: bool
     audit: bool
+    nodes: tuple[str, ...]
 
     @classmethod
     def parse(
@@ -33,6 +35,7 @@ class JobSpec:
         min_interval: Duration | None = None,
         atomic: bool = False,
         audit: bool = True,
+        nodes: Iterable[str] | None = None,
     ) -> "JobSpec":
         policy = str(on_busy).strip().lower()
         if policy not in _ON_BUSY:
@@ -48,7 +51,10 @@ class JobSpec:
             optional_seconds(min_interval, "min_interval"),
             atomic,
             audit,
+            () if nodes is None else node_patterns(nodes),
         )
+        if nodes is not None and not spec.nodes:
+            raise ValueError("nodes is empty. Name a node, or pass None to run on any.")
         if spec.needs_ledger and not audit:
             raise ValueError("once_per and min_interval need the ledger: leave out audit=False.")
         return spec
@@ -65,6 +71,7 @@ class Delivery:
     replacements: int  # `replace()` keeps the task id, but starts the retries again
     acks_late: bool
     requeues: int
+    detours: int  # how often a node that may not run it has sent it on
     unused_claims: tuple[str, ...]  # of earlier deliveries that were put off before their body
     status_of: Callable[[BaseException], str | None]
 

@@ -28,7 +28,16 @@ class Migration(migrations.Migration):
                 ("name", models.CharField(max_length=255, unique=True)),
                 ("paused", models.BooleanField(default=False)),
                 ("nodes", models.JSONField(blank=True, default=list)),
+                ("once_per", models.TextField(blank=True, editable=False)),
             ],
+            options={
+                "permissions": [
+                    ("pause_job", "Can pause a job"),
+                    ("resume_job", "Can resume a job"),
+                    ("pin_job", "Can pin a job to nodes"),
+                ],
+                "default_permissions": ("view",),
+            },
         ),
         migrations.CreateModel(
             name="LockRow",
@@ -106,6 +115,8 @@ class Migration(migrations.Migration):
                 ("epoch", models.BigIntegerField(editable=False, null=True)),
             ],
             options={
+                "default_permissions": ("view",),
+                "indexes": [models.Index(fields=["created_at"], name="distlock_event_created")],
                 "constraints": [
                     models.UniqueConstraint(fields=("nonce",), name="distlock_event_nonce"),
                     models.UniqueConstraint(
@@ -159,10 +170,13 @@ class Migration(migrations.Migration):
                 ("keep_until", models.DateTimeField(editable=False, null=True)),
             ],
             options={
+                "default_permissions": ("view",),
                 "indexes": [
                     models.Index(fields=["series", "started_at"], name="distlock_run_series"),
                     models.Index(fields=["running_under"], name="distlock_run_running"),
                     models.Index(fields=["task_id"], name="distlock_run_task"),
+                    models.Index(fields=["started_at"], name="distlock_run_started"),
+                    models.Index(fields=["job", "finished_at", "status"], name="distlock_run_job"),
                 ],
                 "constraints": [
                     models.UniqueConstraint(fields=("attempt",), name="distlock_run_attempt"),

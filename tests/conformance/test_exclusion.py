@@ -60,7 +60,7 @@ def test_a_bad_name_is_refused(name):
 
 
 def test_prefixes_keep_projects_apart(node):
-    other_project = {"default": settings.DISTLOCK["default"] | {"PREFIX": "other"}}
+    other_project = {name: alias | {"PREFIX": "other"} for name, alias in settings.DISTLOCK.items()}
     node(settings={"DISTLOCK": other_project}).acquire("a")
 
     assert get_backend("default").inspect() == []

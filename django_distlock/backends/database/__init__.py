@@ -1,7 +1,8 @@
 """Locks in a table: one row per name decides the holder, and waiter rows decide the order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
@@ -9,7 +10,7 @@ from django_distlock import conf
 from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided, batches
 from django_distlock.backends.database.polling import PollingQueue, Seat
 from django_distlock.backends.database.postgresql import NotifyingQueue
-from django_distlock.backends.database.statements import Statements
+from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.common.clock import micros, monotonic, valid_until
 from django_distlock.common.text import digest
 from django_distlock.db import borrowing
@@ -92,6 +93,18 @@ class DatabaseBackend(Backend):
         params = {"space": self._space, "id": digest(self._space, name)}
         rows = self.database.run(lambda db: fetch(db, sql, params))
         return [LockState.from_row(*row) for row in rows]
+
+    def prune(self) -> Iterator[int]:
+        for table, idle in ((WAITERS, self._sql.dead_waiters), (LOCKS, self._sql.idle_locks)):
+            while count := self.database.run(partial(self._delete_some, table, idle), 30):
+                yield count
+
+    def _delete_some(self, table: str, condition: str, connection: Connection) -> int:
+        rows, params = f"FROM {table} WHERE {condition}", {"space": self._space}
+        found = fetch(connection, f"SELECT id {rows} LIMIT 500", params)
+        ids = ", ".join(repr(row[0]) for row in found)  # our own numbers and hex digits
+        # With the condition again, since a lock may have been taken meanwhile.
+        return len(found) and execute(connection, f"DELETE {rows} AND id IN ({ids})", params)
 
     def _seat(self, claim: Claim) -> Seat:
         if claim.state is None:

@@ -57,6 +57,12 @@ class Statements:
                    revoked
             FROM {LOCKS} WHERE space = %(space)s AND expires > {now}"""
 
+        # The next token comes from the clock, which must have passed this one.
+        self.idle_locks = f"""
+            space = %(space)s AND expires <= {now} AND token < {now} - 250000 AND NOT EXISTS
+            (SELECT 1 FROM {WAITERS} w WHERE w.lock_id = {LOCKS}.id AND w.expires > {now})"""
+        self.dead_waiters = f"expires <= {now}"
+
     def renew(self, row_by_claim: dict[str, str]) -> tuple[str, str]:
         """The update, and a query for the claims that it renewed."""
         # Both kinds of id are our own hex digits, and binding hundreds of them is slow.

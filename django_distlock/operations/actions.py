@@ -1,0 +1,89 @@
+"""What an operator can change. Each change leaves an Event, and a line in the log."""
+
+import logging
+import os
+
+from django.db import transaction
+
+from django_distlock import conf
+from django_distlock.backends import get_backend
+from django_distlock.common.text import checked_name, scrub
+from django_distlock.db import orm
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import ledger
+from django_distlock.jobs.nodes import node_patterns
+from django_distlock.models import Event, Job
+
+logger = logging.getLogger("django_distlock")
+
+LONGEST_REASON = 1000
+
+
+def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: str) -> Event | None:
+    """Revoke that one claim. None if it no longer holds the lock.
+
+    The event is unsaved if the ledger is down, which must not keep a lock stuck.
+    """
+    if not reason.strip():
+        raise ValueError("A forced release needs a reason.")
+    event, backend = _event(Event.Kind.RELEASED, name, actor, reason), get_backend(alias)
+    holders = [lock.holder for lock in backend.inspect(name) if lock.claim_id == claim_id]
+    if not holders:
+        return None
+    event.detail = f"from {holders[0]}, on the alias {alias!r}"
+    try:
+        if not backend.revoke(name, claim_id):
+            return None
+    except LockUnavailable as error:
+        event.detail += f"; unconfirmed: {error}"  # only the reply may have been lost
+        _store_or_log(event)
+        raise
+    _store_or_log(event)
+    return event
+
+
+def pause(job: Job, *, actor: str, reason: str = "") -> Event:
+    return _change(job, "paused", True, _event(Event.Kind.PAUSED, job.name, actor, reason))
+
+
+def resume(job: Job, *, actor: str, reason: str = "") -> Event:
+    return _change(job, "paused", False, _event(Event.Kind.RESUMED, job.name, actor, reason))
+
+
+def pin(job: Job, nodes: object, *, actor: str, reason: str = "") -> Event:
+    """With no nodes, the job goes back to those that its code names."""
+    patterns, event = node_patterns(nodes), _event(Event.Kind.PINNED, job.name, actor, reason)
+    event.detail = f"to {', '.join(patterns)}" if patterns else "to no node: unpinned"
+    return _change(job, "nodes", list(patterns), event)
+
+
+def _event(kind: str, subject: str, actor: str, reason: str) -> Event:
+    reason = reason.strip() and scrub(checked_name(reason.strip(), "A reason", LONGEST_REASON))
+    return Event(kind=kind, subject=subject, actor=actor, reason=reason)
+
+
+def _change(job: Job, field: str, value: object, event: Event) -> Event:
+    using = conf.ledger_database()
+    event.created_at = orm.stored(ledger.now())
+    setattr(job, field, value)
+    with transaction.atomic(using):
+        event.save(using=using)
+        job.save(using=using, update_fields=[field])
+    _log(event)
+    return event
+
+
+def _store_or_log(event: Event) -> None:
+    _log(event)
+    event.nonce = os.urandom(16).hex()
+    try:
+        event.created_at = orm.stored(ledger.now())
+        ledger.query(lambda using: orm.insert_once(using, event))
+        event._state.db = conf.ledger_database()
+    except LockUnavailable as error:
+        logger.warning("The ledger misses the release of %r: %s", event.subject, error)
+
+
+def _log(event: Event) -> None:
+    line = "%r was %s by %r %r. Reason: %r"
+    logger.warning(line, event.subject, event.kind, event.actor, event.detail, event.reason)

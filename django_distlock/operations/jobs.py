@@ -1,0 +1,129 @@
+"""How jobs and beat entries are doing, in a fixed number of queries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from statistics import median
+
+from django.db.models import Max, OuterRef, Q, QuerySet, Subquery
+from django.utils import timezone
+
+from django_distlock import conf
+from django_distlock.backends.base import batches
+from django_distlock.common.clock import micros
+from django_distlock.common.text import suggestion
+from django_distlock.db import orm
+from django_distlock.jobs import ledger
+from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
+from django_distlock.models import BeatEntry, Job, Run
+from django_distlock.operations.locks import show_crashes
+
+RECENT = 20
+_GRACE, _MOST_GRACE = timedelta(minutes=1), timedelta(hours=1)
+
+
+@dataclass
+class Summary:
+    job: Job
+    last_success: datetime | None  # when it ended
+    recent: list[Run] = field(default_factory=list)  # oldest first, without skips
+    overdue_since: datetime | None = None
+
+    @property
+    def last(self) -> Run | None:
+        return self.recent[-1] if self.recent else None
+
+    @property
+    def typical_duration(self) -> float | None:
+        """The median of the recent successes, in seconds."""
+        successes = [run for run in self.recent if run.status == Run.Status.SUCCEEDED]
+        return median(duration(run) or 0 for run in successes) if successes else None
+
+
+def all_jobs() -> QuerySet[Job]:
+    return Job.objects.using(conf.ledger_database()).order_by("name")
+
+
+def all_runs() -> QuerySet[Run]:
+    return Run.objects.using(conf.ledger_database())
+
+
+def find_job(typed: str) -> Job:
+    known = {job.name: job for job in all_jobs()}
+    alike = [name for name in known if name.strip().lower() == typed.strip().lower()]
+    if typed in known or len(alike) == 1:
+        return known[typed if typed in known else alike[0]]
+    raise LookupError(f"No job named {typed[:255]!r} has been called. {suggestion(typed, known)}")
+
+
+def duration(run: Run) -> float | None:
+    """In seconds. A crash has none, since its end is only when it was noticed."""
+    if run.finished_at is None or run.status in (Run.Status.SKIPPED, Run.Status.CRASHED):
+        return None
+    return max((orm.loaded(run.finished_at) - orm.loaded(run.started_at)).total_seconds(), 0)
+
+
+def history(job: Job | None, limit: int) -> list[Run]:
+    """The latest runs and skips, newest first."""
+    rows = all_runs().filter(job=job.name) if job else all_runs()
+    runs = list(rows.order_by("-started_at", "-pk")[:limit])
+    show_crashes(runs)
+    return runs
+
+
+def summaries(jobs: Sequence[Job]) -> list[Summary]:
+    now, found = ledger.now(), [each for batch in batches(jobs, 200) for each in _summaries(batch)]
+    show_crashes(run for summary in found for run in summary.recent)
+    for summary in found:
+        if summary.last and summary.job.once_per and not summary.job.paused:
+            expected, grace = _next_start(summary.job, summary.last)
+            summary.overdue_since = expected if now > expected + grace else None
+    return found
+
+
+def _summaries(jobs: Sequence[Job]) -> list[Summary]:
+    ran = all_runs().exclude(status=Run.Status.SKIPPED)
+    ends = ran.filter(job=OuterRef("name"), finished_at__isnull=False).order_by("-finished_at")
+    marks = (
+        all_jobs()
+        .filter(pk__in=[job.pk for job in jobs])
+        .values_list(
+            "name",
+            Subquery(ends.filter(status=Run.Status.SUCCEEDED).values("finished_at")[:1]),
+            Subquery(ends.values("finished_at")[RECENT - 1 : RECENT]),
+        )
+    )
+    found = {job.name: Summary(job, None) for job in jobs}
+    recent = Q(pk__in=[])
+    for name, last_success, since in marks:
+        found[name].last_success = last_success
+        recent |= Q(job=name, finished_at__gte=since) if since else Q(job=name)
+    unfinished = ran.filter(job__in=found, finished_at=None)
+    runs = [*ran.filter(recent, finished_at__isnull=False).defer("error"), *unfinished]
+    for run in sorted(runs, key=lambda run: (run.started_at, run.pk)):
+        if summary := found.get(run.job):  # MySQL also matches other cases
+            summary.recent = [*summary.recent[1 - RECENT :], run]
+    return list(found.values())
+
+
+def _next_start(job: Job, last: Run) -> tuple[datetime, timedelta]:
+    """As far into the next tick as the last run was into its own, and how late it may be."""
+    once_per, zone = parse_once_per(job.once_per), timezone.get_default_timezone()
+    started = orm.loaded(last.started_at)
+    tick = once_per.tick_at(started, zone)
+    following = once_per.tick_at(tick.end, zone)
+    expected = min(following.start + (started - tick.start), following.end)
+    return expected, min(max((following.end - following.start) / 10, _GRACE), _MOST_GRACE)
+
+
+def overdue_beat_entries() -> list[tuple[str, datetime]]:
+    """The name of each entry that no beat has sent in time, and when it was due."""
+    rows = BeatEntry.objects.using(conf.ledger_database())
+    # An entry that beats stopped reporting, while they reported others, has left the schedule.
+    current = (rows.aggregate(at=Max("seen_at"))["at"] or 0) - micros(1.5 * BeatEntry.HEARTBEAT)
+    late = to_micros(ledger.now() - _GRACE)
+    overdue = rows.filter(Q(next_due__lt=late) | Q(pending_since__lt=late), seen_at__gte=current)
+    return [
+        (row.name, from_micros(row.tick if row.pending_since else row.next_due or 0))
+        for row in overdue.order_by("name")
+    ]

@@ -1,0 +1,100 @@
+"""Removing old records and what idle locks left behind, in short batches beside live traffic."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import DatabaseError, connections, router, transaction
+from django.db.models import Exists, Max, OuterRef, Q, QuerySet
+
+from django_distlock import conf
+from django_distlock.backends import get_backend
+from django_distlock.backends.base import batches
+from django_distlock.db import orm
+from django_distlock.db.sql import NOW
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import ledger
+from django_distlock.jobs.ticks import to_micros
+from django_distlock.models import BeatEntry, Event, Guard, Run
+from django_distlock.operations.jobs import all_jobs, all_runs
+from django_distlock.operations.locks import show_crashes
+
+_BATCH = 900
+
+
+def prune() -> Iterator[tuple[str, int]]:
+    """Yields what each batch removed, and how many. A backend that is down is raised last."""
+    now, using = ledger.now(), conf.ledger_database()
+    cutoff = now - timedelta(seconds=conf.retention())
+    steps = {
+        "runs": _runs(now, cutoff),
+        "events": _events(using, cutoff),
+        "jobs": _jobs(using),
+        "beat entries": _beat_entries(using, min(cutoff, now - timedelta(days=1))),
+        "row locks": _guards(using),
+        **{f"idle locks of {alias!r}": get_backend(alias).prune() for alias in conf.aliases()},
+    }
+    failures = []
+    for what, counts in steps.items():
+        try:
+            yield from ((what, count) for count in counts if count)
+        except LockUnavailable as error:
+            failures.append(str(error))
+    if failures:
+        raise LockUnavailable(" ".join(failures))
+
+
+def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
+    # A key that is never used again has no next holder to store its crash.
+    crashed = show_crashes(all_runs().filter(running_under__gt=""))
+    for batch in batches(crashed):
+        ledger.mark_crashed([run.pk for run in batch])
+    old = all_runs().filter(started_at__lt=orm.stored(cutoff))
+    old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
+    yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))
+
+
+def _events(using: str, cutoff: datetime) -> Iterator[int]:
+    events = Event.objects.using(using)
+    old = events.filter(created_at__lt=orm.stored(cutoff))
+    # A switch's last event restores its row, should that be deleted.
+    for switch, epoch in events.exclude(switch=None).values_list("switch").annotate(Max("epoch")):
+        old = old.exclude(switch=switch, epoch__gte=epoch)
+    yield from _delete(old)
+
+
+def _jobs(using: str) -> Iterator[int]:
+    unused = all_jobs().filter(~Exists(all_runs().filter(job=OuterRef("name"))), paused=False)
+    yield from _delete_unlocked(unused.filter(nodes=[]), using)
+
+
+def _beat_entries(using: str, cutoff: datetime) -> Iterator[int]:
+    yield from _delete(BeatEntry.objects.using(using).filter(seen_at__lt=to_micros(cutoff)))
+
+
+def _guards(ledger_alias: str) -> Iterator[int]:
+    for using in connections:
+        if connections[using].vendor in NOW and router.allow_migrate_model(using, Guard):
+            # Another database may be a read replica, or lack the table.
+            with nullcontext() if using == ledger_alias else suppress(DatabaseError):
+                yield from _delete_unlocked(Guard.objects.using(using), using)
+
+
+def _delete(rows: QuerySet[Any]) -> Iterator[int]:
+    while ids := list(rows.values_list("pk", flat=True)[:_BATCH]):
+        yield rows.filter(pk__in=ids).delete()[0]
+
+
+def _delete_unlocked(rows: QuerySet[Any], using: str) -> Iterator[int]:
+    """One pass, since live traffic makes such rows again."""
+    can_skip = connections[using].features.has_select_for_update_skip_locked
+    after = Q()
+    while ids := list(rows.filter(after).order_by("pk").values_list("pk", flat=True)[:_BATCH]):
+        batch, after = rows.filter(pk__in=ids), Q(pk__gt=ids[-1])
+        with transaction.atomic(using) if can_skip else nullcontext():
+            if can_skip:
+                free = batch.select_for_update(skip_locked=True).values_list("pk", flat=True)
+                batch = rows.filter(pk__in=list(free))
+            count = batch.delete()[0]
+        yield count
