@@ -6,6 +6,8 @@ from django.core.management import call_command
 from django_distlock.models import Run
 from django_distlock.testing import held
 from tests.support.app.models import Counter
+from tests.support.locks import state
+from tests.support.waiting import TIMEOUT
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -37,8 +39,34 @@ def test_a_mistake_does_not_use_up_the_tick(project):
     assert [project.manage(*yearly, "count").stdout for _ in range(2)] == ["n is 1\n", ""]
 
 
-def test_a_lost_lock_exits_75(project):
-    assert project.manage("run_locked", "--max-hold", "1", "count", "--until-lost").returncode == 75
+def test_a_lost_lock_stops_the_command(project):
+    done = project.manage("run_locked", "--max-hold", "1", "count", "--hang", "plainly")
+    assert (done.returncode, Run.objects.get().status) == (75, "lost")
+
+
+def test_a_command_that_will_not_stop_is_ended(project):
+    done = project.manage("run_locked", "--max-hold", "1", "count", "--hang", "stubbornly")
+    assert done.returncode == 75
+    assert "did not stop" in done.stderr
+
+
+def test_sigterm_leaves_a_record_and_frees_the_lock(project):
+    process = project.start("django", "run_locked", "count", "--hang", "plainly")
+    process.stdout.readline()
+    process.terminate()
+    assert process.wait(TIMEOUT) == 143
+    assert (Run.objects.get().status, state("count")) == ("failed", None)
+    assert "143" in Run.objects.get().reason
+
+
+def test_the_lock_is_held_while_the_command_shuts_down(project):
+    process = project.start("django", "run_locked", "count", "--hang=until-sigterm", "--exit=4")
+    process.stdout.readline()
+    process.terminate()
+    assert process.stdout.readline() == "shutting down\n"
+    assert state("count")
+    process.communicate("\n", timeout=TIMEOUT)
+    assert (process.returncode, state("count")) == (4, None)
 
 
 def test_an_outage_exits_69(project, store):

@@ -1,27 +1,36 @@
 import argparse
+import os
+import signal
 import sys
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 from django.core.management import get_commands, load_command_class
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from django_distlock.backends.holder import this_process
 from django_distlock.common.text import suggestion
+from django_distlock.doors.program import exits
+from django_distlock.doors.program.group import Group
+from django_distlock.doors.program.in_process import run_until_lost
+from django_distlock.doors.program.lookup import check_program
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.jobs.outcomes import Skipped
 from django_distlock.jobs.pipeline import run_job
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
+from django_distlock.locks.lease import Lease
+from django_distlock.locks.lock import current_lease
 from django_distlock.locks.terms import Terms
-
-EXIT_USAGE, EXIT_UNAVAILABLE, EXIT_LOST = 2, 69, 75
 
 
 class Command(BaseCommand):
     help = (
-        "Run a management command on one node only. Exits with the command's code; 0 if it was "
-        "skipped, 69 if the backend is unavailable and 75 if the lock was lost. "
-        "Example: run_locked --once-per '0 3 * * *' clearsessions"
+        "Run a management command, or any program, on one node only. Exits with the command's "
+        "code; 0 if it was skipped, 69 if the backend is unavailable and 75 if the lock was lost. "
+        "Examples: run_locked --once-per '0 3 * * *' clearsessions; "
+        "run_locked --name backup --max-hold 1h --exec -- ./backup.sh --full"
     )
     # The wrapped command runs the checks that it needs.
     requires_system_checks = []
@@ -34,9 +43,10 @@ class Command(BaseCommand):
         add("--once-per", metavar="SPEC", help="Start once per duration or cron line.")
         add("--min-interval", metavar="S", help="Skip if it last started less than this ago.")
         add("--lease", metavar="S", help="How long the lock outlives a dead holder.")
-        add("--max-hold", metavar="S", help="Give the lock up after this long.")
+        add("--max-hold", metavar="S", help="Stop the command after this long.")
         add("--backend", default="default", metavar="ALIAS", help="An alias of DISTLOCK.")
         add("--skip-exit-code", type=int, default=0, metavar="N", help="Exit code if skipped.")
+        add("--exec", action="store_true", help="Run a program, without a shell. Needs --name.")
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
@@ -45,21 +55,25 @@ class Command(BaseCommand):
         try:
             spec = _spec(argv, options)
         except (TypeError, ValueError) as error:
-            raise CommandError(error, returncode=EXIT_USAGE) from None
-        body = self._management_command(argv)
+            raise CommandError(error, returncode=exits.USAGE) from None
+        body = _program(argv) if options["exec"] else self._management_command(argv)
         try:
-            result = run_job(spec, spec.name, trigger, body)
+            result = _run(spec, trigger, body)
+        except KeyboardInterrupt:
+            if not self._called_from_command_line:
+                raise
+            sys.exit(exits.SIGNALLED + signal.SIGINT)
         except LockUnavailable as error:
-            raise CommandError(error, returncode=EXIT_UNAVAILABLE) from None
+            raise CommandError(error, returncode=exits.UNAVAILABLE) from None
         except LockLost as error:
-            raise CommandError(error, returncode=EXIT_LOST) from None
+            raise CommandError(error, returncode=exits.LOST) from None
         if isinstance(result, Skipped):
             if options["verbosity"] > 1:  # cron mails whatever is printed
                 self.stdout.write(f"Skipped: {result.reason}")
             if options["skip_exit_code"]:
                 sys.exit(options["skip_exit_code"])
 
-    def _management_command(self, argv: list[str]) -> Any:
+    def _management_command(self, argv: list[str]) -> Callable[[Lease], None]:
         """The call to make. Mistakes are found here, before they can use up a tick."""
         name, commands = argv[0].strip(), get_commands()
         if name not in commands:
@@ -70,7 +84,40 @@ class Command(BaseCommand):
         args = options.pop("args", ())
         if not self._called_from_command_line:
             options.update(stdout=self.stdout._out, stderr=self.stderr._out)
-        return lambda: command.execute(*args, **options)
+        return lambda lease: run_until_lost(
+            lambda: command.execute(*args, **options),
+            lease,
+            own_process=self._called_from_command_line,
+        )
+
+
+def _program(argv: list[str]) -> Callable[[Lease], None]:
+    check_program(argv[0])
+    return lambda lease: Group(lease).run(argv)
+
+
+def _run(spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None]) -> Skipped | None:
+    """Run the job so that a fatal signal still leaves a record and frees the lock."""
+    pid, ended = os.getpid(), False
+
+    def leave(number: int, _: object) -> None:
+        if os.getpid() != pid:  # a worker that the command forked dies as it would without us
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif not ended:
+            raise exits.Exit(exits.SIGNALLED + number)
+
+    def run_body() -> None:
+        nonlocal ended
+        lease = current_lease()
+        assert lease
+        try:
+            body(lease)
+        finally:
+            ended = True
+
+    with exits.handling([n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL], leave):
+        return run_job(spec, spec.name, trigger, run_body)
 
 
 def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
@@ -78,9 +125,17 @@ def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
         raise ValueError("Give a command to run, such as: run_locked clearsessions")
     if not 0 <= options["skip_exit_code"] <= 255:
         raise ValueError("--skip-exit-code must be between 0 and 255.")
+    terms = Terms.parse(options["wait"], options["lease"], options["max_hold"], options["backend"])
+    if options["exec"]:
+        if options["name"] is None:
+            raise ValueError("--exec needs --name, such as: --name backup --exec -- ./backup.sh")
+        if os.name != "posix":
+            raise ValueError("--exec needs process groups, which this system does not have.")
+        # The command outlives us by a moment, so our death must not free the lock for a neighbour.
+        terms = terms._replace(holder=this_process()._replace(machine=""))
     return JobSpec.parse(
         argv[0].strip() if options["name"] is None else options["name"],
-        Terms.parse(options["wait"], options["lease"], options["max_hold"], options["backend"]),
+        terms,
         once_per=options["once_per"],
         min_interval=options["min_interval"],
     )

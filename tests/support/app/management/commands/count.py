@@ -1,5 +1,7 @@
+import signal
 import sys
 import time
+from contextlib import suppress
 
 from django.core.management.base import BaseCommand
 
@@ -12,12 +14,22 @@ class Command(BaseCommand):
         parser.add_argument("--name", default="n")
         parser.add_argument("--by", type=int, default=1)
         parser.add_argument("--exit", type=int, default=0)
-        parser.add_argument("--until-lost", action="store_true")
+        parser.add_argument("--hang", choices=["plainly", "stubbornly", "until-sigterm"])
 
-    def handle(self, name, by, until_lost, **options):
+    def handle(self, name, by, hang, **options):
+        current_lease().check()
+        terms = []
+        if hang == "until-sigterm":
+            signal.signal(signal.SIGTERM, lambda *_: terms.append(True))
         Counter.write(Counter.read(name) + by, name)
         self.stdout.write(f"{name} is {Counter.read(name)}")
-        while until_lost and not current_lease().lost:
-            time.sleep(0.02)
+        self.stdout.flush()
+        while hang and not terms:
+            with suppress(BaseException if hang == "stubbornly" else Exception):
+                time.sleep(0.02 if hang == "until-sigterm" else 60)
+        if terms:
+            self.stdout.write("shutting down")
+            self.stdout.flush()
+            sys.stdin.readline()
         if options["exit"]:
             sys.exit(options["exit"])

@@ -1,0 +1,1 @@
+"""The bodies that run_locked runs: any program, or a management command in this process."""

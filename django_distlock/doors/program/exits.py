@@ -1,0 +1,28 @@
+"""Exit codes, and the signals that lead to them."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+USAGE, UNAVAILABLE, LOST, NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 2, 69, 75, 126, 127, 128
+
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+class Exit(SystemExit):
+    """Its text is the run's reason. As a SystemExit it gets past `except Exception`."""
+
+    def __str__(self) -> str:
+        return f"The command ended with exit code {self.code}."
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], object] | int) -> Iterator[None]:
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
