@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from django_distlock.common.text import checked_name
 
@@ -12,7 +13,7 @@ def node_patterns(typed: object) -> tuple[str, ...]:
     """Glob patterns, from a list of them or from text with commas or line breaks between them."""
     if isinstance(typed, str):
         typed = [typed]
-    items = list(typed) if isinstance(typed, Iterable) else [typed]
+    items: list[Any] = list(typed) if isinstance(typed, Iterable) else [typed]
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"nodes must be text or a list of text, such as ['web-*'], not {typed!r}.")
     parts = [part.strip() for item in items for part in item.replace("\n", ",").split(",")]

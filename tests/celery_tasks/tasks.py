@@ -55,6 +55,12 @@ def describing(self, key):
 
 
 @shared_task
+@per_scene(nodes=["elsewhere"])
+def choosy(key):
+    return "done"
+
+
+@shared_task
 @per_scene(once_per=CENTURY)
 def once(key):
     return Scene(key).work()

@@ -341,3 +341,19 @@ def test_a_once_per_task_waits_for_the_ledger(cluster, scene, pool):
     cluster.relay.heal()
     assert outcome(result) == "done"
     assert scene.statuses() == ["succeeded"]
+
+
+def test_a_message_on_the_wrong_node_is_sent_on_until_a_right_one_takes_it(cluster, scene):
+    result = cluster.send(tasks.choosy, scene.key)
+    cluster.wait_for_requeues(result.id, 3)
+    assert scene.statuses() == []
+    Job.objects.update(nodes=["pre*"])
+    assert outcome(result) == "done"
+    assert [run.node for run in scene.runs()] == ["prefork"]
+
+
+def test_a_message_that_no_node_may_run_is_skipped_in_the_end(cluster, scene):
+    nearly_out = {"distlock_requeued": {"retries": 0, "detours": 158}}
+    Job.objects.update_or_create(name=tasks.choosy.name, defaults={"nodes": []})
+    wait_until(lambda: outcome(cluster.send(tasks.choosy, scene.key, headers=nearly_out)) is None)
+    assert "only on elsewhere" in scene.runs().last().reason

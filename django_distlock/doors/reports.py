@@ -1,0 +1,101 @@
+"""What `manage.py distlock` prints: rows for JSON, and the same rows as aligned tables."""
+
+import unicodedata
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+
+from django_distlock.common.durations import brief
+from django_distlock.common.text import printable
+from django_distlock.db import orm
+from django_distlock.models import Run
+from django_distlock.operations.jobs import Summary, duration
+from django_distlock.operations.locks import Survey
+
+Row = dict[str, Any]
+
+_DURATIONS = ("held_for", "expires_in", "duration", "typical_duration")
+_RUN_FIELDS = ("id", "job", "key", "tick", "status", "reason", "node", "pid", "task_id", "retries")
+
+
+def lock_rows(survey: Survey) -> list[Row]:
+    return [
+        {
+            "name": lock.name,
+            "backend": survey.alias,
+            "node": lock.holder.node,
+            "pid": lock.holder.pid,
+            "task_id": lock.holder.task_id,
+            "token": lock.token,
+            "held_for": lock.held_for,
+            "expires_in": lock.expires_in,
+            "waiters": lock.waiters,
+            "revoked": lock.revoked,
+        }
+        for lock in survey.locks
+    ]
+
+
+def run_row(run: Run) -> Row:
+    names = (*_RUN_FIELDS, "token", "started_at", "finished_at", "error")
+    return {name: _aware(getattr(run, name)) for name in names} | {"duration": duration(run)}
+
+
+def backend_row(survey: Survey) -> Row:
+    return {
+        "alias": survey.alias,
+        "backend": survey.backend,
+        "healthy": survey.healthy,
+        "mode": survey.mode,
+        "fallen_back": survey.fallen_back,
+        "epoch": survey.epoch,
+        "error": survey.error,
+    }
+
+
+def job_row(summary: Summary) -> Row:
+    return {
+        "name": summary.job.name,
+        "last_result": summary.last and summary.last.status,
+        "last_success": _aware(summary.last_success),
+        "typical_duration": summary.typical_duration,
+        "paused": summary.job.paused,
+        "nodes": summary.job.nodes,
+        "overdue_since": summary.overdue_since,
+    }
+
+
+def table(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
+    columns = columns or list(rows[0])
+    lines = [[column.replace("_", " ").upper() for column in columns]]
+    lines += [[cell(column, row[column]) for column in columns] for row in rows]
+    widths = [max(map(_width, cells)) for cells in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            text + " " * (width - _width(text)) for text, width in zip(line, widths, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def cell(column: str, value: Any) -> str:
+    if column in _DURATIONS:
+        value = brief(value)
+    elif isinstance(value, datetime):
+        value = f"{value.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
+    elif isinstance(value, list):
+        value = ", ".join(map(str, value))
+    return "-" if value in (None, "") else printable(value)
+
+
+def _aware(value: Any) -> Any:
+    return orm.loaded(value) if isinstance(value, datetime) else value
+
+
+def _width(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

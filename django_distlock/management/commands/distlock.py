@@ -1,0 +1,194 @@
+import argparse
+import getpass
+import json
+import os
+from collections import Counter
+from typing import Any
+
+from django.core.management.base import (
+    BaseCommand,
+    CommandError,
+    CommandParser,
+    DjangoHelpFormatter,
+)
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import DatabaseError
+
+from django_distlock import conf
+from django_distlock.common.text import checked_name, describe, printable, suggestion
+from django_distlock.doors import reports
+from django_distlock.errors import LockUnavailable
+from django_distlock.operations import actions, jobs, locks, pruning
+
+EXIT_UNAVAILABLE = 69
+_MOST_RUNS = 10_000
+_EXAMPLES = """examples:
+  manage.py distlock status --json
+  manage.py distlock history shop.tasks.warm_cache
+  manage.py distlock release tickets:42 --reason "The worker hangs"
+  manage.py distlock pin shop.tasks.warm_cache web-1 'batch-*'
+"""
+
+
+class _Formatter(DjangoHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    pass
+
+
+class Command(BaseCommand):
+    help = "See and control locks and jobs."
+    requires_system_checks = []  # it must work when something else is broken
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.epilog, parser.formatter_class = _EXAMPLES, _Formatter
+        choices = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+        parsers = {}
+        for name in ("list", "history", "status", "release", "pause", "resume", "pin", "prune"):
+            summary = getattr(self, f"_{name}").__doc__
+            parsers[name] = each = choices.add_parser(name, help=summary, description=summary)
+            # People put Django's own options last.
+            hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            each.add_argument("--settings", **hidden)
+            each.add_argument("--pythonpath", **hidden)
+            each.add_argument("-v", "--verbosity", type=int, **hidden)
+        for name in ("list", "history", "status"):
+            parsers[name].add_argument("--json", action="store_true", help="Print JSON.")
+        add = parsers["history"].add_argument
+        add("job", metavar="JOB", nargs="?")
+        add("--limit", type=int, default=20, metavar="N", help="How many to show. Default: 20.")
+        add = parsers["release"].add_argument
+        add("name", metavar="NAME")
+        add("--reason", required=True, metavar="TEXT", help="Kept with the event.")
+        add("--backend", metavar="ALIAS", help="Needed if the name is held on several aliases.")
+        for name in ("pause", "resume", "pin"):
+            parsers[name].add_argument("job", metavar="JOB")
+            parsers[name].add_argument("--reason", default="", metavar="TEXT")
+        parsers["pin"].add_argument("nodes", metavar="NODE", nargs="*", help="A name or a glob.")
+
+    def handle(self, action: str, **options: Any) -> None:
+        self._options = options
+        try:
+            getattr(self, f"_{action}")()
+        except (LookupError, ValueError, conf.SettingError) as error:
+            raise CommandError(printable(error)) from None
+        except LockUnavailable as error:
+            raise CommandError(printable(error), returncode=EXIT_UNAVAILABLE) from None
+        except DatabaseError as error:
+            raise CommandError(_ledger_is_down(error), returncode=EXIT_UNAVAILABLE) from None
+
+    def _list(self) -> None:
+        """Show the locks that are held."""
+        surveys = locks.survey()
+        rows = [row for survey in surveys for row in reports.lock_rows(survey)]
+        errors = " ".join(survey.error for survey in surveys if survey.error)
+        columns = ("name", "backend", "node", "pid", "held_for", "expires_in", "waiters", "revoked")
+        if rows or not errors:
+            self._print(rows, reports.table(rows, columns) if rows else "No lock is held.")
+        if any(survey.switching for survey in surveys):
+            self.stderr.write("A switch is under way, and locks that have not moved are left out.")
+        if errors:
+            raise LockUnavailable(errors)
+
+    def _history(self) -> None:
+        """Show the latest runs, of one job or of all."""
+        typed, limit = self._options["job"], self._options["limit"]
+        if not 0 < limit <= _MOST_RUNS:
+            raise ValueError(f"--limit must be between 1 and {_MOST_RUNS:,}.")
+        runs = jobs.history(None if typed is None else jobs.find_job(typed), limit)
+        rows = [reports.run_row(run) for run in runs]
+        columns = ["started_at", "job", "key", "status", "duration", "node", "pid", "reason"]
+        if all(run.key == run.job for run in runs):
+            columns.remove("key")
+        self._print(rows, reports.table(rows, columns) if rows else "No run is on record.")
+
+    def _status(self) -> None:
+        """Report on backends and jobs. Exits 1 if any is down, has fallen back or is overdue."""
+        backends = [reports.backend_row(survey) for survey in locks.survey(locks.NO_LOCK)]
+        problems = [
+            row["error"] or f"The alias {row['alias']!r} is {row['mode']}."
+            for row in backends
+            if not row["healthy"]
+        ]
+        summaries, entries = [], []
+        try:
+            summaries = [reports.job_row(each) for each in jobs.summaries(list(jobs.all_jobs()))]
+            entries = [{"name": n, "overdue_since": at} for n, at in jobs.overdue_beat_entries()]
+        except (DatabaseError, LockUnavailable) as error:
+            problems.append(_ledger_is_down(error))
+        for kind, rows in (("job", summaries), ("beat entry", entries)):
+            for row in rows:
+                if row["overdue_since"]:
+                    since = reports.cell("", row["overdue_since"])
+                    problems.append(f"The {kind} {row['name']!r} is overdue since {since}.")
+        parts = [
+            reports.table(backends, ("alias", "backend", "healthy", "mode", "epoch")),
+            reports.table(summaries) if summaries else "",
+            "\n".join(map(printable, problems)) or "All is well.",
+        ]
+        status = {"ok": not problems, "problems": problems, "backends": backends}
+        status |= {"jobs": summaries, "overdue_beat_entries": entries}
+        self._print(status, "\n\n".join(filter(None, parts)))
+        if problems:
+            raise CommandError(f"{len(problems)} problem(s) found.")
+
+    def _release(self) -> None:
+        """Revoke the claim that holds a lock. It is handed on when its holder has been told."""
+        name, alias = checked_name(self._options["name"]), self._options["backend"]
+        aliases = None if alias is None else [conf.checked_alias(alias)]
+        surveys = locks.survey(name, aliases)
+        claims = {lock.claim_id: (each.alias, lock) for each in surveys for lock in each.locks}
+        if len(claims) > 1:
+            held_on = ", ".join(alias for alias, _ in claims.values())
+            raise ValueError(f"{name!r} is held on several aliases ({held_on}). Give --backend.")
+        if not claims:
+            if errors := " ".join(each.error for each in surveys if each.error):
+                raise LockUnavailable(errors)
+            held = [lock.name for each in locks.survey(None, aliases) for lock in each.locks]
+            raise LookupError(f"No lock named {name!r} is held. {suggestion(name, held)}")
+        ((alias, lock),) = claims.values()
+        if not actions.force_release(alias, name, lock.claim_id, **self._who_and_why()):
+            raise LookupError(f"{lock.holder} has let go of {name!r}. Nothing was revoked.")
+        self._say(f"Revoked the claim of {lock.holder}. {name!r} is free within one lease.")
+
+    def _pause(self) -> None:
+        """Skip a job's calls, on every node. A run in progress goes on."""
+        event = actions.pause(jobs.find_job(self._options["job"]), **self._who_and_why())
+        self._say(f"Paused {event.subject}.")
+
+    def _resume(self) -> None:
+        """Let a paused job run again."""
+        event = actions.resume(jobs.find_job(self._options["job"]), **self._who_and_why())
+        self._say(f"Resumed {event.subject}.")
+
+    def _pin(self) -> None:
+        """Run a job on these nodes only. With no node, unpin it."""
+        job = jobs.find_job(self._options["job"])
+        event = actions.pin(job, self._options["nodes"], **self._who_and_why())
+        self._say(f"Pinned {job.name} {event.detail}." if job.nodes else f"Unpinned {job.name}.")
+
+    def _prune(self) -> None:
+        """Remove records older than DISTLOCK_RETENTION, and what idle locks left behind."""
+        removed: Counter[str] = Counter()
+        for what, count in pruning.prune():
+            removed[what] += count
+            self._say(f"Removed {what}: {removed[what]:,}")
+        self._say("Done." if removed else "Nothing to remove.")
+
+    def _who_and_why(self) -> dict[str, str]:
+        try:
+            user = os.environ.get("SUDO_USER") or getpass.getuser()
+        except (KeyError, OSError):  # a container's user may have no name
+            user = f"uid {os.getuid()}"
+        return {"actor": f"{user}@{conf.node()}", "reason": self._options["reason"]}
+
+    def _print(self, data: object, text: str) -> None:
+        as_json = self._options["json"]
+        self.stdout.write(json.dumps(data, cls=DjangoJSONEncoder, indent=2) if as_json else text)
+
+    def _say(self, line: str) -> None:
+        if self._options["verbosity"]:
+            self.stdout.write(printable(line))
+            self.stdout.flush()
+
+
+def _ledger_is_down(error: Exception) -> str:
+    return printable(f"The ledger is unavailable: {describe(error)}")

@@ -1,0 +1,233 @@
+import json
+from datetime import timedelta
+
+import pytest
+from django.core.management import CommandError
+from django.db import connection
+from django.db.models import F
+from django.test import override_settings
+from django.utils import timezone
+
+from django_distlock import Lock, single_instance
+from django_distlock.backends import get_backend
+from django_distlock.jobs.ticks import to_micros
+from django_distlock.models import BeatEntry, Event, Job, Run
+from django_distlock.operations import actions
+from django_distlock.testing import held
+from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.nodes import acquire
+from tests.support.stores import FALLBACK_STORES
+from tests.support.waiting import wait_until
+
+on_postgres = pytest.mark.stores("postgres")
+
+
+@single_instance(name="warm", once_per="1h")
+def warm():
+    return "ran"
+
+
+@single_instance(name="report", nodes=["batch-*"])
+def report():
+    return "ran"
+
+
+@single_instance(name="hang")
+def hang(started, never):
+    started.set()
+    never.wait()
+
+
+@pytest.mark.with_fallback_too
+def test_list_shows_who_holds_a_lock_and_how_many_wait(distlock, node):
+    assert (distlock("list"), distlock("list", "--json")) == ("No lock is held.\n", [])
+    a = node("web-1")
+    a.acquire("a")
+    a.start(acquire, "a")
+    wait_for_waiters("a", 1)
+    (row,) = distlock("list", "--json")
+    assert (row["name"], row["node"], row["pid"], row["waiters"]) == ("a", "web-1", a.pid, 1)
+    head, line = distlock("list").splitlines()
+    assert (head.index("NODE"), head.index("PID")) == (line.index("web-1"), line.index(str(a.pid)))
+
+
+@pytest.mark.with_fallback_too
+def test_release_hands_the_lock_on_only_once_its_holder_is_told(distlock, node):
+    a, b = node("web-1", lease=3), node(lease=3)
+    lease = a.acquire("a")
+    waiter = b.start(acquire, "a")
+    wait_for_waiters("a", 1)
+    assert "web-1" in distlock("release", "a", "--reason", " It hangs. ")
+    waiter.result()
+    assert lease.lost
+    event = Event.objects.get()
+    assert (event.kind, event.subject, event.reason) == ("released", "a", "It hangs.")
+    assert "web-1" in event.detail
+    assert "@" in event.actor
+
+
+def test_a_release_revokes_only_the_claim_that_was_seen(store):
+    with Lock("a"):
+        seen = state("a").claim_id
+    with Lock("a"):
+        assert actions.force_release("default", "a", seen, actor="op", reason="Stuck.") is None
+        assert not state("a").revoked
+    assert not Event.objects.exists()
+
+
+@on_postgres
+def test_mistakes_are_named_and_change_nothing(distlock, store):
+    warm()
+    two = store.locks() | {"other": {"PREFIX": "other"}}
+    with override_settings(DISTLOCK=two), held("tickets:42"), held("tickets:42", backend="other"):
+        for args, says in [
+            (("release", "tickets:43", "--reason", "x"), "Did you mean 'tickets:42'"),
+            (("release", "tickets:42", "--reason", "x"), "Give --backend"),
+            (("release", "tickets:42", "--reason", " ", "--backend", "other"), "needs a reason"),
+            (("release", "tickets:42", "--reason", "x", "--backend", "othr"), "mean 'other'"),
+            (("release", "tickets:42"), "--reason"),
+            (("pause", "warn"), "Did you mean 'warm'"),
+            (("pause", "warm", "--reason", "x" * 1001), "1,000 characters"),
+            (("history", "warn"), "Did you mean 'warm'"),
+            (("history", "--limit", "0"), "between 1 and"),
+            (("pin", "warm", "x" * 256), "255 characters"),
+        ]:
+            with pytest.raises(CommandError, match=says):
+                distlock(*args)
+    assert not Event.objects.exists()
+    assert list(Job.objects.values_list("paused", "nodes")) == [(False, [])]
+
+
+@on_postgres
+def test_names_and_reasons_cannot_drive_the_terminal(distlock):
+    name = "a\x1b[2J\nb\u202e"
+
+    @single_instance(name=name)
+    def job():
+        shown.append(distlock("list"))
+        assert distlock("list", "--json")[0]["name"] == name
+        raise ValueError("\x1b]0;title\x07")
+
+    shown = []
+    with pytest.raises(ValueError, match="title"):
+        job()
+    shown += [distlock("history"), distlock("status"), distlock("pause", name)]
+    for text in shown:
+        assert r"a\x1b[2J\nb\u202e" in text
+        assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.each_vendor
+def test_pause_and_pin_reach_running_nodes(distlock, node):
+    batch, web = node("Batch-1"), node("web-1")
+
+    def wait_for(*results):
+        wait_until(lambda: (batch.call(report), web.call(report)) == results)
+
+    assert (batch.call(report), web.call(report)) == ("ran", None)
+    assert Run.objects.last().reason == "It runs only on batch-*, and this is web-1."
+    distlock("pin", " REPORT ", "web-1, web-2")
+    wait_for(None, "ran")
+    distlock("pause", "report", "--reason", "Deploy.")
+    wait_for(None, None)
+    distlock("resume", "report")
+    distlock("pin", "report")
+    wait_for("ran", None)
+    assert list(Event.objects.order_by("pk").values_list("kind", "detail", "reason")) == [
+        ("pinned", "to web-1, web-2", ""),
+        ("paused", "", "Deploy."),
+        ("resumed", "", ""),
+        ("pinned", "to no node: unpinned", ""),
+    ]
+
+
+@on_postgres
+def test_a_skip_on_the_wrong_node_leaves_the_tick(store):
+    assert (
+        single_instance(name="j", once_per="36500d", nodes="elsewhere")(warm.__wrapped__)() is None
+    )
+    assert single_instance(name="j", once_per="36500d", nodes="*")(warm.__wrapped__)() == "ran"
+
+
+@pytest.mark.parametrize("nodes", [[], " ", [1], 5])
+def test_bad_nodes_are_refused_at_import(nodes):
+    with pytest.raises((TypeError, ValueError), match="nodes"):
+        single_instance(nodes=nodes)(lambda: None)
+
+
+def test_history_shows_a_run_whose_claim_is_gone_as_crashed(distlock, node, flag):
+    a, started = node(lease=2), flag()
+    a.start(hang, started, flag())
+    started.wait()
+    assert [row["status"] for row in distlock("history", "hang", "--json")] == ["running"]
+    a.kill()
+    wait_until(lambda: holder("hang") is None)
+    assert "crashed" in distlock("history")
+    assert Run.objects.get().status == "running"
+
+
+def age_runs(**delta):
+    back = timedelta(**delta)
+    Run.objects.update(started_at=F("started_at") - back, finished_at=F("finished_at") - back)
+
+
+@pytest.mark.each_vendor
+def test_status_fails_for_an_overdue_job_unless_it_is_paused(distlock):
+    warm()
+    age_runs(minutes=62)
+    assert "All is well." in distlock("status")
+    age_runs(minutes=10)
+    with pytest.raises(CommandError, match="1 problem"):
+        distlock("status", "--json")
+    status = json.loads(distlock.output)
+    assert (status["ok"], status["jobs"][0]["last_result"]) == (False, "succeeded")
+    assert "The job 'warm' is overdue" in status["problems"][0]
+    distlock("pause", "warm")
+    assert distlock("status", "--json")["ok"]
+
+
+@on_postgres
+def test_status_fails_for_an_overdue_beat_entry_but_not_a_removed_one(distlock):
+    def entry(name, due, seen):
+        due, seen = (to_micros(timezone.now() + timedelta(minutes=m)) for m in (due, seen))
+        BeatEntry.objects.create(id=name, name=name, tick=0, next_due=due, seen_at=seen)
+
+    entry("removed", due=-50, seen=-60)
+    entry("daily", due=600, seen=-10)
+    assert distlock("status", "--json")["ok"]
+    entry("minutely", due=-9, seen=-10)
+    with pytest.raises(CommandError):
+        distlock("status")
+    assert "The beat entry 'minutely' is overdue" in distlock.output
+    assert "removed" not in distlock.output
+
+
+@pytest.mark.stores("postgres", "redis", "zookeeper")
+def test_a_backend_that_is_down_is_reported(project, store):
+    assert project.manage("distlock", "status", "--settings", "project_settings").returncode == 0
+    connection.close()
+    store.server.stop()
+    status, listing = (
+        project.manage("distlock", "status", "--json"),
+        project.manage("distlock", "list"),
+    )
+    assert (status.returncode, listing.returncode, listing.stdout) == (1, 69, "")
+    assert json.loads(status.stdout)["backends"][0]["healthy"] is False
+    assert "Traceback" not in status.stderr + listing.stderr
+
+
+@pytest.mark.stores(*FALLBACK_STORES)
+def test_status_reports_a_fallback_and_never_causes_one(distlock, store):
+    store.server.kill()
+    with pytest.raises(CommandError):
+        distlock("status")
+    assert "on its primary" in distlock.output
+    get_backend().switch.board.decide(1, "A test asked.")
+    with pytest.raises(CommandError):
+        distlock("status")
+    assert "is switching to its fallback 'table'" in distlock.output
+
+
+@on_postgres
+def test_help_has_examples(project):
+    assert "\n  manage.py distlock release" in project.manage("distlock", "--help").stdout

@@ -1,0 +1,128 @@
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from django_distlock import Lock, single_instance, tasks, transaction_lock
+from django_distlock.models import BeatEntry, Event, Guard, Job, LockRow, Run, Waiter
+from tests.support.app.models import Counter
+from tests.support.locks import holder, wait_for_waiters
+from tests.support.nodes import acquire
+from tests.support.stores import DATABASE_STORES
+from tests.support.waiting import wait_until
+
+LONG_AGO = timezone.now() - timedelta(days=40)
+
+
+@single_instance(key="{name}", on_busy="raise", name="long")
+def long_job(name, started, finish):
+    started.set()
+    finish.wait()
+
+
+@pytest.mark.with_fallback_too
+def test_only_the_expired_lock_goes(distlock, store, node, flag):
+    dead, live, finish = node(lease=2), node(lease=3), flag()
+    for each, name in ((dead, "expired"), (live, "renewed")):
+        started = flag()
+        running = each.start(long_job, name, started, finish)
+        started.wait()
+    dead.start(acquire, "renewed")
+    wait_for_waiters("renewed", 1)
+    dead.kill()
+    wait_until(lambda: holder("expired") is None)
+    wait_for_waiters("renewed", 0)
+    Run.objects.update(started_at=LONG_AGO)
+    distlock("prune")
+    assert holder("renewed") == live.name
+    assert list(Run.objects.values_list("key", "status")) == [("renewed", "running")]
+    if store.name in DATABASE_STORES:
+        assert (LockRow.objects.count(), Waiter.objects.count()) == (1, 0)
+    finish.set()
+    running.result()
+
+
+@pytest.mark.each_vendor
+def test_old_records_go_in_batches_and_those_that_still_matter_stay(distlock):
+    for name, options in {
+        "plain": {},
+        "open tick": {"once_per": "36500d"},
+        "open interval": {"min_interval": "365d"},
+        "paused": {},
+        "pinned": {},
+    }.items():
+        single_instance(name=name, **options)(lambda: None)()
+    distlock("pause", "paused")
+    distlock("pin", "pinned", "web-1")
+    Run.objects.bulk_create(
+        Run(job="plain", status="skipped", started_at=LONG_AGO) for _ in range(1000)
+    )
+    Run.objects.update(started_at=LONG_AGO, finished_at=LONG_AGO)
+    for epoch in (1, 2):
+        Event.objects.create(kind="switched", switch="s", epoch=epoch, created_at=LONG_AGO)
+    Event.objects.exclude(kind="pinned").update(created_at=LONG_AGO)
+    BeatEntry.objects.create(id="gone", tick=0, seen_at=0)
+    BeatEntry.objects.create(id="live", tick=0, seen_at=timezone.now().timestamp() * 1e6)
+    single_instance(name="recent")(lambda: None)()
+
+    assert "Removed runs: 900\nRemoved runs: 1,003\n" in distlock("prune")
+    kept = {"open tick", "open interval", "recent"}
+    assert set(Run.objects.values_list("job", flat=True)) == kept
+    assert set(Job.objects.values_list("name", flat=True)) == kept | {"paused", "pinned"}
+    assert set(Event.objects.values_list("kind", "epoch")) == {("pinned", None), ("switched", 2)}
+    assert BeatEntry.objects.get().id == "live"
+
+
+def hold_row(started, finish):
+    with transaction_lock("held"):
+        started.set()
+        finish.wait()
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_a_row_lock_in_use_is_neither_removed_nor_waited_for(distlock, node, flag):
+    for name in ("idle", "held"):
+        with transaction_lock(name):
+            pass
+    started, finish = flag(), flag()
+    running = node().start(hold_row, started, finish)
+    started.wait()
+    assert "Removed row locks: 1" in distlock("prune")
+    assert (running.done(), Guard.objects.count()) == (False, 1)
+    finish.set()
+    running.result()
+
+
+def count_up(times):
+    tokens = []
+    for number in range(times):
+        with Lock("a") as lease, lease.atomic():
+            Counter.write(Counter.read() + 1)
+            tokens.append((Counter.read(), lease.token))
+        Lock(f"short-lived-{number % 5}").acquire().release()
+    return tokens
+
+
+def test_pruning_beside_live_traffic_harms_nothing(distlock, node):
+    calls = [node().start(count_up, 40) for _ in range(3)]
+    while not all(call.done() for call in calls):
+        distlock("prune")
+    history = sorted(step for call in calls for step in call.result())
+    assert [count for count, _ in history] == list(range(1, 121))
+    assert [token for _, token in history] == sorted({token for _, token in history})
+
+
+@pytest.mark.stores(*DATABASE_STORES)
+def test_tokens_rise_across_the_removal_of_a_row(distlock):
+    with Lock("a") as first:
+        pass
+    wait_until(lambda: distlock("prune") and not LockRow.objects.exists())
+    with Lock("a") as second:
+        assert second.token > first.token
+
+
+@pytest.mark.stores("sqlite")
+def test_the_celery_task(store):
+    Run.objects.create(job="j", status="failed", started_at=LONG_AGO, finished_at=LONG_AGO)
+    assert tasks.prune.name == "django_distlock.tasks.prune"
+    assert tasks.prune.apply().get() == {"runs": 1}
