@@ -160,6 +160,15 @@ class LockRow(models.Model):
         return self.label
 
 
+class LiveLock(LockRow):
+    """Carries the admin's page and permissions for every backend's locks. Its rows are not read."""
+
+    class Meta:
+        proxy = True  # not unmanaged: `dumpdata` would look for a table
+        default_permissions = ("view",)
+        permissions = [("release_livelock", "Can force the release of a lock")]
+
+
 class Waiter(models.Model):
     """A place in a lock's queue. It decides only the order."""
 

@@ -126,6 +126,18 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="LiveLock",
+            fields=[],
+            options={
+                "permissions": [("release_livelock", "Can force the release of a lock")],
+                "proxy": True,
+                "default_permissions": ("view",),
+                "indexes": [],
+                "constraints": [],
+            },
+            bases=("django_distlock.lockrow",),
+        ),
+        migrations.CreateModel(
             name="Run",
             fields=[
                 (

@@ -1,0 +1,94 @@
+"""How each job is doing, and its controls."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.views.main import ChangeList
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern, path, re_path
+
+from django_distlock.common.durations import brief
+from django_distlock.doors.admin import cells
+from django_distlock.doors.admin.base import ReadOnlyAdmin
+from django_distlock.doors.admin.forms import PinForm, ReasonForm
+from django_distlock.errors import LockUnavailable
+from django_distlock.operations import actions
+from django_distlock.operations.jobs import Summary, overdue_beat_entries, summaries
+
+_ACTIONS = {
+    "pause": "Within a second, every node skips this job. A run under way goes on.",
+    "resume": "The job runs again from its next call. Skipped calls are not made up for.",
+    "pin": "Within a second, only these nodes run this job, whatever its code names.",
+}
+
+
+class JobList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        admin: Any = self.model_admin
+        allowed = [action for action in _ACTIONS if admin.may(request, f"{action}_job")]
+        self.sees_runs = admin.may(request, "view_run")
+        self.rows = [_row(admin, found, allowed) for found in summaries(list(self.result_list))]
+        self.overdue_entries = [(name, cells.time(due)) for name, due in overdue_beat_entries()]
+
+
+def _row(admin: ReadOnlyAdmin, summary: Summary, allowed: list[str]) -> dict[str, object]:
+    job, last = summary.job, summary.last
+    pointless = "pause" if job.paused else "resume"
+    return {
+        "job": job,
+        "runs_url": admin.url("run_changelist", job=job.name),
+        "overdue_since": cells.time(summary.overdue_since),
+        "last": last,
+        "last_url": last and admin.url("run_change", last.pk),
+        "last_outcome": last and cells.outcome(last.status),
+        "last_start": last and cells.time(last.started_at),
+        "last_success": cells.time(summary.last_success),
+        "typical": brief(summary.typical_duration),
+        "picture": last and cells.picture(summary.recent),
+        "actions": [(a, admin.url("job_action", job.pk, a)) for a in allowed if a != pointless],
+    }
+
+
+class JobAdmin(ReadOnlyAdmin):
+    change_list_template = "admin/django_distlock/jobs.html"
+    list_filter = ["paused"]
+    ordering = ["name"]
+    search_fields = ["name"]
+
+    def get_urls(self) -> list[URLPattern]:
+        view, action = self.admin_site.admin_view, r"^([0-9]{1,18})/(pause|resume|pin)/$"
+        return [
+            path("", view(self.changelist_view), name="django_distlock_job_changelist"),
+            re_path(action, view(self.action_view), name="django_distlock_job_action"),
+        ]
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return JobList
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        try:
+            return super().changelist_view(request, {"title": "Jobs", **(extra_context or {})})
+        except LockUnavailable as error:
+            self.message_user(request, str(error), messages.ERROR)
+            return self.page(request, "page", title="Jobs")
+
+    def action_view(self, request: HttpRequest, pk: str, action: str) -> HttpResponse:
+        self.require(request, f"{action}_job")
+        job = get_object_or_404(self.get_queryset(request), pk=pk)
+        form = (PinForm if action == "pin" else ReasonForm)(
+            request.POST if request.method == "POST" else None,
+            initial={"nodes": "\n".join(job.nodes)},
+        )
+        if form.is_valid():
+            actor = str(request.user.get_username())
+            try:
+                event = getattr(actions, action)(job, actor=actor, **form.cleaned_data)
+            except LockUnavailable as error:
+                return self.back(request, f"Nothing was changed. {error}", messages.ERROR)
+            done = f"The job {job.name!r} is {event.kind} {event.detail}".strip()
+            return self.back(request, f"{cells.shorten(done, 500)}.")
+        facts = {"Job": cells.name(job.name), "State": "paused" if job.paused else "active"}
+        title = f"{action.capitalize()} job"
+        return self.confirm(request, form, title=title, facts=facts, effect=_ACTIONS[action])

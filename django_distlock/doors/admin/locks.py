@@ -1,0 +1,108 @@
+"""Live locks, read from each backend, and their forced release."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.http import Http404, HttpRequest, HttpResponse
+from django.urls import URLPattern, path
+
+from django_distlock import conf
+from django_distlock.backends.base import LockState
+from django_distlock.common.durations import brief
+from django_distlock.doors.admin import cells
+from django_distlock.doors.admin.base import ReadOnlyAdmin
+from django_distlock.doors.admin.forms import ReleaseForm
+from django_distlock.errors import LockUnavailable
+from django_distlock.operations.actions import force_release
+from django_distlock.operations.locks import survey
+
+_GONE = "That claim no longer holds the lock, so nothing was released."
+_SWITCHING = "That alias is switching between its stores. Try again in a moment."
+
+
+class LiveLockAdmin(ReadOnlyAdmin):
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view
+        return [
+            path("", view(self.changelist_view), name="django_distlock_livelock_changelist"),
+            path("release/", view(self.release_view), name="django_distlock_livelock_release"),
+        ]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        self.require(request, "view_livelock")
+        surveys, query = survey(), request.GET.get("q", "").strip()
+        held = [
+            (found.alias, lock)
+            for found in surveys
+            for lock in found.locks
+            if query.lower() in f"{lock.name}\n{lock.holder}\n{lock.holder.task_id}".lower()
+        ]
+        page = Paginator(held, self.list_per_page).get_page(request.GET.get("p"))
+        return self.page(
+            request,
+            "locks",
+            title="Live locks",
+            surveys=surveys,
+            query=query,
+            page=page,
+            rows=[self._row(alias, lock) for alias, lock in page],
+            may_release=self.may(request, "release_livelock"),
+        )
+
+    def release_view(self, request: HttpRequest) -> HttpResponse:
+        """The address names the claim and not the lock, whose name a browser could alter."""
+        self.require(request, "release_livelock")
+        alias, claim = request.GET.get("alias", ""), request.GET.get("claim")
+        if alias not in conf.aliases():
+            raise Http404("DISTLOCK has no such alias.")
+        [found] = survey(aliases=[alias])
+        lock = next((lock for lock in found.locks if lock.claim_id == claim), None)
+        if found.error:
+            return self.back(request, f"Nothing was released. {found.error}", messages.ERROR)
+        if lock is None:
+            return self.back(request, _SWITCHING if found.switching else _GONE, messages.WARNING)
+        form = ReleaseForm(request.POST if request.method == "POST" else None)
+        if form.is_valid():
+            return self._release(request, alias, lock, form.cleaned_data["reason"])
+        row = self._row(alias, lock)
+        return self.confirm(
+            request,
+            form,
+            title="Force release",
+            facts={
+                "Lock": row["name"],
+                "Alias": alias,
+                "Holder": str(lock.holder),
+                "Task id": lock.holder.task_id,
+                "Held for": row["held_for"],
+                "Waiters": str(lock.waiters),
+            },
+            effect="This revokes only the claim shown. Its holder is told at its next renewal, "
+            "but its code is not stopped. The lock passes on when it lets go or its lease ends.",
+        )
+
+    def _release(
+        self, request: HttpRequest, alias: str, lock: LockState, reason: str
+    ) -> HttpResponse:
+        actor = str(request.user.get_username())
+        try:
+            event = force_release(alias, lock.name, lock.claim_id, actor=actor, reason=reason)
+        except LockUnavailable as error:
+            return self.back(request, f"The release is not confirmed. {error}", messages.ERROR)
+        if event is None:
+            return self.back(request, _GONE, messages.WARNING)
+        done = f"Revoked the claim of {lock.holder} on {cells.shorten(lock.name, 100)!r}."
+        if event.pk is None:
+            return self.back(request, f"{done} Only the log records it.", messages.WARNING)
+        return self.back(request, f"{done} The lock passes on within one lease.")
+
+    def _row(self, alias: str, lock: LockState) -> dict[str, object]:
+        return {
+            "lock": lock,
+            "alias": alias,
+            "name": cells.name(lock.name),
+            "held_for": brief(lock.held_for),
+            "expires_in": brief(lock.expires_in),
+            "release_url": self.url("livelock_release", alias=alias, claim=lock.claim_id),
+        }

@@ -1,0 +1,134 @@
+"""Runs and events."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.views.main import ChangeList
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from django_distlock.common.durations import brief
+from django_distlock.common.text import digest
+from django_distlock.doors.admin import cells, filters
+from django_distlock.doors.admin.base import ReadOnlyAdmin
+from django_distlock.doors.admin.timeline import Timeline
+from django_distlock.models import Event, Run
+from django_distlock.operations import jobs
+from django_distlock.operations.locks import show_crashes
+
+SEARCHED = 20_000
+
+
+class _RecordAdmin(ReadOnlyAdmin):
+    change_form_template = "admin/django_distlock/record.html"
+    change_list_template = "admin/django_distlock/timeline.html"
+    sortable_by = ()
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return Timeline
+
+
+class RunList(Timeline):
+    def get_results(self, request: HttpRequest) -> None:
+        self.queryset = self.queryset.defer("error")
+        super().get_results(request)
+        show_crashes(self.result_list)
+
+
+class RunAdmin(_RecordAdmin):
+    date_hierarchy = "started_at"
+    list_display = ["started", "job_and_key", "outcome", "took", "node", "why"]
+    list_filter = [filters.StatusFilter, filters.NodeFilter, filters.JobFilter]
+    search_fields = ["key", "node", "reason"]
+    search_help_text = (
+        "Finds a task id, a whole key or part of a job's name in all runs, and part of a key, "
+        f"node or reason in the newest {SEARCHED:,} that the filters and date leave."
+    )
+    fields = (
+        *("job", "lock", "outcome", "reason", "for_tick", "started", "finished", "took"),
+        *("node", "pid", "task_id", "retries", "token", "traceback"),
+    )
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return RunList
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        run = super().get_object(request, object_id, from_field)
+        show_crashes([run] if run else [])
+        return run
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Run], search_term: str
+    ) -> tuple[QuerySet[Run], bool]:
+        if not (term := search_term.strip()):
+            return queryset, False
+        names = list(jobs.all_jobs().values_list("name", flat=True))
+        newest = queryset.order_by("-started_at")
+        text = Q(key__icontains=term) | Q(node__icontains=term) | Q(reason__icontains=term)
+        for edge in newest.values_list("started_at", flat=True)[SEARCHED - 1 : SEARCHED]:
+            text &= Q(started_at__gte=edge)
+        named = Q(job__in=[name for name in names if term.lower() in name.lower()])
+        keyed = Q(series__in=[digest(name, search_term) for name in names])
+        return queryset.filter(Q(task_id=term) | named | keyed | text), False
+
+    def started(self, run: Run) -> str:
+        return cells.time(run.started_at)
+
+    def finished(self, run: Run) -> str:
+        return cells.time(run.finished_at) or "-"
+
+    @admin.display(description="tick")
+    def for_tick(self, run: Run) -> str:
+        return cells.time(run.tick) or "-"
+
+    @admin.display(description="job")
+    def job_and_key(self, run: Run) -> str:
+        if run.key == run.job:
+            return run.job
+        return format_html("{}<br>{}", run.job, cells.name(run.key, 80))
+
+    @admin.display(description="key")
+    def lock(self, run: Run) -> str:
+        return cells.name(run.key)
+
+    @admin.display(description="status")
+    def outcome(self, run: Run) -> str:
+        return cells.outcome(run.status)
+
+    def took(self, run: Run) -> str:
+        return brief(jobs.duration(run)) or "-"
+
+    @admin.display(description="reason")
+    def why(self, run: Run) -> str:
+        return cells.shorten(run.reason, 100)
+
+    def traceback(self, run: Run) -> str:
+        return format_html('<pre class="distlock-error">{}</pre>', run.error) if run.error else "-"
+
+
+class EventAdmin(_RecordAdmin):
+    date_hierarchy = "created_at"
+    list_display = ["when", "kind", "about", "actor", "what", "why"]
+    list_filter = ["kind", filters.SubjectFilter]
+    search_fields = ["subject", "actor", "detail", "reason"]
+    fields = ("when", "kind", "name", "detail", "actor", "reason")
+
+    def when(self, event: Event) -> str:
+        return cells.time(event.created_at)
+
+    @admin.display(description="subject")
+    def about(self, event: Event) -> str:
+        return cells.name(event.subject, 80)
+
+    @admin.display(description="subject")
+    def name(self, event: Event) -> str:
+        return cells.name(event.subject)
+
+    @admin.display(description="detail")
+    def what(self, event: Event) -> str:
+        return cells.shorten(event.detail, 100)
+
+    @admin.display(description="reason")
+    def why(self, event: Event) -> str:
+        return cells.shorten(event.reason, 100)

@@ -1,0 +1,63 @@
+"""A newest-first list that stays quick on a huge table: no COUNT, OFFSET or DISTINCT."""
+
+from collections.abc import Iterator
+from copy import copy
+from datetime import date, timedelta
+from typing import Any
+
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.db.models import Max, Min, Q, QuerySet, Subquery
+from django.http import HttpRequest
+
+from django_distlock.doors.admin import cells
+
+
+class Timeline(ChangeList):
+    """Its page number is the id of the last row of the page before."""
+
+    date_hierarchy: str
+
+    def get_results(self, request: HttpRequest) -> None:
+        field, rows = self.date_hierarchy, self.queryset
+        self.continued = PAGE_VAR in request.GET
+        if self.continued:
+            edge = Subquery(self.root_queryset.filter(pk=self.page_num).values(field))
+            rows = rows.filter(**{f"{field}__lte": edge})
+            rows = rows.filter(Q(**{f"{field}__lt": edge}) | Q(pk__lt=self.page_num))
+        found = list(rows.order_by(f"-{field}", "-pk")[: self.list_per_page + 1])
+        self.result_list = found[: self.list_per_page]
+        self.multi_page = len(found) > self.list_per_page
+        self.older = self.multi_page and self.get_query_string({PAGE_VAR: found[-2].pk})
+        self.result_count = self.full_result_count = len(self.result_list)
+        self.title = str(self.opts.verbose_name_plural).capitalize()
+
+    def calendar(self) -> ChangeList:
+        """This list, for Django's date drill-down."""
+        stand_in: Any = copy(self)
+        stand_in.queryset = _Calendar(self.root_queryset, self.date_hierarchy, self.params)
+        return stand_in  # type: ignore[no-any-return]
+
+
+class _Calendar:
+    """Offers each date from the table's first row to its last, whether or not it has rows."""
+
+    def __init__(self, rows: QuerySet[Any], field: str, params: dict[str, Any]) -> None:
+        self._ends = rows.aggregate(first=Min(field), last=Max(field))
+        self._year, self._month = params.get(f"{field}__year"), params.get(f"{field}__month")
+
+    def aggregate(self, **kwargs: object) -> dict[str, Any]:
+        return self._ends
+
+    def datetimes(self, field: str, kind: str) -> list[date]:
+        start = {"year": {"month": 1, "day": 1}, "month": {"day": 1}, "day": {}}[kind]
+        return sorted({day.replace(**start) for day in self._days()})
+
+    def _days(self) -> Iterator[date]:
+        if self._ends["first"]:
+            first, last = (cells.local(self._ends[end]).date() for end in ("first", "last"))
+            for day in (first + timedelta(n) for n in range((last - first).days + 1)):
+                if (
+                    int(self._year or day.year) == day.year
+                    and int(self._month or day.month) == day.month
+                ):
+                    yield day

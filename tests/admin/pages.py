@@ -1,0 +1,34 @@
+"""Addresses, rows to show, and what a page says."""
+
+import re
+from datetime import timedelta
+from html import unescape
+
+from django.utils import timezone
+from django.utils.html import strip_tags
+
+from django_distlock.models import Run
+
+APP = "/admin/django_distlock/"
+LOCKS, JOBS, RUNS, EVENTS = (f"{APP}{model}/" for model in ("livelock", "job", "run", "event"))
+HTML = "<script>alert(1)</script>"
+
+
+def text(response):
+    assert response.status_code == 200
+    return " ".join(unescape(strip_tags(response.text)).split())
+
+
+def links(response, label):
+    return [unescape(url) for url in re.findall(rf'href="([^"]*)"[^>]*>{label}', response.text)]
+
+
+def listed(client, url=RUNS, **query):
+    return list(client.get(url, query).context["cl"].result_list)
+
+
+def add_run(job="report", status="succeeded", *, ago=0, took=1, **fields):
+    started = timezone.now() - timedelta(seconds=ago)
+    fields = {"key": job, "node": "web-1", "started_at": started} | fields
+    ended = None if status == "running" else fields["started_at"] + timedelta(seconds=took)
+    return Run.objects.create(job=job, status=status, finished_at=ended, **fields)

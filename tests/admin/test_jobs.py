@@ -1,0 +1,88 @@
+import re
+import time
+
+import pytest
+
+from django_distlock import single_instance
+from django_distlock.models import BeatEntry, Event, Job
+
+from .pages import HTML, JOBS, RUNS, add_run, links, listed, text
+
+
+@single_instance(name="report")
+def report():
+    return "ran"
+
+
+@pytest.mark.each_vendor
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_a_job_shows_how_it_is_doing(operator, settings, use_tz):
+    settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Tokyo"
+    Job.objects.create(name=HTML, once_per="3600", nodes=[HTML])
+    Job.objects.create(name="punctual", once_per="3600")
+    add_run("punctual")
+    for hours, took in [(9, 10), (8, 20), (7, 40)]:
+        add_run(HTML, ago=hours * 3600, took=took, node=HTML)
+    add_run(HTML, "failed", ago=6 * 3600, node="web-2")
+    add_run(HTML, "skipped")
+    now = int(time.time() * 1e6)
+    BeatEntry.objects.create(id="a", name="nightly", tick=0, next_due=86400 * 10**6, seen_at=now)
+    client = operator()
+
+    page = client.get(JOBS)
+
+    assert HTML not in page.text
+    assert text(page).count("overdue since") == 1
+    assert "failed on web-2" in text(page)
+    assert "20.0 s" in text(page)
+    assert re.search("nightly. is overdue.* 1970-01-02 09:00:00", text(page))
+    picture = re.search('aria-label="3 of the last 4 runs succeeded">(.*?)</svg>', page.text)[1]
+    bars = re.findall(r'height="(\d+)"/><text[^>]*>(.?)</text>', picture)
+    assert bars == [("5", ""), ("10", ""), ("20", ""), ("2", "\N{MULTIPLICATION X}")]
+    assert len(listed(client, RUNS, job=HTML)) == 5
+
+
+@pytest.mark.stores("sqlite")
+def test_pause_resume_and_pin_steer_the_job_and_name_the_user(operator, monkeypatch):
+    client = operator()
+    monkeypatch.setattr("django.contrib.auth.models.User.USERNAME_FIELD", "email")
+    assert report() == "ran"
+
+    for label, data, result in [
+        ("Pause", {"reason": "deploy"}, None),
+        ("Resume", {}, "ran"),
+        ("Pin", {"nodes": "far-*\r\naway"}, None),
+        ("Pin", {"nodes": ""}, "ran"),
+    ]:
+        [url] = links(client.get(JOBS), f"{label}<")
+        assert "The job 'report' is" in text(client.post(url, data, follow=True))
+        assert report() == result
+
+    events = Event.objects.order_by("pk")
+    assert [event.kind for event in events] == ["paused", "resumed", "pinned", "pinned"]
+    assert {event.actor for event in events} == {"operator-1@example.com"}
+    assert (events[0].reason, events[2].detail) == ("deploy", "to far-*, away")
+
+
+@pytest.mark.stores("sqlite")
+def test_each_action_needs_its_own_permission_a_post_and_a_token(operator):
+    job, actions = Job.objects.create(name="report"), {"pause", "resume", "pin"}
+    for done, action in enumerate(actions):
+        url = f"{JOBS}{job.pk}/{action}/"
+        others = operator("view_job", *(f"{other}_job" for other in actions - {action}))
+        assert url not in others.get(JOBS).text
+        assert others.get(url).status_code == others.post(url).status_code == 403
+        assert operator(enforce_csrf_checks=True).post(url).status_code == 403
+        allowed = operator(f"{action}_job")
+        assert allowed.get(url).status_code == 200
+        assert Event.objects.count() == done
+        assert allowed.post(url, follow=True).status_code == 200
+        assert Event.objects.count() == done + 1
+
+
+@pytest.mark.stores("sqlite")
+def test_a_bad_node_or_job_is_refused(operator):
+    job, client = Job.objects.create(name="report"), operator()
+    assert "1 to 255" in text(client.post(f"{JOBS}{job.pk}/pin/", {"nodes": "x" * 256}))
+    assert client.post(f"{JOBS}{job.pk + 1}/pause/").status_code == 404
+    assert not Event.objects.exists()
