@@ -138,7 +138,7 @@ class RemoteLocks:
 
 class RemoteBoard:
     def __init__(self, link, board):
-        self.read = lambda urgent: link(board.read)
+        self.read = lambda timeout: link(board.read)
         self.decide = lambda epoch, cause: link(board.decide, epoch)
         self.post = lambda epoch: link(board.post, epoch)
         self.report_failure = lambda: link(board.report_failure)

@@ -341,3 +341,50 @@ def test_a_node_without_the_setting_still_excludes_until_the_first_switch(store,
     plain = {"default": store.locks()["default"] | {"FALLBACK": None}}
     node(settings={"DISTLOCK": plain}).acquire("a")
     assert Lock("a").try_acquire() is None
+
+
+def before_the_next(store, method, action):
+    """Run `action` once, as that call to a wrapped store is about to be sent."""
+    real, actions = getattr(store, method), [action]
+
+    def delayed(*args, **options):
+        while actions:
+            actions.pop()()
+        return real(*args, **options)
+
+    return mock.patch.object(store, method, delayed)
+
+
+@on_redis
+def test_a_release_that_overtakes_a_move_leaves_no_claim(store):
+    lease = Lock("a", lease=600).acquire()
+    with before_the_next(get_backend().table, "claim", lease.release):
+        flip()
+        wait_for_epoch(1)
+    assert Lock("a", wait=0).acquire().release() is None
+
+
+@pytest.mark.stores("zookeeper+table")
+def test_a_short_lease_that_zookeeper_ignored_survives_the_move(store):
+    with override_settings(DISTLOCK=store.locks(LEASE=9)), Lock("a", lease=0.5):
+        flip()
+        wait_for_epoch(1)
+        assert holder("a")
+
+
+@on_redis
+def test_an_outage_while_a_dead_neighbour_is_cleared_switches(store, node):
+    a = node(same_host=True)
+    a.acquire("a")
+    a.kill()
+    with before_the_next(get_backend().primary, "release", store.server.kill), Lock("a") as lease:
+        assert lease.epoch == 1
+
+
+@on_redis
+def test_a_test_case_after_a_switch_stays_on_the_table(store):
+    flip()
+    with transaction.atomic():
+        transaction.get_connection().atomic_blocks[-1]._from_testcase = True
+        with Lock("a", wait=LEASE / 2) as lease:  # with no pause
+            assert lease.epoch == 1

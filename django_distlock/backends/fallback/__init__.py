@@ -26,9 +26,9 @@ _PROBE = "\0probe"
 class FallbackBackend(Backend):
     def __init__(self, config: conf.AliasConfig, primary: Backend, table: Backend) -> None:
         self.config, self.primary, self.table = config, primary, table
-        self.switch = Switch(DatabaseBoard(config), config.lease, monotonic)
+        self._board = DatabaseBoard(config)
+        self.switch = Switch(self._board, config.lease, monotonic)
         self._protocol = Protocol(primary, table, self.switch, _sleep)
-        self._closed = False
         self._prober = OnDemand("prober", self._probe, self._must_probe)
 
     def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
@@ -71,7 +71,7 @@ class FallbackBackend(Backend):
 
     def mode(self) -> tuple[int, bool]:
         """The epoch, and whether it is in its pause. This writes nothing."""
-        row = self.switch.board.read(False)
+        row = self._board.read(None)
         unposted = row.decided > row.epoch
         return max(row.decided, row.epoch), unposted or self.switch.pause_left(row) > 0
 
@@ -86,12 +86,12 @@ class FallbackBackend(Backend):
         return self.primary.check_server()
 
     def close(self) -> None:
-        self._closed = True
+        self._board.closed = True
         self.primary.close()
         self.table.close()
 
     def _must_probe(self) -> bool:
-        return is_fallback(self.switch.epoch) and not self._closed
+        return is_fallback(self.switch.epoch) and not self._board.closed
 
     def _start_probing(self) -> None:
         if self._must_probe():

@@ -1,6 +1,7 @@
 """The switch, in the ledger's database: an Event decides each epoch, and a row times it."""
 
 import logging
+import math
 import os
 from datetime import datetime, timezone
 from functools import partial
@@ -13,6 +14,7 @@ from django_distlock.common.threads import spawn
 from django_distlock.db import borrowing, orm
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import NOW, Connection, execute, fetch, on_conflict, server_time
+from django_distlock.errors import LockUnavailable
 from django_distlock.models import Event, SwitchRow
 from django_distlock.signals import backend_switched
 
@@ -25,6 +27,7 @@ class DatabaseBoard:
     def __init__(self, config: conf.AliasConfig) -> None:
         self._config, self._id = config, digest(config.prefix, config.alias)
         self._database = private_database(conf.ledger_database())
+        self._newest, self.closed = 0, False
         vendor, mine = self._database.vendor, f"id = '{self._id}'"
         now = NOW[vendor]
         self._read = f"""
@@ -39,15 +42,18 @@ class DatabaseBoard:
             WHERE {mine} AND epoch < %(epoch)s"""
         self._report = f"UPDATE {_ROWS} SET failed = {now} WHERE {mine}"
 
-    def read(self, urgent: bool) -> Row:
-        if self._is_in_test():
-            return Row(0, 0, 0, 0)
-        rows = self._database.run(lambda db: fetch(db, self._read), urgent=urgent, apart=True)
+    def read(self, timeout: float | None) -> Row:
+        if self._is_inert():
+            return Row(self._newest, self._newest, math.inf, 0)
+        rows = self._database.run(
+            lambda db: fetch(db, self._read), timeout, urgent=bool(timeout), apart=True
+        )
         decided, epoch, age, quiet_for = (int(value or 0) for value in rows[0])
+        self._newest = max(self._newest, epoch)
         return Row(decided, epoch, age / 1e6, quiet_for / 1e6)
 
     def decide(self, epoch: int, cause: str) -> None:
-        if self._is_in_test():
+        if self._is_inert():
             return
         alias, fallback = self._config.alias, is_fallback(epoch)
         event = Event(
@@ -79,8 +85,11 @@ class DatabaseBoard:
         self._database.run(post, apart=True)
 
     def report_failure(self) -> None:
-        self._database.run(lambda db: execute(db, self._report), apart=True)
+        if not self._is_inert():
+            self._database.run(lambda db: execute(db, self._report), apart=True)
 
-    def _is_in_test(self) -> bool:
+    def _is_inert(self) -> bool:
         """Renewals must not use a test case's connection behind its back, so it never switches."""
+        if self.closed:
+            raise LockUnavailable(f"The settings of {self._config} have changed.")
         return bool(borrowing.wrapping_test(self._database.alias))

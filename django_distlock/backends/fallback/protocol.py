@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from django_distlock.backends.base import Backend, Busy, Claim, Grant, Undecided
@@ -10,6 +11,8 @@ from django_distlock.backends.fallback.switch import Reading, Switch, is_fallbac
 from django_distlock.errors import LockUnavailable
 
 T = TypeVar("T")
+
+_LEAST_PATIENCE = 0.3  # a shorter lease is lost, rather than pause the cluster for a hiccup
 
 
 class _NoAnswer(Exception):
@@ -39,17 +42,16 @@ class Protocol:
         first = min(timeout, self._switch.lease / 5)
         return self._insist(
             lambda again: self._renew(claims, first / 2 if again else first),
-            min(self._patience, first / 2),
-            urgent=True,
+            min(self._patience, max(first / 2, _LEAST_PATIENCE)),
+            first,
         )
 
     def holds(self, claim: Claim) -> bool:
         return self._insist(lambda _: self._holds(claim), self._patience)
 
     def release(self, claim: Claim) -> None:
-        if not claim.label:  # a dead neighbour's
-            epoch = self._switch.epoch
-            self.store(epoch).release(seat_in(epoch, claim).claim)
+        if not claim.label:  # a dead neighbour's, which stands in a contender's way
+            self._insist(lambda _: self._clear(claim), self._patience)
         elif seats := claim.state:
             seats.released = True
             self._leave_before(self._switch.epoch, seats)
@@ -103,6 +105,10 @@ class Protocol:
             return self._switch.read()
         return self._switch.recent(self._fresh)
 
+    def _clear(self, claim: Claim) -> None:
+        seat = seat_in(self._switch.epoch, claim)
+        self._ask(seat.epoch, self.store(seat.epoch).release, seat.claim)
+
     def _renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         held: dict[Claim, Seat] = {claim: claim.state.held for claim in claims}
         by_epoch = defaultdict(list)
@@ -113,7 +119,7 @@ class Protocol:
             for epoch, batch in by_epoch.items()
             if not self._is_given_up(epoch)
         }
-        reading, renewed = self._switch.read(urgent=True), {}
+        reading, renewed = self._switch.read(timeout), {}
         for claim, seat in held.items():
             seats, answer = claim.state, answers.get(seat.epoch)
             if answer is not None and seat.claim.id not in answer and seats.held is seat:
@@ -143,11 +149,15 @@ class Protocol:
             if seats.held and seats.held.epoch >= reading.epoch:
                 return True
             seat = self._seat(claim, reading.epoch)
+            # ZooKeeper ignores a short `lease=`, so the next renewal may be further off than that.
+            seat.claim.lease = max(seat.claim.lease, seats.until - self._clock())
             store = self.store(seat.epoch)
             try:
                 answer = self._ask(seat.epoch, store.claim, seat.claim, queue=False)
             finally:
                 if seats.released:  # meanwhile, so that the release may have arrived first
+                    with suppress(LockUnavailable):
+                        store.release(seat.claim)
                     store.abandon(seat.claim)
             if isinstance(answer, Undecided):
                 raise LockUnavailable(answer.reason)
@@ -189,7 +199,9 @@ class Protocol:
         self._failing.discard(epoch)
         return answer
 
-    def _insist(self, step: Callable[[bool], T], patience: float, *, urgent: bool = False) -> T:
+    def _insist(
+        self, step: Callable[[bool], T], patience: float, timeout: float | None = None
+    ) -> T:
         """Repeat `step`. Switch if the primary fails it twice or more, for `patience` seconds."""
         switch_at: dict[int, float] = {}
         while True:
@@ -200,9 +212,9 @@ class Protocol:
             overdue = epoch in switch_at and self._clock() >= switch_at[epoch]
             switch_at.setdefault(epoch, self._clock() + patience)
             try:
-                reading = self._switch.read(urgent=urgent)
+                reading = self._switch.read(timeout)
                 if overdue and reading.epoch == epoch:
-                    reading = self._switch.flip(epoch, cause, urgent=urgent)
+                    reading = self._switch.flip(epoch, cause)
             except LockUnavailable as error:
                 raise LockUnavailable(cause if is_fallback(epoch) else f"{cause} {error}") from None
             if reading.epoch == epoch:

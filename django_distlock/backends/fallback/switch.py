@@ -26,7 +26,7 @@ class Row(NamedTuple):
 class Board(Protocol):
     """What all nodes share. Each call is safe to repeat."""
 
-    def read(self, urgent: bool) -> Row: ...
+    def read(self, timeout: float | None) -> Row: ...
     def decide(self, epoch: int, cause: str) -> None: ...
     def post(self, epoch: int) -> None: ...
     def report_failure(self) -> None: ...
@@ -50,10 +50,11 @@ class Switch:
     def epoch(self) -> int:
         return self.last.epoch if self.last else 0
 
-    def read(self, *, urgent: bool = False) -> Reading:
+    def read(self, timeout: float | None = None) -> Reading:
+        """Only renewals give a timeout, and they never queue for a connection."""
         while True:
             known, sent = self.epoch, self.clock()
-            row = self.board.read(urgent)
+            row = self.board.read(timeout)
             if row.decided > row.epoch:
                 # The pause is timed from here, when the decision is sure to be visible to all.
                 # This also finishes a dead node's switch, and restores a deleted row.
@@ -77,10 +78,10 @@ class Switch:
         last = self.last
         return last if last and self.clock() < last.sent + age else self.read()
 
-    def flip(self, epoch: int, cause: str, *, urgent: bool = False) -> Reading:
+    def flip(self, epoch: int, cause: str) -> Reading:
         """Leave `epoch`. Any number of nodes may do so at once, and make one switch."""
         self.board.decide(epoch + 1, cause)
-        return self.read(urgent=urgent)
+        return self.read()
 
     def pause_left(self, row: Row) -> float:
         """How long a permit from before the switch may still be good."""
