@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import BadRequest, PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -22,13 +22,18 @@ else:
 class ReadOnlyAdmin(ModelAdmin):
     actions = None
     show_facets = admin.ShowFacets.NEVER
-    show_full_result_count = False
 
     class Media:
         css = {"all": ["django_distlock/admin.css"]}
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return super().get_queryset(request).using(conf.ledger_database())
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if any("\0" in value for _, values in request.GET.lists() for value in values):
+            raise BadRequest("A filter cannot contain NUL.")
+        title = str(self.opts.verbose_name_plural).capitalize()
+        return super().changelist_view(request, {"title": title, **(extra_context or {})})
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -40,13 +45,14 @@ class ReadOnlyAdmin(ModelAdmin):
         return False
 
     def may(self, request: HttpRequest, codename: str) -> bool:
-        return request.user.has_perm(f"django_distlock.{codename}")
+        user: Any = request.user
+        return bool(user.has_perm(f"django_distlock.{codename}"))
 
     def require(self, request: HttpRequest, codename: str) -> None:
         if not self.may(request, codename):
             raise PermissionDenied
 
-    def url(self, name: str, *args: object, **query: object) -> str:
+    def url(self, name: str, *args: object, **query: str) -> str:
         path = reverse(f"admin:django_distlock_{name}", args=args, current_app=self.admin_site.name)
         return f"{path}?{urlencode(query)}" if query else path
 

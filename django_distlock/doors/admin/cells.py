@@ -6,6 +6,7 @@ from datetime import datetime
 from django.conf import settings
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
+from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 
 from django_distlock.common.durations import brief
@@ -29,6 +30,11 @@ _STEP, _TALLEST, _HEIGHT = 9, 20, 32  # pixels
 def name(text: str, longest: int = 1000) -> str:
     """With its edge spaces and control characters visible, since they tell two names apart."""
     return format_html('<code class="distlock-name">{}</code>', printable(shorten(text, longest)))
+
+
+def dotted(path: str) -> str:
+    """A job's name, which wraps at its dots."""
+    return format_html_join(mark_safe("<wbr>."), "{}", ([part] for part in path.split(".")))
 
 
 def shorten(text: str, longest: int) -> str:

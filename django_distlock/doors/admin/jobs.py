@@ -38,6 +38,7 @@ def _row(admin: ReadOnlyAdmin, summary: Summary, allowed: list[str]) -> dict[str
     pointless = "pause" if job.paused else "resume"
     return {
         "job": job,
+        "name": cells.dotted(job.name),
         "runs_url": admin.url("run_changelist", job=job.name),
         "overdue_since": cells.time(summary.overdue_since),
         "last": last,
@@ -53,7 +54,6 @@ def _row(admin: ReadOnlyAdmin, summary: Summary, allowed: list[str]) -> dict[str
 
 class JobAdmin(ReadOnlyAdmin):
     change_list_template = "admin/django_distlock/jobs.html"
-    list_filter = ["paused"]
     ordering = ["name"]
     search_fields = ["name"]
 
@@ -69,7 +69,7 @@ class JobAdmin(ReadOnlyAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         try:
-            return super().changelist_view(request, {"title": "Jobs", **(extra_context or {})})
+            return super().changelist_view(request, extra_context)
         except LockUnavailable as error:
             self.message_user(request, str(error), messages.ERROR)
             return self.page(request, "page", title="Jobs")

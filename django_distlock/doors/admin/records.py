@@ -23,6 +23,7 @@ SEARCHED = 20_000
 class _RecordAdmin(ReadOnlyAdmin):
     change_form_template = "admin/django_distlock/record.html"
     change_list_template = "admin/django_distlock/timeline.html"
+    show_full_result_count = False
     sortable_by = ()
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
@@ -35,6 +36,18 @@ class RunList(Timeline):
         super().get_results(request)
         show_crashes(self.result_list)
 
+    def ways_to_match(self) -> list[Q]:
+        if not (term := self.query.strip()):
+            return [Q()]
+        names = list(jobs.all_jobs().values_list("name", flat=True))
+        newest = self.queryset.order_by("-started_at").values_list("started_at", flat=True)
+        text = Q(key__icontains=term) | Q(node__icontains=term) | Q(reason__icontains=term)
+        for edge in newest[SEARCHED - 1 : SEARCHED]:
+            text &= Q(started_at__gte=edge)
+        named = Q(job__in=[name for name in names if term.lower() in name.lower()])
+        keyed = Q(series__in=[digest(name, self.query) for name in names])
+        return [Q(task_id=term), named, keyed, text]
+
 
 class RunAdmin(_RecordAdmin):
     date_hierarchy = "started_at"
@@ -42,12 +55,22 @@ class RunAdmin(_RecordAdmin):
     list_filter = [filters.StatusFilter, filters.NodeFilter, filters.JobFilter]
     search_fields = ["key", "node", "reason"]
     search_help_text = (
-        "Finds a task id, a whole key or part of a job's name in all runs, and part of a key, "
-        f"node or reason in the newest {SEARCHED:,} that the filters and date leave."
+        "Finds a task id, part of a job's name or a started run's whole key at any age, and part "
+        f"of a key, node or reason in the newest {SEARCHED:,} runs that the filters leave."
     )
     fields = (
-        *("job", "lock", "outcome", "reason", "for_tick", "started", "finished", "took"),
-        *("node", "pid", "task_id", "retries", "token", "traceback"),
+        *(
+            "job",
+            "lock",
+            "outcome",
+            "reason",
+            "traceback",
+            "for_tick",
+            "started",
+            "finished",
+            "took",
+        ),
+        *("node", "pid", "task_id", "retries", "token"),
     )
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
@@ -61,16 +84,7 @@ class RunAdmin(_RecordAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Run], search_term: str
     ) -> tuple[QuerySet[Run], bool]:
-        if not (term := search_term.strip()):
-            return queryset, False
-        names = list(jobs.all_jobs().values_list("name", flat=True))
-        newest = queryset.order_by("-started_at")
-        text = Q(key__icontains=term) | Q(node__icontains=term) | Q(reason__icontains=term)
-        for edge in newest.values_list("started_at", flat=True)[SEARCHED - 1 : SEARCHED]:
-            text &= Q(started_at__gte=edge)
-        named = Q(job__in=[name for name in names if term.lower() in name.lower()])
-        keyed = Q(series__in=[digest(name, search_term) for name in names])
-        return queryset.filter(Q(task_id=term) | named | keyed | text), False
+        return queryset, False  # RunList searches
 
     def started(self, run: Run) -> str:
         return cells.time(run.started_at)
@@ -85,8 +99,8 @@ class RunAdmin(_RecordAdmin):
     @admin.display(description="job")
     def job_and_key(self, run: Run) -> str:
         if run.key == run.job:
-            return run.job
-        return format_html("{}<br>{}", run.job, cells.name(run.key, 80))
+            return cells.dotted(run.job)
+        return format_html("{}<br>{}", cells.dotted(run.job), cells.name(run.key, 80))
 
     @admin.display(description="key")
     def lock(self, run: Run) -> str:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from copy import copy
 from datetime import date, timedelta
+from operator import attrgetter
 from typing import Any
 
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import Max, Min, Q, QuerySet, Subquery
 from django.http import HttpRequest
@@ -17,6 +19,12 @@ class Timeline(ChangeList):
 
     date_hierarchy: str
 
+    def get_filters(self, request: HttpRequest) -> Any:
+        try:
+            return super().get_filters(request)
+        except (ValueError, OverflowError) as error:  # a date at the calendar's end
+            raise IncorrectLookupParameters(error) from error
+
     def get_results(self, request: HttpRequest) -> None:
         field, rows = self.date_hierarchy, self.queryset
         self.continued = PAGE_VAR in request.GET
@@ -24,12 +32,17 @@ class Timeline(ChangeList):
             edge = Subquery(self.root_queryset.filter(pk=self.page_num).values(field))
             rows = rows.filter(**{f"{field}__lte": edge})
             rows = rows.filter(Q(**{f"{field}__lt": edge}) | Q(pk__lt=self.page_num))
-        found = list(rows.order_by(f"-{field}", "-pk")[: self.list_per_page + 1])
+        rows, enough = rows.order_by(f"-{field}", "-pk"), self.list_per_page + 1
+        matches = {row for way in self.ways_to_match() for row in rows.filter(way)[:enough]}
+        found = sorted(matches, key=attrgetter(field, "pk"), reverse=True)[:enough]
         self.result_list = found[: self.list_per_page]
         self.multi_page = len(found) > self.list_per_page
         self.older = self.multi_page and self.get_query_string({PAGE_VAR: found[-2].pk})
         self.result_count = self.full_result_count = len(self.result_list)
-        self.title = str(self.opts.verbose_name_plural).capitalize()
+
+    def ways_to_match(self) -> list[Q]:
+        """Each is a query of its own, since joined by OR they would use none of their indexes."""
+        return [Q()]
 
     def calendar(self) -> ChangeList:
         """This list, for Django's date drill-down."""

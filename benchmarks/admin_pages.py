@@ -1,0 +1,110 @@
+"""Times the admin's list pages on a throw-away PostgreSQL that holds a month of runs.
+
+python -m benchmarks.admin_pages [--runs N]
+"""
+
+import argparse
+import os
+import time
+from contextlib import closing
+from datetime import timedelta
+from statistics import median
+
+import django
+from django.core.management import call_command
+from django.db import connection
+from django.test import Client
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from tests.admin.settings import ADMIN_SETTINGS
+from tests.support.servers import Postgres, Servers
+from tests.support.stores import use_settings
+
+# job-00 has 38% of the runs and job-49 a few hundred. job-01 and node "retired" stop halfway.
+FILL = """
+SELECT setseed(0);
+INSERT INTO django_distlock_run (job, key, status, reason, error, node, pid, task_id, retries,
+    started_at, finished_at, backend, claim, attempt, series)
+SELECT job, key, status,
+    CASE status WHEN 'skipped' THEN 'The lock is held by web-1 (pid 4242).'
+        WHEN 'failed' THEN 'ValueError: no seats' ELSE '' END,
+    CASE status WHEN 'failed' THEN repeat('  File "tasks.py", line 1\n', 40) ELSE '' END,
+    CASE WHEN n < {runs} / 2 AND mod(n, 8) = 0 THEN 'retired' ELSE 'web-' || mod(n, 8) END,
+    4242, md5(n::text)::uuid, 0, at, at + random() * interval '2 s', 'default', md5('c' || n),
+    md5('a' || n) || md5('b' || n),
+    CASE WHEN status <> 'skipped' THEN
+        left(encode(sha256(job::bytea || '\\x00' || key::bytea), 'hex'), 40)
+    END
+FROM (
+    SELECT n, now() - interval '30 days' * (1 - n::float / {runs}) AS at,
+        'tickets:' || mod(n, 5000) AS key,
+        'job-' || to_char(CASE WHEN j = 1 AND n > {runs} / 2 THEN 2 ELSE j END, 'FM00') AS job,
+        CASE WHEN luck < 0.00002 THEN 'lost' WHEN luck < 0.02 THEN 'failed'
+            WHEN luck < 0.5 THEN 'skipped' ELSE 'succeeded' END AS status
+    FROM (
+        SELECT n, random() AS luck, floor(power(51, random() ^ 1.8))::int - 1 AS j
+        FROM generate_series(1, {runs}) n
+    ) dice
+) runs;
+INSERT INTO django_distlock_job (name, paused, nodes, once_per)
+SELECT DISTINCT job, false, '[]'::jsonb, '60' FROM django_distlock_run;
+INSERT INTO django_distlock_event (kind, subject, detail, actor, reason, created_at)
+SELECT 'paused', job, '', 'operator', 'deploy', started_at
+FROM django_distlock_run WHERE mod(id, 200) = 0
+"""
+
+
+def pages():
+    from django_distlock.models import Run
+
+    old, day = Run.objects.order_by("pk")[200], timezone.now() - timedelta(days=20)
+    month = f"started_at__year={day.year}&started_at__month={day.month}"
+    yield from ("livelock/", "job/", "event/", "event/?q=nothing", "run/")
+    for query in (
+        *("job=job-00", "job=job-01", "job=job-49", "node=web-1", "node=retired", "node=none"),
+        *("status=failed", "status=lost", "status=running", "status=crashed"),
+        *("job=job-00&status=lost&node=web-1", "q=job-0&status=lost"),
+        *(month, f"{month}&started_at__day={day.day}", f"p={old.pk}", f"job=job-00&p={old.pk}"),
+        *("q=job-0", "q=job-01", "q=job-49", "q=tickets:42", "q=seats", "q=nothing"),
+        *(f"q={old.task_id}", "q=nothing&status=lost", "q=nothing&job=job-00", f"q=seats&{month}"),
+    ):
+        yield f"run/?{query}"
+
+
+def measure(runs):
+    from django.contrib.auth.models import User
+
+    call_command("migrate", run_syncdb=True, verbosity=0)
+    with connection.cursor() as cursor:
+        cursor.execute(FILL.format(runs=runs))
+        cursor.execute("VACUUM ANALYZE")
+    client = Client()
+    client.force_login(User.objects.create(username="operator", is_staff=True, is_superuser=True))
+    print(f"{runs:,} runs; the median of 5 requests\n   ms  queries  page")
+    for page in pages():
+        times = []
+        for _ in range(5):
+            with CaptureQueriesContext(connection) as queries:
+                started = time.perf_counter()
+                assert client.get(f"/admin/django_distlock/{page}").status_code == 200, page
+                times.append(time.perf_counter() - started)
+        print(f"{median(times) * 1000:5.0f}  {len(queries):7}  {page}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=1_000_000)
+    runs = parser.parse_args().runs
+    if runs < 1000:
+        parser.error("--runs must be at least 1000.")
+    os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+    django.setup()
+    with closing(Servers()) as servers:
+        databases = {"default": servers.get(Postgres).database()}
+        with use_settings({"DATABASES": databases, **ADMIN_SETTINGS}):
+            measure(runs)
+
+
+if __name__ == "__main__":
+    main()
