@@ -2,6 +2,8 @@
 
 from django.db import models
 
+from django_distlock.db.fields import ExactCharField
+
 
 class Run(models.Model):
     """One run or skip of a job."""
@@ -65,7 +67,7 @@ class Run(models.Model):
 class Job(models.Model):
     """A job's controls. The row appears when the job is first called."""
 
-    name = models.CharField(max_length=255, unique=True)
+    name = ExactCharField(max_length=255, unique=True)
     paused = models.BooleanField(default=False)
     nodes = models.JSONField(default=list, blank=True)
     # As the code last declared it. It only tells operators whether the job is overdue.

@@ -114,7 +114,7 @@ def _requeue(task: Any, trigger: Trigger, put_off: PutOff) -> None:
     requeued = {
         "retries": trigger.retries,
         "count": count + (not detour),
-        "detours": trigger.delivery.detours + detour,
+        "detours": trigger.delivery.detours + 1 if detour else 0,
         "unused_claims": list(filter(None, (*claims, put_off.unused_claim)))[-20:],
     }
     headers = {**headers, FIRED_AT: trigger.fired_at.isoformat(), _REQUEUED: requeued}

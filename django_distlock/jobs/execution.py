@@ -79,6 +79,8 @@ class Execution:
                 record.note_crashes(lease)
                 if record.attempts.earlier or self.spec.min_interval:
                     record.read_attempts()  # they may have ended while we waited
+                # It may have been paused or pinned meanwhile, too.
+                self._refusal = self._refusal or self._refusal_by(ledger.controls(self.spec))
                 if not self._refusal:
                     self._record_start()
         if self._refusal:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from django.core.signals import setting_changed
 from django.db import IntegrityError
 from django.db.models import QuerySet
-from django.db.models.signals import post_delete, post_migrate, post_save
+from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
 from django_distlock.common.clock import monotonic
@@ -139,4 +139,3 @@ def _forget(**kwargs: Any) -> None:
 setting_changed.connect(_forget)
 post_migrate.connect(_forget)  # also sent when a test flushes the database
 post_save.connect(_forget, sender=Job)
-post_delete.connect(_forget, sender=Job)

@@ -19,6 +19,10 @@ def node_patterns(typed: object) -> tuple[str, ...]:
     parts = [part.strip() for item in items for part in item.replace("\n", ",").split(",")]
     if len(parts) > _MOST:
         raise ValueError(f"nodes takes up to {_MOST:,} patterns. Use a glob, such as 'web-*'.")
+    if broken := [part for part in parts if part.count("[") != part.count("]")]:
+        raise ValueError(
+            f"nodes has an open bracket in {broken[0][:50]!r}. Commas divide patterns."
+        )
     return tuple(dict.fromkeys(checked_name(part, "A node", 255) for part in parts if part))
 
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from django.db import connections
 
 from django_distlock import conf, signals
-from django_distlock.common.text import describe, digest, scrub
+from django_distlock.common.text import describe, digest, printable, scrub
 from django_distlock.db import borrowing, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
@@ -120,7 +120,7 @@ class Record:
             with self.ledger(essential=False):
                 self.add(locked=False)
         if status == Run.Status.SKIPPED:
-            logger.info("Skipped %s (key %r): %s", run.job, run.key, reason)
+            logger.info("Skipped %s (key %r): %s", run.job, run.key, printable(reason))
             signals.run_skipped.send_robust(Run, run=run)
         else:
             logger.warning("%s (key %r) did not run: %s", run.job, run.key, reason)

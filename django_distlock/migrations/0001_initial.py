@@ -1,5 +1,7 @@
 from django.db import migrations, models
 
+import django_distlock.db.fields
+
 
 class Migration(migrations.Migration):
     initial = True
@@ -25,7 +27,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("name", models.CharField(max_length=255, unique=True)),
+                ("name", django_distlock.db.fields.ExactCharField(max_length=255, unique=True)),
                 ("paused", models.BooleanField(default=False)),
                 ("nodes", models.JSONField(blank=True, default=list)),
                 ("once_per", models.TextField(blank=True, editable=False)),

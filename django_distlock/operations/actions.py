@@ -68,7 +68,8 @@ def _change(job: Job, field: str, value: object, event: Event) -> Event:
     setattr(job, field, value)
     with transaction.atomic(using):
         event.save(using=using)
-        job.save(using=using, update_fields=[field])
+        # `prune` may have removed the row of a job that has no runs.
+        Job.objects.using(using).update_or_create(name=job.name, defaults={field: value})
     _log(event)
     return event
 

@@ -26,6 +26,7 @@ _GRACE, _MOST_GRACE = timedelta(minutes=1), timedelta(hours=1)
 class Summary:
     job: Job
     last_success: datetime | None  # when it ended
+    first_call: datetime | None = None
     recent: list[Run] = field(default_factory=list)  # oldest first, without skips
     overdue_since: datetime | None = None
 
@@ -75,15 +76,17 @@ def summaries(jobs: Sequence[Job]) -> list[Summary]:
     now, found = ledger.now(), [each for batch in batches(jobs, 200) for each in _summaries(batch)]
     show_crashes(run for summary in found for run in summary.recent)
     for summary in found:
-        if summary.last and summary.job.once_per and not summary.job.paused:
-            expected, grace = _next_start(summary.job, summary.last)
+        since = summary.last.started_at if summary.last else summary.first_call
+        if since and summary.job.once_per and not summary.job.paused:
+            expected, grace = _next_start(summary.job, orm.loaded(since))
             summary.overdue_since = expected if now > expected + grace else None
     return found
 
 
 def _summaries(jobs: Sequence[Job]) -> list[Summary]:
     ran = all_runs().exclude(status=Run.Status.SKIPPED)
-    ends = ran.filter(job=OuterRef("name"), finished_at__isnull=False).order_by("-finished_at")
+    calls = all_runs().filter(job=OuterRef("name"), finished_at__isnull=False)
+    ends = calls.exclude(status=Run.Status.SKIPPED).order_by("-finished_at")
     marks = (
         all_jobs()
         .filter(pk__in=[job.pk for job in jobs])
@@ -91,12 +94,13 @@ def _summaries(jobs: Sequence[Job]) -> list[Summary]:
             "name",
             Subquery(ends.filter(status=Run.Status.SUCCEEDED).values("finished_at")[:1]),
             Subquery(ends.values("finished_at")[RECENT - 1 : RECENT]),
+            Subquery(calls.order_by("finished_at").values("finished_at")[:1]),
         )
     )
     found = {job.name: Summary(job, None) for job in jobs}
     recent = Q(pk__in=[])
-    for name, last_success, since in marks:
-        found[name].last_success = last_success
+    for name, last_success, since, first_call in marks:
+        found[name].last_success, found[name].first_call = last_success, first_call
         recent |= Q(job=name, finished_at__gte=since) if since else Q(job=name)
     unfinished = ran.filter(job__in=found, finished_at=None)
     runs = [*ran.filter(recent, finished_at__isnull=False).defer("error"), *unfinished]
@@ -106,10 +110,9 @@ def _summaries(jobs: Sequence[Job]) -> list[Summary]:
     return list(found.values())
 
 
-def _next_start(job: Job, last: Run) -> tuple[datetime, timedelta]:
+def _next_start(job: Job, started: datetime) -> tuple[datetime, timedelta]:
     """As far into the next tick as the last run was into its own, and how late it may be."""
     once_per, zone = parse_once_per(job.once_per), timezone.get_default_timezone()
-    started = orm.loaded(last.started_at)
     tick = once_per.tick_at(started, zone)
     following = once_per.tick_at(tick.end, zone)
     expected = min(following.start + (started - tick.start), following.end)

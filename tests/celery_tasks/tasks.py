@@ -60,6 +60,12 @@ def choosy(key):
     return "done"
 
 
+@shared_task(bind=True)
+@per_scene(on_busy="requeue")
+def counting_detours(self, key):
+    return self.request.headers["distlock_requeued"]["detours"]
+
+
 @shared_task
 @per_scene(once_per=CENTURY)
 def once(key):

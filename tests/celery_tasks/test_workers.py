@@ -357,3 +357,11 @@ def test_a_message_that_no_node_may_run_is_skipped_in_the_end(cluster, scene):
     Job.objects.update_or_create(name=tasks.choosy.name, defaults={"nodes": []})
     wait_until(lambda: outcome(cluster.send(tasks.choosy, scene.key, headers=nearly_out)) is None)
     assert "only on elsewhere" in scene.runs().last().reason
+
+
+def test_reaching_a_right_node_restarts_the_count_of_wrong_ones(cluster, scene):
+    nearly_out = {"distlock_requeued": {"retries": 0, "detours": 158}}
+    with Lock(scene.key):
+        result = cluster.send(tasks.counting_detours, scene.key, headers=nearly_out)
+        cluster.wait_for_requeues(result.id)
+    assert outcome(result) == 0

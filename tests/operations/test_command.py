@@ -17,7 +17,7 @@ from django_distlock.testing import held
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.stores import FALLBACK_STORES
-from tests.support.waiting import wait_until
+from tests.support.waiting import stays_true, wait_until
 
 on_postgres = pytest.mark.stores("postgres")
 
@@ -149,7 +149,7 @@ def test_a_skip_on_the_wrong_node_leaves_the_tick(store):
     assert single_instance(name="j", once_per="36500d", nodes="*")(warm.__wrapped__)() == "ran"
 
 
-@pytest.mark.parametrize("nodes", [[], " ", [1], 5])
+@pytest.mark.parametrize("nodes", [[], " ", [1], 5, "web-[1,2]"])
 def test_bad_nodes_are_refused_at_import(nodes):
     with pytest.raises((TypeError, ValueError), match="nodes"):
         single_instance(nodes=nodes)(lambda: None)
@@ -231,3 +231,45 @@ def test_status_reports_a_fallback_and_never_causes_one(distlock, store):
 @on_postgres
 def test_help_has_examples(project):
     assert "\n  manage.py distlock release" in project.manage("distlock", "--help").stdout
+
+
+@single_instance(name="patient", wait=30)
+def patient():
+    return "ran"
+
+
+@on_postgres
+def test_a_pause_reaches_a_call_that_is_waiting(distlock, node):
+    a = node()
+    with held("patient"):
+        call = a.start(patient)
+        wait_for_waiters("patient", 1)
+        distlock("pause", "patient")
+        stays_true(lambda: not call.done(), 1)
+    assert call.result() is None
+
+
+@pytest.mark.stores("redis")
+def test_release_does_not_guess_while_an_alias_is_down(distlock, store):
+    store.server.kill()
+    with override_settings(DISTLOCK=store.locks() | {"table": {}}), held("a", backend="table"):
+        with pytest.raises(CommandError, match="--backend"):
+            distlock("release", "a", "--reason", "x")
+        assert "Revoked" in distlock("release", "a", "--reason", "x", "--backend", "table")
+
+
+@on_postgres
+def test_a_job_that_is_only_ever_skipped_is_overdue(distlock):
+    single_instance(name="typo", once_per="1h", nodes="nowhere")(lambda: None)()
+    age_runs(days=1)
+    with pytest.raises(CommandError):
+        distlock("status")
+    assert "The job 'typo' is overdue" in distlock.output
+
+
+@pytest.mark.each_vendor
+def test_names_that_differ_in_case_are_two_jobs(distlock):
+    upper, lower = (single_instance(name=name)(lambda: "ran") for name in ("Backup", "backup"))
+    assert (upper(), lower()) == ("ran", "ran")
+    distlock("pause", "Backup")
+    assert (upper(), lower()) == (None, "ran")

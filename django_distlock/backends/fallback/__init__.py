@@ -58,7 +58,10 @@ class FallbackBackend(Backend):
     def revoke(self, name: str, claim_id: str) -> bool:
         epoch, _ = self.mode()
         seat = seat_in(epoch, Claim(name, id=claim_id)).claim
-        return self._protocol.store(epoch).revoke(seat.name, seat.id)
+        revoked = self._protocol.store(epoch).revoke(seat.name, seat.id)
+        if self.mode()[0] != epoch:
+            raise LockUnavailable("Locks have begun to move to another store. Try again.")
+        return revoked
 
     def inspect(self, name: str | None = None) -> list[LockState]:
         """In a pause, this leaves out the holders that have not moved yet."""

@@ -139,9 +139,12 @@ class Command(BaseCommand):
         if len(claims) > 1:
             held_on = ", ".join(alias for alias, _ in claims.values())
             raise ValueError(f"{name!r} is held on several aliases ({held_on}). Give --backend.")
+        # Where we cannot see, someone else may hold it, and be the one that is meant.
+        unsure = [each for each in surveys if each.error or (each.switching and not each.locks)]
+        if unsure:
+            cause = unsure[0].error or f"The alias {unsure[0].alias!r} is {unsure[0].mode}."
+            raise LockUnavailable(f"{cause} Try again, or give another alias with --backend.")
         if not claims:
-            if errors := " ".join(each.error for each in surveys if each.error):
-                raise LockUnavailable(errors)
             held = [lock.name for each in locks.survey(None, aliases) for lock in each.locks]
             raise LookupError(f"No lock named {name!r} is held. {suggestion(name, held)}")
         ((alias, lock),) = claims.values()

@@ -10,7 +10,7 @@ from django.core.management import get_commands, load_command_class
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock.backends.holder import this_process
-from django_distlock.common.text import suggestion
+from django_distlock.common.text import printable, suggestion
 from django_distlock.doors.program import exits
 from django_distlock.doors.program.group import Group
 from django_distlock.doors.program.in_process import run_until_lost
@@ -69,7 +69,7 @@ class Command(BaseCommand):
             raise CommandError(error, returncode=exits.LOST) from None
         if isinstance(result, Skipped):
             if options["verbosity"] > 1:  # cron mails whatever is printed
-                self.stdout.write(f"Skipped: {result.reason}")
+                self.stdout.write(f"Skipped: {printable(result.reason)}")
             if options["skip_exit_code"]:
                 sys.exit(options["skip_exit_code"])
 
