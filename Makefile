@@ -3,13 +3,15 @@ PYTHON ?= python3
 WORKERS ?= 4
 # Where the demo keeps its locks: database, redis or zookeeper.
 BACKEND ?= database
+# The admin's port. Empty: a free one.
+PORT ?=
 BIN := .venv/bin
 
 # mysqlclient compiles against MariaDB's headers. Without them, its tests are skipped.
 MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlclient) 2>/dev/null \
 	&& command -v cc >/dev/null && echo .venv/.group-mysql)
 
-.PHONY: test lint demo
+.PHONY: test lint demo admin
 .PRECIOUS: .venv/.group-%
 
 test: .venv/.group-test $(MYSQL)
@@ -20,9 +22,13 @@ lint: .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy django_distlock
 
-demo: export BACKEND := $(BACKEND)
+demo admin: export BACKEND := $(BACKEND)
 demo: .venv/.group-demo
 	$(BIN)/python testproject/demo.py --backend="$$BACKEND"
+
+admin: export PORT := $(PORT)
+admin: .venv/.group-demo
+	$(BIN)/python testproject/demo.py --admin --backend="$$BACKEND" --port="$$PORT"
 
 .venv/.ready:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

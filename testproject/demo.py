@@ -21,6 +21,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def port(text: str) -> int:
+    text = text.strip() or "0"
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
 def backend(text: str) -> str:
     name = "".join(text.split()).lower() or "database"
     if name != "database" and name not in SERVERS:
@@ -37,10 +44,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ticks", type=positive, default=10, help="warm-ups to watch (10)")
     parser.add_argument("--tickets", type=positive, default=100, help="tickets on sale (100)")
     parser.add_argument("--buyers", type=positive, default=150, help="buyers who want one (150)")
+    parser.add_argument("--admin", action="store_true", help="serve the admin until Ctrl-C instead")
+    parser.add_argument("--port", type=port, default=0, help="the admin's port (a free one)")
     state = parser.add_mutually_exclusive_group()
     state.add_argument("--keep", type=Path, metavar="DIR", help="keep the database and logs here")
     state.add_argument("--check", type=Path, metavar="DIR", help="only judge a run that was kept")
     args = parser.parse_args()
+    if args.admin and args.check:
+        parser.error("--check starts nothing, so it cannot go with --admin")
     if args.keep and args.keep.exists() and (not args.keep.is_dir() or any(args.keep.iterdir())):
         parser.error(f"--keep needs a new or empty folder, and {args.keep} is not one")
     if args.check and not (args.check / "shop.sqlite3").is_file():
@@ -59,12 +70,14 @@ def run(args: argparse.Namespace, state_dir: Path, server: Server | None) -> int
     django.setup()
 
     # These import models, so they have to wait for Django.
-    from showcase import story
+    from showcase import admin_site, story
     from showcase.cluster import ClusterError, Interrupted
 
     if not args.check:
         call_command("migrate", verbosity=0)
         try:
+            if args.admin:
+                admin_site.serve(server, port=args.port)
             story.play(server, ticks=args.ticks, tickets=args.tickets, buyers=args.buyers)
         except Interrupted as stop:
             print("\nInterrupted. Everything is stopped.")

@@ -4,15 +4,19 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
+from django.utils.html import strip_tags
 
-from tests.support.servers import NOT_INSTALLED, Redis, ZooKeeper, is_installed
+from tests.support.servers import NOT_INSTALLED, Redis, ZooKeeper, free_port, is_installed
 from tests.support.waiting import wait_until
 
 PROJECT = Path(__file__).resolve().parent.parent / "testproject"
@@ -225,4 +229,49 @@ def test_a_backend_that_cannot_run_is_explained(tmp_path, typed, cause, remedy):
     assert process.returncode == 2, output
     assert cause in output
     assert remedy in output
+    assert "Traceback" not in output
+
+
+def test_the_admin_shows_live_nodes_until_ctrl_c(tmp_path):
+    port = free_port()
+    cookies = HTTPCookieProcessor()
+    browser = build_opener(ProxyHandler({}), cookies)
+
+    def page(path, **form):
+        data = urlencode(form).encode() if form else None
+        with browser.open(f"http://127.0.0.1:{port}/{path}", data, timeout=30) as response:
+            return " ".join(strip_tags(response.read().decode()).split())
+
+    with demo("--admin", f"--port={port}", TMPDIR=str(tmp_path)) as process:
+        output = read_through(process, "Ctrl-C")
+        assert f"http://127.0.0.1:{port}/" in output
+        assert "Log in" in page("")
+        [csrf] = cookies.cookiejar
+        password = re.search(r"Password: +(\S+)", output)[1]
+        login = {"username": "admin", "password": password, "csrfmiddlewaretoken": csrf.value}
+        assert "Live locks" in page("admin/login/?next=/", **login)
+        assert "distlock" in page("static/django_distlock/admin.css")
+        runs = "admin/django_distlock/run/?job=shop.tasks.warm_cache"
+        wait_until(lambda: re.search(r"warm_cache\W*succeeded[^-]*node-\d", page(runs)))
+        one_waiter = r"export_orders default node-\d .* 1 Force release"
+        locks = "admin/django_distlock/livelock/?q=export_orders"
+        wait_until(lambda: re.search(one_waiter, page(locks)))
+        os.killpg(process.pid, signal.SIGINT)
+        output += finish(process)
+    assert process.returncode == 128 + signal.SIGINT, output
+    assert "Traceback" not in output
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("port", "cause"), [(None, "Address already in use"), ("65536", "'65536' is not a port")]
+)
+def test_a_port_that_cannot_be_used_is_explained(port, cause):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        demo("--admin", "--port", port or taken.getsockname()[1]) as process,
+    ):
+        output = finish(process)
+    assert process.returncode != 0
+    assert cause in output
     assert "Traceback" not in output

@@ -61,9 +61,9 @@ class Cluster:
         self._spawn(folder.name, "server", server.prepare(folder), folder)
         self.wait_until(server.answers, f"{server.name} to start")
 
-    def start(self, node: str) -> None:
-        # The solo pool forks nothing, so killing two pids kills the whole node.
-        worker = ["--pool=solo", f"--hostname={node}@localhost", "--without-heartbeat"]
+    def start(self, node: str, pool: str = "solo", *extra: str) -> None:
+        # The solo and threads pools fork nothing, so killing two pids kills the whole node.
+        worker = [f"--pool={pool}", f"--hostname={node}@localhost", "--without-heartbeat", *extra]
         for role, options in {"worker": worker, "beat": []}.items():
             celery = [sys.executable, "-m", "celery", "-A", "config", role, "-l", "INFO"]
             self._spawn(node, role, [*celery, *options], PROJECT_DIR)
