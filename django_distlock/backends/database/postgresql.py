@@ -10,11 +10,12 @@ from typing import Any
 
 from django_distlock.backends.base import Busy, Claim, Grant
 from django_distlock.backends.database.polling import PollingQueue, Seat, View
+from django_distlock.backends.database.prepared import Script, is_pooled
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.backends.doorbell import Doorbell
 from django_distlock.common.clock import monotonic, valid_until
 from django_distlock.db.private import TIMEOUT, PrivateDatabase, disconnect
-from django_distlock.db.sql import Connection, Params, execute, fetch
+from django_distlock.db.sql import Connection, execute
 from django_distlock.db.watchdog import watchdog
 
 
@@ -25,18 +26,15 @@ class NotifyingQueue(PollingQueue):
         self._pooled = False
         now = sql.now
         mine = f"EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND claim = %(claim)s)"
-        self._take = f"""
+        take = f"""
             {sql.insert}
-            VALUES (%(id)s, %(space)s, %(claim)s, %(label)s, {now}, {now}, {now} + %(lease)s, FALSE)
-            ON CONFLICT (id) DO UPDATE SET {sql.become_holder} WHERE {sql.my_turn}
+            SELECT %(id)s, %(space)s, %(claim)s, %(label)s, {now}, {now}, {now} + %(lease)s, FALSE
+            {{}} ON CONFLICT (id) DO UPDATE SET {sql.become_holder} WHERE {sql.my_turn}
             RETURNING token"""
-        self._take_or_join = f"""
-            {self._take};
-            {sql.leave} AND {mine};
-            {sql.insert_waiter} SELECT {sql.waiter_values} WHERE NOT {mine} {sql.keep_place};
-            {sql.look}"""
-        self._free_and_hand_over = f"""
-            {sql.free};
+        # A refused upsert still locks the row, and then waits for the disk.
+        unless_held = f"""WHERE NOT EXISTS
+            (SELECT FROM {LOCKS} WHERE id = %(id)s AND claim <> %(claim)s AND expires > {now})"""
+        hand_over = f"""
             WITH next AS (
                 DELETE FROM {WAITERS}
                 WHERE id = (SELECT w.id {sql.line} ORDER BY w.id LIMIT 1)
@@ -46,9 +44,18 @@ class NotifyingQueue(PollingQueue):
                 granted = {now}, expires = next.expires, revoked = FALSE
             FROM next WHERE id = %(id)s
             RETURNING pg_notify(next.doorbell, next.claim || ' ' || token)"""
-        self._leave_and_free = f"""
-            SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE;
-            {sql.leave}; {self._free_and_hand_over}"""
+        self._look = Script(sql.look)
+        self._take = Script(take.format(unless_held))
+        self._take_or_join = Script(
+            take.format(""),
+            f"{sql.leave} AND {mine}",
+            f"{sql.insert_waiter} SELECT {sql.waiter_values} WHERE NOT {mine} {sql.keep_place}",
+            sql.look,
+        )
+        self._free = Script(sql.free, hand_over)
+        self._leave_and_free = Script(
+            f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", sql.leave, sql.free, hand_over
+        )
 
     def claim(self, claim: Claim, queue: bool) -> Grant | Busy:
         seat: Seat = claim.state
@@ -66,8 +73,8 @@ class NotifyingQueue(PollingQueue):
             sent = monotonic()
             if not seat.queued:
                 seat.wrote = True
-                if rows := fetch(connection, self._take, seat.params):
-                    return Grant(rows[0][0], valid_until(sent, claim.lease))
+                if row := self._take.run(connection, seat.params):
+                    return Grant(row[0], valid_until(sent, claim.lease))
             view = None
             if not (queue and self.refresh_is_due(claim)):
                 view = self.look(connection, claim)
@@ -83,18 +90,22 @@ class NotifyingQueue(PollingQueue):
         seat.queued = True
         seat.params["doorbell"] = self._doorbell.address
         self._doorbell.expect(claim)
-        view = View(*_last_row(connection, self._take_or_join, seat.params))
+        view = View(*self._take_or_join.run(connection, seat.params))
         seat.refreshed, seat.seen_token = sent, view.token
         return view
 
     def release(self, claim: Claim) -> None:
         seat: Seat = claim.state
         self._doorbell.forget(claim)
-        script = self._leave_and_free if seat.queued else self._free_and_hand_over
-        self.database.run(lambda db: execute(db, script, seat.params))
+        script = self._leave_and_free if seat.queued else self._free
+        self.database.run(lambda db: script.run(db, seat.params))
 
     def abandon(self, claim: Claim) -> None:
         self._doorbell.forget(claim)
+
+    def look(self, connection: Connection, claim: Claim) -> View | None:
+        row = self._look.run(connection, claim.state.params)
+        return View(*row) if row else None
 
     def pause(self, seat: Seat, view: View) -> float:
         if self._doorbell.listening:
@@ -107,7 +118,7 @@ class NotifyingQueue(PollingQueue):
         connection = self.database.new_connection()
         try:
             watchdog.watch(connection, monotonic() + TIMEOUT)
-            self._pooled = _is_pooled(connection)
+            self._pooled = is_pooled(connection)
             if self._pooled:
                 return
             execute(connection, f"LISTEN {self._doorbell.address}")
@@ -119,22 +130,6 @@ class NotifyingQueue(PollingQueue):
                     yield _notifications(connection.connection) if selector.select(0.5) else []
         finally:
             disconnect(connection)
-
-
-def _is_pooled(connection: Connection) -> bool:
-    """Whether a pooler such as PgBouncer stands between us, so that sessions are not our own."""
-    # A pooler makes up the process id that it reports at login.
-    real_pid = fetch(connection, "SELECT pg_backend_pid()")[0][0]
-    return bool(real_pid != connection.connection.info.backend_pid)
-
-
-def _last_row(connection: Connection, script: str, params: Params) -> Any:
-    with connection.cursor() as cursor:
-        cursor.execute(script, params)
-        if hasattr(connection.connection, "pgconn"):  # psycopg2 is at the last result already
-            while cursor.nextset():
-                pass
-        return cursor.fetchone()
 
 
 def _notifications(link: Any) -> list[str]:
