@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +59,7 @@ def this_process(task_id: str = "") -> Holder:
     return Holder(conf.node(), os.getpid(), task_id, MACHINE)
 
 
+@lru_cache(256)
 def write_label(name: str, holder: Holder) -> str:
     """What every backend stores beside a claim, as ASCII."""
     return json.dumps([name, *holder])

@@ -14,7 +14,7 @@ from django_distlock.backends.holder import this_process
 from django_distlock.common.text import describe, digest
 from django_distlock.db import orm
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
-from django_distlock.jobs import ledger
+from django_distlock.jobs import ledger, run_rows
 from django_distlock.jobs.attempts import duplicate_of
 from django_distlock.jobs.nodes import is_among
 from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped, WrongNode
@@ -66,7 +66,7 @@ class Execution:
             self._find_tick()
             if spec.on_busy != "raise" and spec.terms.wait == 0:
                 # Most copies of a tick end here, and so never stand in the next tick's way.
-                taken = ledger.runs(lambda rows: rows.filter(tick_claim=self._tick_claim).first())
+                taken = ledger.run(run_rows.find, "tick_claim", self._tick_claim)
                 if taken and not (taken.task_id and taken.task_id == self.run.task_id):
                     raise self._tick_taken(taken)
 
@@ -189,7 +189,7 @@ class Execution:
         # A trigger from the tick's last moment is let in for one more retention.
         self._keep_until = tick.end + retention
 
-    def _tick_taken(self, by: Run) -> Skip:
+    def _tick_taken(self, by: run_rows.Rival) -> Skip:
         return Skip(f"The tick {self.run.tick} was taken by {by.node} (pid {by.pid}).")
 
     def _record_start(self) -> None:

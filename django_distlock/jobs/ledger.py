@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from django.core.signals import setting_changed
-from django.db import IntegrityError
 from django.db.models import QuerySet
 from django.db.models.signals import post_migrate, post_save
 
@@ -38,6 +37,11 @@ _clock: dict[str, tuple[float, float]] = {}
 
 def query(work: Callable[[str], T]) -> T:
     return private_database(conf.ledger_database()).query(work)
+
+
+def run(work: Callable[..., T], *args: object) -> T:
+    """Call `work(connection, *args)`."""
+    return private_database(conf.ledger_database()).run(lambda connection: work(connection, *args))
 
 
 def runs(work: Callable[[QuerySet[Run]], T]) -> T:
@@ -82,41 +86,6 @@ def _read_controls(using: str, spec: JobSpec) -> Controls:
     if row[2] != once_per and spec.name not in _controls:
         rows.update(once_per=once_per)
     return Controls(row[0], node_patterns(row[1] or ()))
-
-
-def add(run: Run) -> Run | None:
-    """Store `run`, unless another has its attempt or its tick: then return that one."""
-
-    def add(using: str) -> Run | None:
-        rows = Run.objects.using(using)
-        if insert(using, run):
-            return None
-        rival = rows.filter(attempt=run.attempt).first()
-        if rival and rival.claim == run.claim:  # ours, but the reply was lost
-            run.pk = rival.pk
-            return None
-        if rival := rival or rows.filter(tick_claim=run.tick_claim or "").first():
-            return rival
-        raise IntegrityError("The ledger refused a run, but holds none that conflicts with it.")
-
-    rival = query(add)
-    run._state.db = conf.ledger_database()
-    return rival
-
-
-def end(rows: QuerySet[Run], run: Run) -> int:
-    # A success that was committed with the job's writes stands, whatever is raised afterwards.
-    return (
-        rows.filter(attempt=run.attempt, claim=run.claim)
-        .exclude(status=Run.Status.SUCCEEDED)
-        .update(
-            status=run.status,
-            reason=run.reason,
-            error=run.error,
-            finished_at=run.finished_at,
-            running_under=None,
-        )
-    )
 
 
 def mark_crashed(ids: list[int]) -> None:

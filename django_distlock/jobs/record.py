@@ -13,7 +13,7 @@ from django_distlock import conf, signals
 from django_distlock.common.text import describe, digest, printable, scrub
 from django_distlock.db import borrowing, orm
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger
+from django_distlock.jobs import ledger, run_rows
 from django_distlock.jobs.attempts import Attempts
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
@@ -63,11 +63,7 @@ class Record:
     def note_crashes(self, lease: Lease) -> None:
         run = self.run
         run.running_under = digest(run.backend, run.key)
-        unfinished = ledger.runs(
-            lambda rows: list(
-                rows.filter(running_under=run.running_under).values_list("pk", "claim")
-            )
-        )
+        unfinished = ledger.run(run_rows.unfinished, run.running_under)
         # If we still hold the lock after that reading, those are our predecessors' rows.
         if (crashed := [pk for pk, claim in unfinished if claim != run.claim]) and not lease.lost:
             try:
@@ -75,11 +71,11 @@ class Record:
             except LockUnavailable as error:  # a frozen one's transaction may lock its row
                 logger.warning("Cannot mark the last run of %r as crashed: %s", run.key, error)
 
-    def add(self, *, locked: bool) -> Run | None:
+    def add(self, *, locked: bool) -> run_rows.Rival | None:
         """Store the run as its message's next attempt, or return the one that has its tick."""
         while True:
             self.run.attempt = self.attempts.next_id(locked=locked)
-            rival = ledger.add(self.run)
+            rival = ledger.run(run_rows.add, self.run)
             if rival is None or rival.attempt != self.run.attempt:
                 return rival
             self.read_attempts()
@@ -88,8 +84,7 @@ class Record:
         recording = self.recording  # this write does not depend on the private connection
         self.run.status, self.run.finished_at = Run.Status.SUCCEEDED, self.now()
         if recording:
-            rows = Run.objects.using(conf.ledger_database())
-            self._committing = bool(ledger.end(rows, self.run))
+            self._committing = bool(run_rows.end(connections[conf.ledger_database()], self.run))
 
     def end(self, status: str, error: BaseException | None) -> None:
         run = self.run
@@ -134,5 +129,5 @@ class Record:
     def _store_end(self) -> None:
         run = self.run
         with self.ledger(essential=False):
-            if not ledger.runs(lambda rows: ledger.end(rows, run)) and self._committing:
+            if not ledger.run(run_rows.end, run) and self._committing:
                 run.status, run.reason, run.error = Run.Status.SUCCEEDED, "", ""

@@ -11,10 +11,13 @@ from django_distlock.db.sql import Connection
 
 def open_transactions() -> list[Connection]:
     """This thread's connections that are inside `atomic()`, a test case's aside."""
+    # Not connections.all(), which takes twice as long, at every release.
+    opened = connections._connections  # type: ignore[attr-defined]
     return [
         connection
-        for connection in connections.all(initialized_only=True)
-        if connection.in_atomic_block
+        for alias in connections.settings
+        if (connection := getattr(opened, alias, None))
+        and connection.in_atomic_block
         and not connection.closed_in_transaction
         # Django runs no commit hook on a database whose transactions it does not manage.
         and connection.settings_dict["AUTOCOMMIT"]

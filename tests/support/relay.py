@@ -17,6 +17,7 @@ class Relay:
         self._sockets = set()
         self._closed = False
         self.replies_to_lose = 0
+        self.requests = 0  # packets from clients, which is round trips if they wait for each reply
         self.heal()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -68,10 +69,14 @@ class Relay:
                         daemon=True,
                     )
                     replies.start()
-                    self._pump(client, server, lambda: self._drop_requests)
+                    self._pump(client, server, self._drops_request)
                     replies.join()
             finally:
                 self._sockets -= {client, server}
+
+    def _drops_request(self):
+        self.requests += 1
+        return self._drop_requests
 
     def _drops_reply(self):
         if self.replies_to_lose:

@@ -147,7 +147,18 @@ class Postgres(Server):
         self.run(["initdb", "-D", "data", "-U", USER, "-A", "trust", "-E", "UTF8", "--no-sync"])
 
     def command(self):
-        return ["postgres", "-D", "data", "-h", HOST, "-p", self.port, "-k", "", "-F"]
+        return [
+            "postgres",
+            "-D",
+            "data",
+            "-h",
+            HOST,
+            "-p",
+            self.port,
+            "-k",
+            "",
+            *([] if self.servers.durable else ["-F"]),
+        ]
 
     def ping(self):
         import psycopg
@@ -219,7 +230,7 @@ class MariaDB(Server):
             f"--tmpdir={self.folder}",
             "--innodb-log-file-size=8M",
             "--innodb-buffer-pool-size=32M",
-            "--innodb-flush-log-at-trx-commit=2",
+            f"--innodb-flush-log-at-trx-commit={1 if self.servers.durable else 2}",
         ]
 
     def prepare(self):
@@ -294,7 +305,7 @@ class ZooKeeper(Server):
             "clientPortAddress": HOST,
             "maxClientCnxns": 0,
             "admin.enableServer": "false",
-            "forceSync": "no",
+            "forceSync": "yes" if self.servers.durable else "no",
             "preAllocSize": 1024,
             "4lw.commands.whitelist": "*",
         }
@@ -326,7 +337,8 @@ def is_installed(kind):
 class Servers:
     """One server of each kind, for one pytest process."""
 
-    def __init__(self):
+    def __init__(self, durable=False):
+        self.durable = durable  # whether commits wait for the disk
         self._servers = {}
 
     def get(self, kind):

@@ -12,8 +12,9 @@ from django_distlock.backends.holder import this_process
 from django_distlock.common.text import digest
 from django_distlock.common.threads import spawn
 from django_distlock.db import borrowing, orm
+from django_distlock.db.prepared import Script
 from django_distlock.db.private import private_database
-from django_distlock.db.sql import NOW, Connection, execute, fetch, on_conflict, server_time
+from django_distlock.db.sql import NOW, Connection, execute, on_conflict, server_time
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import Event, SwitchRow
 from django_distlock.signals import backend_switched
@@ -30,10 +31,10 @@ class DatabaseBoard:
         self._newest, self.closed = 0, False
         vendor, mine = self._database.vendor, f"id = '{self._id}'"
         now = NOW[vendor]
-        self._read = f"""
+        self._read = Script(f"""
             SELECT decided, epoch, {now} - switched, {now} - failed
-            FROM (SELECT MAX(epoch) AS decided FROM {_EVENTS} WHERE switch = '{self._id}') events
-            LEFT JOIN {_ROWS} ON {mine}"""
+            FROM (SELECT MAX(epoch) AS decided FROM {_EVENTS} WHERE switch = %(id)s) events
+            LEFT JOIN {_ROWS} ON id = %(id)s""")
         self._create = f"""
             INSERT INTO {_ROWS} (id, epoch, switched, failed) VALUES ('{self._id}', 0, 0, 0)
             {on_conflict(vendor, "id")} {mine}"""
@@ -45,10 +46,13 @@ class DatabaseBoard:
     def read(self, timeout: float | None) -> Row:
         if self._is_inert():
             return Row(self._newest, self._newest, math.inf, 0)
-        rows = self._database.run(
-            lambda db: fetch(db, self._read), timeout, urgent=bool(timeout), apart=True
+        row = self._database.run(
+            lambda db: self._read.run(db, {"id": self._id}),
+            timeout,
+            urgent=bool(timeout),
+            apart=True,
         )
-        decided, epoch, age, quiet_for = (int(value or 0) for value in rows[0])
+        decided, epoch, age, quiet_for = (int(value or 0) for value in row)
         self._newest = max(self._newest, epoch)
         return Row(decided, epoch, age / 1e6, quiet_for / 1e6)
 

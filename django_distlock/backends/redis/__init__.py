@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import quote
 
 from django.core import checks
@@ -15,9 +16,8 @@ from django_distlock.common.clock import micros, monotonic, valid_until
 from django_distlock.common.text import digest
 from django_distlock.errors import LockUnavailable
 
-_CLAIM, _RELEASE, _RENEW, _HOLDS, _REVOKE, _INSPECT = map(
-    Script, ("claim", "release", "renew", "holds", "revoke", "inspect")
-)
+_CLAIM, _RELEASE, _HOLDS = (Script(name, one_line=True) for name in ("claim", "release", "holds"))
+_RENEW, _REVOKE, _INSPECT = map(Script, ("renew", "revoke", "inspect"))
 
 
 class RedisBackend(Backend):
@@ -28,6 +28,7 @@ class RedisBackend(Backend):
         self._server = server_settings(config, self.options)
         self._client = Client(config, self._server, self.timeout)
         self._prefix = quote(config.prefix, safe=":")
+        self._keys = lru_cache(256)(self._keys_of)
         self._doorbell = Doorbell(self._listen)
         self._doorbell_key = f"{self._prefix}:doorbell:{self._doorbell.address}".encode()
 
@@ -42,7 +43,9 @@ class RedisBackend(Backend):
             sent = monotonic()
             reply = self._client.run(_CLAIM, self._keys(claim.name), args)
             if not isinstance(reply, int):
-                place.refreshed, (place.seen_token, blocker, label, left, ahead) = sent, reply
+                token, blocker, *numbers, label = reply.split(b" ", 4)
+                left, ahead = map(int, numbers)
+                place.refreshed, place.seen_token = sent, int(token)
                 if queue:
                     self._doorbell.start()
                 # The timer keeps the place, and finds a holder or waiter that has died.
@@ -110,7 +113,7 @@ class RedisBackend(Backend):
     def close(self) -> None:
         self._client.close()
 
-    def _keys(self, name: str) -> tuple[bytes, bytes]:
+    def _keys_of(self, name: str) -> tuple[bytes, bytes]:
         lock = f"{self._prefix}:lock:{{{digest(name)}}}".encode()  # braces: one cluster slot
         return lock, lock + b":line"
 

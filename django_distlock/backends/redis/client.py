@@ -26,7 +26,8 @@ _LUA = files(__package__) / "lua"
 
 
 class Script:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, one_line: bool = False) -> None:
+        self.one_line = one_line  # whether it returns only integers and status replies
         self.source = (_LUA / "common.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
@@ -40,18 +41,42 @@ class _Link:
         self._timeouts = (self._connection.socket_timeout, self._connection.socket_connect_timeout)
         self.connected = False
 
-    def send(self, command: Sequence[bytes], timeout: float | None = None) -> Any:
+    def send(
+        self, command: Sequence[bytes], timeout: float | None = None, one_line: bool = False
+    ) -> Any:
         connection = self._connection
-        if not self.connected:
+        if not (self.connected and connection._sock):
             limits = self._timeouts if timeout is None else (timeout, timeout)
             connection.socket_timeout, connection.socket_connect_timeout = limits
             connection.connect()
             self.connected = True
         parts = [b"$%d\r\n%b\r\n" % (len(part), part) for part in command]
-        connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
+        request = b"*%d\r\n%b" % (len(parts), b"".join(parts))
+        if one_line and (reply := self._ask_for_line(request)) is not None:
+            return reply
+        connection.send_packed_command([request], False)
         if timeout is not None and not connection.can_read(timeout):
             raise exceptions.TimeoutError(f"No answer in {timeout:g} s.")
         return connection.read_response(disable_decoding=True)
+
+    def _ask_for_line(self, request: bytes) -> int | bytes | None:
+        """redis-py's parser takes a tenth of an acquire. None means: ask again through it."""
+        link, line = self._connection._sock, b""
+        try:
+            link.sendall(request)
+            while not line.endswith(b"\r\n") and (more := link.recv(8192)):
+                line += more
+        except TimeoutError:
+            raise exceptions.TimeoutError("No answer in time.") from None
+        except OSError as error:
+            raise exceptions.ConnectionError(str(error)) from None
+        if not line.endswith(b"\r\n"):
+            raise exceptions.ConnectionError("The server closed the connection.")
+        if line[0] in b":+" and line.count(b"\n") == 1:
+            return int(line[1:]) if line.startswith(b":") else line[1:-2]
+        if not line.startswith(b"-") or line.count(b"\n") > 1:
+            self._connection.disconnect()  # more may be on its way
+        return None
 
     def disconnect(self) -> None:
         self.connected = False
@@ -114,7 +139,7 @@ class Client:
     ) -> Any:
         def send() -> Any:
             try:
-                return link.send(command, timeout)
+                return link.send(command, timeout, bool(script and script.one_line))
             except exceptions.NoScriptError:
                 assert script
                 return link.send((b"EVAL", script.source, *command[2:]), timeout)

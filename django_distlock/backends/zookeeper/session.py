@@ -138,6 +138,8 @@ class Session:
         if self.closed or (old and old.connected) or not self._is_hopeless(old):
             return
         client = KazooClient(**self._arguments)
+        # Our watches never block, so a wake-up need not pass through another thread.
+        client.handler.dispatch_callback = lambda callback: callback.func(*callback.args)
         _limit_handshakes(client, self._timeout / min(len(client.hosts), 3))
         if client.use_ssl:
             _drain_tls_records(client._connection)

@@ -1,12 +1,15 @@
 -- Goes in front of each script. Times are microseconds since 1970 on the server's clock.
 -- A lock is a hash: claim, label, granted, expires and revoked for its holder, the last token,
 -- and "<expires> <doorbell> <label>" under each waiter's id. Its line is a sorted set of ids.
-local call = redis.call
+-- It has the field "arrivals" whenever there may be waiters.
+local call, format = redis.call, string.format
 local clock = call('TIME')
 local now = clock[1] * 1000000 + clock[2]
 
-local function keep(key, expires)
-  call('PEXPIRE', key, math.max(call('PTTL', key), math.ceil((expires - now) / 1000) + 1000))
+-- A shared key may have to last longer for someone else.
+local function keep(key, expires, shared)
+  local needed = (expires - now) / 1000 + 1001
+  if not shared or call('PTTL', key) < needed then call('PEXPIRE', key, format('%d', needed)) end
 end
 
 local function leave(lock, line, id)
@@ -18,7 +21,10 @@ end
 local function first_waiter(lock, line)
   while true do
     local id = call('ZRANGE', line, '0', '0')[1]
-    if not id then return nil end
+    if not id then
+      call('HDEL', lock, 'arrivals')
+      return nil
+    end
     local expires, doorbell, label = string.match(call('HGET', lock, id) or '', '^(%d+) (%S+) (.*)$')
     if expires and tonumber(expires) > now then return id, label, tonumber(expires), doorbell end
     leave(lock, line, id)
@@ -28,8 +34,8 @@ end
 local function grant(lock, last_token, id, label, expires)
   -- Seeded from the clock, so that tokens go on rising after the key is gone.
   local token = math.max((tonumber(last_token) or 0) + 1, now)
-  call('HSET', lock, 'claim', id, 'label', label, 'token', token,
-    'granted', now, 'expires', expires, 'revoked', '0')
+  call('HSET', lock, 'claim', id, 'label', label, 'token', format('%d', token),
+    'granted', format('%d', now), 'expires', format('%d', expires), 'revoked', '0')
   return token
 end
 
@@ -39,8 +45,8 @@ local function hand_over(lock, line, last_token)
   leave(lock, line, id)
   -- It keeps its expiry as a waiter, which is what its own deadline was counted from.
   local token = grant(lock, last_token, id, label, expires)
-  call('RPUSH', doorbell, string.format('%s %.0f', id, token))
-  keep(doorbell, expires)
+  call('RPUSH', doorbell, format('%s %d', id, token))
+  keep(doorbell, expires, true)
 end
 
 local function is_held(lock, id)

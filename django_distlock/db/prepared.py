@@ -21,6 +21,8 @@ class Script:
 
     def run(self, connection: Connection, params: Params) -> Any:
         """The first row of the last statement, if it has one."""
+        if connection.vendor != "postgresql":
+            return next(iter(fetch(connection, self._plain, params)), None)
         session = _session(connection)
         cursor = session.cursor  # the driver's own: Django's wrappers cost as much as a statement
         with connection.wrap_database_errors:

@@ -1,0 +1,77 @@
+"""The hot paths' round trips, counted on the wire, so that they cannot creep."""
+
+from unittest import mock
+
+import pytest
+
+from django_distlock import Lock, single_instance
+from django_distlock.backends import get_backend
+from django_distlock.jobs import ledger
+
+CENTURY = "36500d"
+
+
+def pair(name):
+    Lock(name).acquire().release()
+
+
+def counted(node, function, *args):
+    node.relay.requests = 0
+    node.call(function, *args)
+    return node.relay.requests
+
+
+@pytest.mark.stores("postgres", "pgbouncer", "mariadb", "redis")
+def test_an_acquire_and_a_release(store, node):
+    a = node(relay=True, lease=3600)
+    a.call(pair, "a")
+    assert counted(a, pair, "a") == (4 if store.name == "mariadb" else 2)
+    assert counted(a, pair, "new") == (5 if store.name == "mariadb" else 2)
+
+
+@pytest.mark.stores("zookeeper")
+def test_an_acquire_and_a_release_on_zookeeper(store):
+    from django_distlock.backends.zookeeper.session import Session
+
+    pair("a")
+    # Requests are pipelined, so packets are no measure.
+    with mock.patch.object(Session, "_ask", autospec=True, side_effect=Session._ask) as ask:
+        pair("a")
+    assert [len(call.args[2]) for call in ask.call_args_list] == [2, 1]
+
+
+def renew(*leases):
+    assert len(get_backend().renew([lease._hold.claim for lease in leases], 5)) == len(leases)
+
+
+@pytest.mark.stores("postgres", "mariadb", "redis")
+def test_one_renewal_serves_many_locks(node):
+    a = node(relay=True, lease=3600)
+    leases = [a.acquire(f"lock-{number}") for number in range(50)]
+    a.call(renew, *leases)
+    assert counted(a, renew, *leases) == 1
+
+
+def call(options, key):
+    # These two readings are shared by all the calls of a moment.
+    with mock.patch.multiple(ledger, _CONTROLS_TTL=3600, _CLOCK_TTL=3600):
+        single_instance(name="job", key=key, **options)(lambda: None)()
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize(
+    ("options", "key", "expected"),
+    [
+        ({}, "a", 5),
+        ({"once_per": CENTURY}, "b", 6),
+        ({"once_per": CENTURY}, "a", 2),
+        ({"atomic": True}, "a", 9),
+        ({"audit": False}, "a", 2),
+    ],
+    ids=["plain", "once_per", "skipped", "atomic", "unaudited"],
+)
+def test_a_job(node, options, key, expected):
+    a = node(relay=True, lease=3600)
+    for _ in range(2):
+        a.call(call, options, "a")
+    assert counted(a, call, options, key) == expected
