@@ -11,7 +11,7 @@ BIN := .venv/bin
 MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlclient) 2>/dev/null \
 	&& command -v cc >/dev/null && echo .venv/.group-mysql)
 
-.PHONY: test lint demo admin
+.PHONY: bench test lint demo admin
 .PRECIOUS: .venv/.group-%
 
 test: .venv/.group-test $(MYSQL)
@@ -29,6 +29,9 @@ demo: .venv/.group-demo
 admin: export PORT := $(PORT)
 admin: .venv/.group-demo
 	$(BIN)/python testproject/demo.py --admin --backend="$$BACKEND" --port="$$PORT"
+
+bench: .venv/.group-bench $(MYSQL)
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 .venv/.ready:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

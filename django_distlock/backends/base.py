@@ -38,7 +38,7 @@ class Grant(NamedTuple):
 
 
 class Busy(NamedTuple):
-    """The claim in the way (the holder's, else the first waiter's), and when to ask again."""
+    """The claim in the way (the holder's, else a waiter's), and when to ask again."""
 
     claim_id: str
     label: str | bytes

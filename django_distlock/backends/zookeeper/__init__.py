@@ -80,7 +80,8 @@ class ZooKeeperBackend(Backend):
 
     def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
         session, folder, node = self._session, self._tree.folder(claim.name), claim.state
-        if not isinstance(node, _Node):
+        is_new = not isinstance(node, _Node)
+        if is_new:
             node, line = self._create(claim, folder)
         else:
             confirmed, watching = session.confirmed_at(node.session), node.watching
@@ -95,7 +96,7 @@ class ZooKeeperBackend(Backend):
                 claim.state = _IN_DOUBT
                 return _LOOK_AGAIN
             session.confirm(node.session, sent)
-        return self._read_line(node, folder, listed(line), queue)
+        return self._read_line(node, folder, listed(line), queue, is_new)
 
     def _create(self, claim: Claim, folder: str) -> tuple[_Node, Any]:
         if claim.state is _IN_DOUBT:
@@ -118,7 +119,7 @@ class ZooKeeperBackend(Backend):
         return node, line
 
     def _read_line(
-        self, node: _Node, folder: str, line: list[str], queue: bool
+        self, node: _Node, folder: str, line: list[str], queue: bool, is_new: bool
     ) -> Grant | Busy | Undecided:
         session, own = self._session, node.path.rpartition("/")[2]
         if own not in line:
@@ -129,15 +130,17 @@ class ZooKeeperBackend(Backend):
             node.first = True
             return Grant(node.token, session.valid_until(session.confirmed_at(node.session)))
         before = GetData(f"{folder}/{line[position - 1]}", node.hear if queue else None)
-        head = [GetData(f"{folder}/{line[0]}", None)] if position > 1 else []
+        # Who holds it matters only to one who gives up, and a waiter asks again before that.
+        named = position - 1 if queue and is_new else 0
+        head = [GetData(f"{folder}/{line[0]}", None)] if named < position - 1 else []
         retry_in = session.granted / 5
         # Set before the watch is, so that its event cannot be overwritten.
         node.watching = placeholder = Busy("", "", retry_in)
         replies = session.ask(*head, before)
         if any(isinstance(reply, NoNodeError) for reply in replies):
             return _LOOK_AGAIN
-        busy = Busy(claim_id(line[0]), replies[0][0], retry_in, position - 1)
-        if node.watching is placeholder:
+        busy = Busy(claim_id(line[named]), replies[0][0], retry_in, position - 1)
+        if node.watching is placeholder and not named:
             node.watching = busy
         return busy
 

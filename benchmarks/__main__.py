@@ -1,0 +1,44 @@
+"""Measures django-distlock beside its peers, on servers that it starts and stops."""
+
+import argparse
+import os
+import platform
+from contextlib import closing
+from importlib import import_module
+
+import django
+
+PARTS = ("pairs", "contention", "handoff", "held", "jobs", "growth", "names")
+_MODULES = dict.fromkeys(PARTS[:3], "side_by_side") | {"jobs": "overhead"}
+
+
+def part(text):
+    if text.strip().lower() not in PARTS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(PARTS)}")
+    return text.strip().lower()
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", type=part, help=f"of {', '.join(PARTS)} (all)")
+    parser.add_argument("--rounds", type=int, default=7, help="for each figure (7)")
+    parser.add_argument("--seconds", type=float, default=1, help="in each round (1)")
+    parser.add_argument("--only", default="", help="only the stores with this in their name")
+    args = parser.parse_args()
+    if args.rounds < 1 or not args.seconds > 0:
+        parser.error("--rounds and --seconds must be above 0")
+    os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
+    django.setup()
+    from .rig import Rig
+
+    print(
+        f"Python {platform.python_version()}, Django {django.__version__}, {os.cpu_count()} cores."
+    )
+    print(f"Medians of {args.rounds} alternating rounds, with the lowest and highest in brackets.")
+    with closing(Rig(args.rounds, args.seconds, args.only.strip().lower())) as rig:
+        for name in args.parts or PARTS:
+            getattr(import_module(f"benchmarks.{_MODULES.get(name, 'scale')}"), name)(rig)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Each library's lock, made once in a process and then reused, with a 30 s expiry if it has one."""
+
+from functools import cache
+
+from django.conf import settings
+
+from django_distlock import Lock
+
+OURS = "django-distlock"
+
+
+def _options():
+    return settings.DISTLOCK["default"]["OPTIONS"]
+
+
+@cache
+def redis_client():
+    import redis
+
+    return redis.Redis.from_url(_options()["URL"], max_connections=2000)
+
+
+@cache
+def lock(library):
+    name = f"{settings.DISTLOCK['default']['PREFIX']}-{library}"
+    if library == "redis-py":
+        return redis_client().lock(name, timeout=30)
+    if library == "python-redis-lock":
+        import redis_lock
+
+        return redis_lock.Lock(redis_client(), name, expire=30)
+    if library == "kazoo":
+        from kazoo.client import KazooClient
+
+        client = KazooClient(_options()["HOSTS"], timeout=30)
+        client.start()
+        return client.Lock(f"/{name}")
+    if library == "django-db-mutex":
+        from db_mutex.db_mutex import db_mutex
+
+        return db_mutex(name)
+    if library == "django-pglock":
+        import pglock
+
+        return pglock.advisory(name)
+    return Lock(name)
