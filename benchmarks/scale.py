@@ -25,20 +25,23 @@ _kept = []
 
 
 def keep(count):
-    """Hold that many locks. Returns the bytes that each new one takes."""
-    Lock("warm-up").acquire().release()
-    numbers = range(len(_kept), count)
+    _kept.extend(Lock(f"held-{number}").acquire() for number in range(len(_kept), count))
+
+
+def size_of_a_lock():
+    keep(1)
     tracemalloc.start()
-    _kept.extend(Lock(f"held-{number}").acquire() for number in numbers)
+    keep(201)
     gc.collect()
     size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    return size / len(numbers)
+    return size / 200
 
 
 def keep_with_peer(count):
     import redis_lock
 
+    threading.excepthook = lambda _: None  # a thread dies, with a traceback, for each lost lock
     for number in range(count):
         _kept.append(redis_lock.Lock(redis_client(), f"held-{number}", 3, auto_renewal=True))
         _kept[-1].acquire()
@@ -59,7 +62,8 @@ def held(rig):
     print("\n1,000 locks held for 10 s on a 3 s lease (two of the threads are the benchmark's)")
     for store in rig.stores(*STORES):
         with rig.nodes(store, 1, LEASE=3) as (node,):
-            size = node.start(keep, 1000).result(300)
+            size = node.call(size_of_a_lock)
+            node.start(keep, 1000).result(300)
             show(f"{store}, {OURS}", ", ".join(node.call(watch, 10)), f"{size / 1000:.1f} kB each")
     for store in rig.stores("redis"):
         with rig.nodes(store, 1) as (node,):

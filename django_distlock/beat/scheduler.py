@@ -3,6 +3,7 @@
 import logging
 import random
 from contextlib import suppress
+from heapq import heappop, heappush
 from typing import Any
 
 from django_distlock import conf
@@ -38,6 +39,9 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[str, Plan] = {}
+        self._entries: list[Any] = []
+        # The plans that it was made from, and a heap of (when to read the row again, its id).
+        self._agenda: tuple[object, list[tuple[int, str]]] = (None, [])
         self._seen_at = 0
         super().__init__(*args, **kwargs)
 
@@ -56,36 +60,52 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def _current_plans(self) -> dict[str, Plan]:
         """By row id. The same dict for as long as the schedule is unchanged."""
-        entries, known = list(self.schedule.values()), self._plans.values()
-        if list(map(id, entries)) != [id(plan.entry) for plan in known]:
+        entries = list(self.schedule.values())
+        if entries != self._entries:
             plans = []
             for entry in entries:
                 # The entry's own `last_run_at` defaults to this node's clock.
                 given = self.app.conf.beat_schedule.get(entry.name, {}).get("last_run_at")
                 start = given and maybe_make_aware(given).astimezone(UTC)
                 plans.append(Plan(entry, entry.name, start))
-            self._plans = {plan.id: plan for plan in plans}
+            self._entries, self._plans = entries, {plan.id: plan for plan in plans}
         return self._plans
 
     def _send_what_is_due(self) -> float:
         plans, now = self._current_plans(), _now()
-        due = [plan for plan in plans.values() if plan.look_at <= now]
+        if self._agenda[0] is not plans:
+            self._agenda = plans, sorted((plan.look_at, plan.id) for plan in plans.values())
+        agenda, due = self._agenda[1], []
+        while agenda and agenda[0][0] <= now:
+            due.append(plans[heappop(agenda)[1]])
+        try:
+            self._attend_all(plans, due, now)
+        finally:
+            for plan in due:
+                heappush(agenda, (plan.look_at, plan.id))
+        if self._agenda[0] is not plans:
+            return 0
+        if abs(now - self._seen_at) >= _HEARTBEAT:
+            rows.mark_seen(list(plans), now, now - _HEARTBEAT // 2)
+            self._seen_at = now
+        wake_at = min([self._seen_at + _HEARTBEAT, *(at for at, _ in agenda[:1])])
+        return float(min(max(wake_at - _now(), 0) / 1e6, self.max_interval))
+
+    def _attend_all(self, plans: dict[str, Plan], due: list[Plan], now: int) -> None:
         found = rows.read([plan.id for plan in due])
         if new := [_new_row(plan, now) for plan in due if plan.id not in found]:
             rows.create(new)
             found = rows.read([plan.id for plan in due])
         # Asked after the reading, so that no tick is claimed for a one-off that was just spent.
         if found and self._current_plans() is not plans:
-            return 0
+            self._agenda = (None, [])
+            return
         # In a different order on each beat, so that they share the work rather than race for it.
         for row in random.sample(list(found.values()), len(found)):
             if plan := plans.get(row.id):
-                plan.look_at = self._attend_or_log(plan, row)
-        if abs(now - self._seen_at) >= _HEARTBEAT:
-            rows.mark_seen(list(plans), now, now - _HEARTBEAT // 2)
-            self._seen_at = now
-        wake_at = min([self._seen_at + _HEARTBEAT, *(plan.look_at for plan in plans.values())])
-        return float(min(max(wake_at - _now(), 0) / 1e6, self.max_interval))
+                planned, plan.look_at = plan.look_at, self._attend_or_log(plan, row)
+                if planned > now and plan.look_at < planned:  # another beat's pending tick
+                    self._agenda = (None, [])
 
     def _attend_or_log(self, plan: Plan, row: BeatEntry) -> int:
         try:
