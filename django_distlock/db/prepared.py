@@ -7,8 +7,12 @@ from django_distlock.common.text import digest
 from django_distlock.db.sql import Connection, Params, fetch
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
-# A plan that was made while the tables were nearly empty must suit them when they are full.
-_SETTINGS = "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off"
+_SETTINGS = (
+    # A plan that was made while the tables were nearly empty must suit them when they are full.
+    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off; "
+    # A stricter default would fail each statement that had to wait for a row.
+    "SET default_transaction_isolation = 'read committed'"
+)
 
 
 class Script:

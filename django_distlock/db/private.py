@@ -8,7 +8,14 @@ from functools import wraps
 from threading import RLock
 from typing import Any, TypeVar
 
-from django.db import Error, InterfaceError, OperationalError, ProgrammingError, connections
+from django.db import (
+    Error,
+    InterfaceError,
+    NotSupportedError,
+    OperationalError,
+    ProgrammingError,
+    connections,
+)
 from django.db.utils import load_backend
 
 from django_distlock.common.clock import monotonic
@@ -120,7 +127,8 @@ class PrivateDatabase:
                     cause = f"no answer in {timeout:g} s"
                     raise LockUnavailable(f"Database {self.alias!r}: {cause}.") from None
                 # A link that a restart broke, or the loser of a deadlock, deserves another try.
-                passing = isinstance(error, (OperationalError, InterfaceError))
+                # So does a prepared statement whose columns a migration changed ("not supported").
+                passing = isinstance(error, (OperationalError, InterfaceError, NotSupportedError))
                 if not (tries and passing and connection.connection and monotonic() < deadline):
                     raise self._unavailable(error) from None
                 disconnect(connection)

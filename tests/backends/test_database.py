@@ -4,11 +4,16 @@ import contextlib
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.db import connection, connections, transaction
 
 from django_distlock import Lock, LockBusy, LockUnavailable
+from django_distlock.backends import get_backend
+from django_distlock.backends.database.statements import LOCKS
+from django_distlock.db import private
+from django_distlock.db.sql import execute, fetch
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
@@ -189,3 +194,37 @@ def test_sqlite_frees_a_lock_released_in_a_transaction_that_rolls_back(node):
         lease.release()
         raise KeyError
     assert node().acquire("a", wait=5)
+
+
+def alter_column(column, kind):
+    with connection.cursor() as cursor:
+        cursor.execute(f"ALTER TABLE {LOCKS} ALTER COLUMN {column} TYPE {kind}")
+
+
+@pytest.mark.stores("postgres")
+def test_prepared_statements_outlive_a_migration(node):
+    node().acquire("a")
+    assert Lock("a").try_acquire() is None
+    alter_column("claim", "varchar(64)")
+    try:
+        assert Lock("a").try_acquire() is None
+    finally:
+        alter_column("claim", "varchar(40)")
+
+
+def free_behind_an_update():
+    private._TRIES = 1  # under contention, the other tries would lose too
+    lease = Lock("a").acquire()
+    with ThreadPoolExecutor(1) as executor, transaction.atomic():
+        execute(connection, f"UPDATE {LOCKS} SET expires = expires + 1")
+        freed = executor.submit(get_backend().release, lease._hold.claim)
+        wait_until(lambda: fetch(connection, "SELECT FROM pg_locks WHERE NOT granted"))
+    freed.result()
+
+
+@pytest.mark.stores("postgres")
+def test_a_stricter_default_isolation_does_not_fail_statements(store, node):
+    databases = store.settings()["DATABASES"]
+    databases["default"]["OPTIONS"]["options"] = "-c default_transaction_isolation=serializable"
+    node(settings={"DATABASES": databases}).call(free_behind_an_update)
+    assert state("a") is None
