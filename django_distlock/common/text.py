@@ -19,7 +19,7 @@ def checked_name(name: object, what: str = "A lock name", longest: int = 1000) -
         raise ValueError(f"{what} must have 1 to {longest:,} characters, not {len(name):,}.")
     if _UNSTORABLE.search(name):
         raise ValueError(f"{what} cannot contain NUL or a lone surrogate: {name[:50]!r}.")
-    return name
+    return str.__str__(name)  # its text, whatever a subclass such as an enum prints
 
 
 def digest(*parts: object) -> str:

@@ -1,6 +1,7 @@
 """What is particular to Redis. The conformance suite covers the rest."""
 
 import contextlib
+import enum
 import sys
 import threading
 import traceback
@@ -426,3 +427,37 @@ def test_eviction_is_a_deploy_warning_unless_config_is_forbidden(server, admin, 
     assert "volatile-lru" in problems(deploy=True)["W003"].msg
     admin.execute_command("ACL", "SETUSER", "default", "-config")
     assert not problems(deploy=True)
+
+
+def test_a_server_whose_long_has_32_bits_still_excludes(server, monkeypatch):
+    from django_distlock.backends.redis import _CLAIM, _RELEASE, _RENEW
+
+    # On Windows and on 32-bit machines, Lua's %d overflows like this.
+    narrow = b"""
+        local wide = string.format
+        local string = {match = string.match, gsub = string.gsub, format = function(pattern, ...)
+          local values, i = {...}, 0
+          for kind in string.gmatch(pattern, '%%(.)') do
+            i = i + 1
+            if kind == 'd' and values[i] >= 2^31 then values[i] = -2^31 end
+          end
+          return wide(pattern, unpack(values))
+        end}
+    """
+    for script in (_CLAIM, _RELEASE, _RENEW):
+        monkeypatch.setattr(script, "source", narrow + script.source)
+        monkeypatch.setattr(script, "sha", b"0" * 40)
+
+    backend, held, waiter = get_backend(), claim(), claim()
+    token = backend.claim(held, queue=False).token
+    assert isinstance(backend.claim(waiter, queue=True), Busy)
+    assert held.id in backend.renew([held], 5)
+    backend.release(held)
+    assert (state("a").claim_id, state("a").token > token) == (waiter.id, True)
+    backend.release(waiter)
+
+
+def test_a_str_enum_names_the_same_lock_as_its_value(server):
+    names = enum.Enum("Names", {"A": "a"}, type=str)
+    with Lock(names.A) as lease:
+        assert state("a").token == lease.token

@@ -5,6 +5,11 @@
 local call, format = redis.call, string.format
 local clock = call('TIME')
 local now = clock[1] * 1000000 + clock[2]
+local now_text = format('%d', now)
+if #now_text < 16 then -- %d is faster, but has 32 bits on Windows and on small machines
+  format = function(pattern, ...) return string.format(pattern:gsub('%%d', '%%.0f'), ...) end
+  now_text = format('%d', now)
+end
 
 -- A shared key may have to last longer for someone else.
 local function keep(key, expires, shared)
@@ -35,7 +40,7 @@ local function grant(lock, last_token, id, label, expires)
   -- Seeded from the clock, so that tokens go on rising after the key is gone.
   local token = math.max((tonumber(last_token) or 0) + 1, now)
   call('HSET', lock, 'claim', id, 'label', label, 'token', format('%d', token),
-    'granted', format('%d', now), 'expires', format('%d', expires), 'revoked', '0')
+    'granted', now_text, 'expires', format('%d', expires), 'revoked', '0')
   return token
 end
 
