@@ -39,7 +39,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[str, Plan] = {}
-        self._entries: list[Any] = []
+        self._planned_from: dict[str, Any] = {}
         # The plans that it was made from, and a heap of (when to read the row again, its id).
         self._agenda: tuple[object, list[tuple[int, str]]] = (None, [])
         self._seen_at = 0
@@ -60,15 +60,14 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def _current_plans(self) -> dict[str, Plan]:
         """By row id. The same dict for as long as the schedule is unchanged."""
-        entries = list(self.schedule.values())
-        if entries != self._entries:
-            plans = []
-            for entry in entries:
+        if self.schedule != self._planned_from:
+            entries, plans = dict(self.schedule), []
+            for entry in entries.values():
                 # The entry's own `last_run_at` defaults to this node's clock.
                 given = self.app.conf.beat_schedule.get(entry.name, {}).get("last_run_at")
                 start = given and maybe_make_aware(given).astimezone(UTC)
                 plans.append(Plan(entry, entry.name, start))
-            self._entries, self._plans = entries, {plan.id: plan for plan in plans}
+            self._planned_from, self._plans = entries, {plan.id: plan for plan in plans}
         return self._plans
 
     def _send_what_is_due(self) -> float:

@@ -168,3 +168,7 @@ def test_an_idle_beat_with_many_entries_makes_few_queries(beats):
         execute.reset_mock()
         scheduler.tick()
         assert 0 < execute.call_count <= 3
+
+
+def test_the_schedule_is_a_mapping_before_it_is_first_read(beats):
+    assert beats.schedulers[0].schedule == {}

@@ -109,3 +109,10 @@ def test_a_check_warns_when_celerys_time_zone_is_not_djangos(project, zone, warn
     result = project.manage("check")
     assert result.returncode == 0, result.stderr
     assert ("django_distlock.W004" in result.stderr) == warns
+
+
+def test_an_entry_that_is_renamed_while_beat_runs_is_a_new_one(turns):
+    turns.schedulers = [scheduler] = [beat(turns, old=every(4))]
+    assert turns.seconds(turns.run_until(5)) == [4]
+    scheduler.merge_inplace({"new": every(4)})
+    assert turns.seconds(turns.run_until(11)) == [10]
