@@ -312,3 +312,19 @@ def test_a_coalesced_copy_of_an_old_tick_does_not_cost_the_next(node, flag):
     wait_for_waiters("job", 1)
     finish.set()
     assert (first.result(), second.result()) == ("ran", "ran")
+
+
+def stored_times():
+    call(once_per="1h")
+    return Run.objects.values_list("tick", "started_at", "finished_at", "keep_until").get()
+
+
+@pytest.mark.each_vendor
+def test_times_are_stored_in_the_databases_own_zone(store, node):
+    databases = store.settings()["DATABASES"]
+    databases["default"]["TIME_ZONE"] = "Asia/Kathmandu"
+    before = datetime.now(timezone.utc) - timedelta(minutes=1)
+    tick, started, finished, kept = node(settings={"DATABASES": databases}).call(stored_times)
+
+    assert before < started <= finished < before + timedelta(hours=1)
+    assert tick.timestamp() % 3600 == kept.timestamp() % 3600 == 0
