@@ -1,5 +1,6 @@
 """Durations, as code, settings and command lines give them."""
 
+import math
 import re
 from datetime import timedelta
 from decimal import Decimal
@@ -24,7 +25,10 @@ def seconds(value: object, what: str, *, minimum: float = 0) -> float:
             raise ValueError(f"{advice}, not {value[:50]!r}.")
         result = float(typed[1]) * _UNITS[typed[2]]
     elif isinstance(value, (int, float, Decimal, Real)) and not isinstance(value, bool):
-        result = float(value)
+        try:
+            result = float(value)
+        except (OverflowError, ValueError):  # a huge integer, or a signalling NaN
+            result = math.nan
     else:
         raise TypeError(f"{advice}, not {value!r}.")
     if not minimum <= result <= _LONGEST:

@@ -1,5 +1,6 @@
 """A call's lock name, which must come out the same on every node."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import BoundArguments, Parameter, Signature, signature
@@ -46,20 +47,36 @@ class _KeyFormatter(Formatter):
             _stable(value, "a field with !r", repr)
         return super().convert_field(value, conversion)
 
+    def format_field(self, value: Any, format_spec: str) -> str:
+        try:
+            return format(value, format_spec)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"key cannot format a field as {format_spec!r}: {error}.") from None
+
 
 def _stable(value: Any, what: str, render: Callable[[object], str]) -> Any:
     """`value` in a form whose text depends on neither its order nor a trip through JSON."""
-    if isinstance(value, (str, bytes, int, float)):
+    if isinstance(value, (bool, bytes, float)):
         return value
+    # A member of an enum travels as its value.
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
     if isinstance(value, dict):
         pairs = [_stable(pair, what, repr) for pair in value.items()]
-        return {str(name): item for name, item in sorted(pairs, key=lambda pair: str(pair[0]))}
+        by_text = {_as_json_key(name): item for name, item in pairs}
+        return dict(sorted(by_text.items()))
     if isinstance(value, (list, tuple, set, frozenset)):
         items = [_stable(item, what, repr) for item in value]
         return items if isinstance(value, (list, tuple)) else sorted(items, key=repr)
     if _ADDRESS.search(render(value)):
         raise _address_error(what)
     return value
+
+
+def _as_json_key(name: object) -> str:
+    return json.dumps(name) if name is None or isinstance(name, (bool, float)) else str(name)
 
 
 def _address_error(what: str) -> TypeError:

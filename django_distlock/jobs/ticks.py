@@ -14,6 +14,7 @@ UTC = timezone.utc
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 _SECOND = timedelta(seconds=1)
+_NEAR = timedelta(days=2)  # more than any clock has changed by
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -50,6 +51,25 @@ class Cron:
         return self.line
 
     def next_after(self, instant: datetime, zone: tzinfo) -> datetime:
+        fields = self.line.split()
+        if len(fields) != 5 or "*" in (fields[0][0], fields[1][0]):  # as cron tells the two kinds
+            return self._next_shown_after(instant, zone)
+        return self._first_after(instant, zone)
+
+    def _next_shown_after(self, instant: datetime, zone: tzinfo) -> datetime:
+        """When the clock next shows a match. cronsim assumes that it changes by whole hours."""
+        while True:
+            start = instant.replace(microsecond=0) + _SECOND
+            offset = _offset(start, zone)
+            due = self._first_after(instant + offset, UTC) - offset
+            # A change can add or remove a match only near either end.
+            probes = (min(start + _NEAR, due), max(due - _NEAR, start), due)
+            changed = next((at for at in probes if _offset(at, zone) != offset), None)
+            if changed is None:
+                return due
+            instant = _last_second_of(offset, zone, start, changed)
+
+    def _first_after(self, instant: datetime, zone: tzinfo) -> datetime:
         # In a repeated hour, cronsim starts with instants from the first time round.
         for local in CronSim(self.line, instant.astimezone(zone)):
             if (due := local.astimezone(UTC)) > instant:
@@ -58,6 +78,17 @@ class Cron:
 
     def tick_at(self, instant: datetime, zone: tzinfo) -> Tick:
         return _cron_tick(self, self.next_after(instant, zone), zone)
+
+
+def _offset(instant: datetime, zone: tzinfo) -> timedelta:
+    return instant.astimezone(zone).utcoffset() or timedelta()
+
+
+def _last_second_of(offset: timedelta, zone: tzinfo, inside: datetime, past: datetime) -> datetime:
+    while past - inside > _SECOND:
+        middle = (inside + (past - inside) / 2).replace(microsecond=0)
+        inside, past = (middle, past) if _offset(middle, zone) == offset else (inside, middle)
+    return inside
 
 
 @lru_cache(maxsize=1024)
