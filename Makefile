@@ -11,7 +11,7 @@ BIN := .venv/bin
 MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlclient) 2>/dev/null \
 	&& command -v cc >/dev/null && echo .venv/.group-mysql)
 
-.PHONY: bench test lint demo admin
+.PHONY: bench torture test lint demo admin
 .PRECIOUS: .venv/.group-%
 
 test: .venv/.group-test $(MYSQL)
@@ -32,6 +32,9 @@ admin: .venv/.group-demo
 
 bench: .venv/.group-bench $(MYSQL)
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+torture: .venv/.group-test $(MYSQL)
+	$(BIN)/python -m tests.torture $(TORTURE_ARGS)
 
 .venv/.ready:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

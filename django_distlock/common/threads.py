@@ -1,12 +1,25 @@
 """Background threads, and what a fork does to them."""
 
+import _thread
 import os
 from collections.abc import Callable
-from threading import Lock, Thread
+from contextlib import suppress
+from threading import Lock, Thread, get_ident, main_thread
 
 
 def spawn(name: str, target: Callable[..., object], *args: object) -> None:
-    Thread(target=target, args=args, name=f"distlock-{name}", daemon=True).start()
+    def start() -> None:
+        Thread(target=target, args=args, name=f"distlock-{name}", daemon=True).start()
+
+    def start_unless_exiting() -> None:
+        with suppress(RuntimeError):
+            start()
+
+    if get_ident() == main_thread().ident:
+        # A signal in the middle of Thread.start() raises KeyError, or kills the new thread.
+        _thread.start_new_thread(start_unless_exiting, ())
+    else:
+        start()
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -45,7 +45,7 @@ class _Sentinel(Redis):
 
 
 class SentinelGroup:
-    """A primary, its replica and one Sentinel, good for one failover. Use it in a `with`."""
+    """A primary, its replica and one Sentinel. Use it in a `with`."""
 
     service = "locks"
 
@@ -89,6 +89,22 @@ class SentinelGroup:
             wait_until(lambda: client.sentinel_master(self.service)["port"] == self.replica.port)
         self.primary, self.replica = self.replica, self.primary
 
+    def rejoin(self):
+        """Bring the killed primary back as the replica, ready for another failover."""
+        with self.primary.client() as client:
+            client.config_set("repl-diskless-sync-delay", 0)
+        self.replica.arguments = ("--replicaof", HOST, self.primary.port)
+        self.replica.start()
+        self._wait_for_replica()
+
+    def _wait_for_replica(self):
+        with self.replica.client() as client:
+            wait_until(lambda: client.info("replication")["master_link_status"] == "up")
+        with self.sentinel.client() as client:
+            wait_until(
+                lambda: any(r["flags"] == "slave" for r in client.sentinel_slaves(self.service))
+            )
+
     def _start(self):
         self.primary.arguments = ("--repl-diskless-sync-delay", 0)
         self.primary.start()
@@ -102,5 +118,4 @@ class SentinelGroup:
             f"sentinel failover-timeout {self.service} 4000\n"
         )
         self.sentinel.start()
-        with self.sentinel.client() as client:
-            wait_until(lambda: client.sentinel_slaves(self.service))
+        self._wait_for_replica()

@@ -1,0 +1,219 @@
+"""What the nodes run: sellers of tickets, Celery workers and beats."""
+
+import faulthandler
+import logging
+import os
+import random
+import signal
+import threading
+import time
+import traceback
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import celery.apps.worker  # noqa: F401 (so that the fork server has it)
+import time_machine
+from celery import Celery, beat
+from celery.signals import after_task_publish, setup_logging
+from django.conf import settings
+from django.db import Error, connections
+
+from django_distlock import Lock, LockError, LockLost, signals, single_instance
+from django_distlock.common.clock import monotonic
+from django_distlock.doors.celery import FIRED_AT
+from tests.support.app.models import Counter
+
+from .history import History
+from .sabotage import SABOTAGE
+
+LEASE = 2
+SHOWS = ("matinee", "evening")
+
+app = Celery("torture", set_as_current=False)
+this = SimpleNamespace(stop=False, interrupts_until=0, armed=False, clock=None, history=None)
+
+
+class Interrupt(Exception):
+    """Like Celery's SoftTimeLimitExceeded."""
+
+
+def prepare(folder, broker, sabotage):
+    this.history = History(Path(folder, "history.jsonl"))
+    log = os.open(
+        Path(folder, f"{settings.DISTLOCK_NODE}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644
+    )
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    logging.basicConfig(format="%(monotonic).2f %(process)d %(name)s %(message)s")
+    logging.root.handlers[0].addFilter(lambda record: not setattr(record, "monotonic", monotonic()))
+    setup_logging.connect(lambda **_: None, weak=False)
+    faulthandler.register(signal.SIGUSR2)
+    signals.run_started.connect(_note_start)
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
+    app.conf.update(
+        broker_url=broker,
+        broker_heartbeat=0,
+        broker_transport_options={"confirm_publish": True},
+        task_default_queue=Path(folder).name,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        beat_schedule={"tick": {"task": "tick", "schedule": 1}},
+    )
+    app.set_current()
+    if sabotage:
+        SABOTAGE[sabotage]()
+
+
+def set_clock(offset):
+    if this.clock:
+        this.clock.stop()
+    this.clock = time_machine.travel(time.time() + offset)
+    this.clock.start()
+
+
+def interrupt_for(seconds):
+    this.interrupts_until = monotonic() + seconds
+
+
+def stop():
+    this.stop = True
+
+
+def usage():
+    files = Path("/proc/self/fd")
+    links = []
+    for file in files.iterdir():
+        with suppress(OSError):
+            links.append(os.readlink(file))
+    return {
+        "threads": [thread.name for thread in threading.enumerate()],
+        "sockets": sum(link.startswith("socket") for link in links),
+        "megabytes": int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6,
+    }
+
+
+def run_beat():
+    def note_sent(headers, **_):
+        this.history.note("sent", tick=headers[FIRED_AT], task=headers["id"])
+
+    after_task_publish.connect(note_sent, weak=False)
+    beat.Service(app, scheduler_cls="django_distlock.beat.Scheduler").start()
+
+
+def run_worker():
+    quiet = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat", "quiet"), True)
+    app.Worker(pool_cls="solo", concurrency=1, redirect_stdouts=False, **quiet).start()
+
+
+@app.task(
+    bind=True,
+    name="tick",
+    acks_late=True,
+    autoretry_for=(Error, LockError),
+    max_retries=None,
+    default_retry_delay=0.2,
+)
+@single_instance(name="tick", once_per=1, atomic=True, wait=1, on_busy="requeue")
+def tick(self):
+    Counter.objects.create(name=f"tick {self.request.id} {uuid.uuid4().hex}")
+    time.sleep(0.05)
+
+
+@single_instance(name="cron", once_per=0.5)
+def cron():
+    time.sleep(0.01)
+
+
+def _note_start(run, **_):
+    if run.tick:
+        this.history.note("started", job=run.job, tick=str(run.tick), task=run.task_id)
+
+
+def run_seller(seed):
+    dice = random.Random(seed)
+    signal.signal(signal.SIGALRM, _raise_if_armed)
+    while not this.stop:
+        try:
+            try:
+                _arm(dice)
+                cron() if dice.random() < 0.1 else _sell(dice)
+            finally:
+                this.armed = False
+        except (Interrupt, LockError) as error:
+            this.history.note("refused", why=type(error).__name__)
+            time.sleep(0.02)
+        except Exception:
+            this.history.note("error", trace=traceback.format_exc())
+    connections.close_all()
+
+
+def run_once_more(job):
+    single_instance(name=job, wait=10 * LEASE, on_busy="raise")(lambda: None)()
+
+
+def hold_for(name, seconds):
+    """Whether it kept the lock."""
+    with suppress(LockLost), Lock(name) as lease:
+        time.sleep(seconds)
+        return not lease.lost
+    return False
+
+
+def _sell(dice):
+    show, asked, me = dice.choice(SHOWS), monotonic(), uuid.uuid4().hex[:12]
+    with Lock(show, wait=dice.choice([0, 0.3, 3, 3])) as lease:
+        this.armed = False
+        this.history.note(
+            "granted", lease=me, lock=show, asked=asked, order=(lease.epoch, lease.token)
+        )
+        try:
+            _watch(lease, me, 0)
+            for sale in range(2):
+                _sell_one(lease, show, f"sale {show} {me} {sale}")
+                long = dice.random() < 0.01 and monotonic() > this.interrupts_until
+                _watch(lease, me, LEASE * 1.2 if long else dice.uniform(0, 0.02))
+        finally:
+            this.history.note("ended", lease=me, lost=lease.lost)
+        _arm(dice)
+
+
+def _sell_one(lease, show, receipt):
+    """A read, a pause and a write, which only the lock keeps from selling a seat twice."""
+    try:
+        with lease.atomic(wait=LEASE):
+            seat = Counter.read(show) + 1
+            time.sleep(0.005)
+            Counter.write(seat, show)
+            Counter.objects.create(name=receipt, value=seat)
+    except LockError:
+        this.history.note("unsold", receipt=receipt)
+        connections.close_all()
+    except Error:  # the commit may or may not have landed
+        connections.close_all()
+    else:
+        this.history.note("sold", receipt=receipt)
+
+
+def _watch(lease, me, seconds):
+    """Note how long the lease counts itself valid, which holds even if the process freezes now."""
+    end, noted = monotonic() + seconds, None
+    while not lease.lost:
+        if (deadline := lease._hold.deadline) != noted:
+            this.history.note("valid", lease=me, until=(noted := deadline))
+        if monotonic() >= end:
+            return
+        time.sleep(min(seconds, 0.02))
+
+
+def _arm(dice):
+    if monotonic() < this.interrupts_until:
+        signal.setitimer(signal.ITIMER_REAL, 10 ** dice.uniform(-5, -2))
+        this.armed = True
+
+
+def _raise_if_armed(*_):
+    if this.armed:
+        this.armed = False
+        raise Interrupt

@@ -1,0 +1,227 @@
+"""The faults, and a seeded schedule of them. Each begins, lasts a while and is mended."""
+
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from django.db import Error, connection
+
+from django_distlock import LockUnavailable
+from django_distlock.backends import get_backend
+from django_distlock.common.clock import monotonic
+from tests.support.ensemble import Ensemble
+from tests.support.redis_servers import SentinelGroup
+from tests.support.relay import Relay
+from tests.support.servers import HOST, PgBouncer
+
+from . import actors
+from .actors import LEASE
+
+_MEAN_GAP = 0.5
+
+
+class Fault(NamedTuple):
+    kind: str
+    target: str  # has one fault at a time
+    weight: float
+    strike: Callable[[float], object]  # given how long to last
+    loses_data: bool = False
+
+
+def schedule(faults, dice, count):
+    """(seconds to wait first, fault, seconds to last)"""
+    for fault in dice.choices(faults, [fault.weight for fault in faults], k=count):
+        # From a blip to well past a lease.
+        yield dice.expovariate(1 / _MEAN_GAP), fault, LEASE * 2 * dice.random() ** 2 + 0.02
+
+
+def inflict(plan, history, deadline):
+    turns = defaultdict(threading.Lock)
+
+    def strike(fault, seconds):
+        facts = {"kind": fault.kind, "target": fault.target, "began": monotonic()}
+        try:
+            fault.strike(seconds)
+        finally:
+            history.note("fault", loses_data=fault.loses_data, **facts)
+            turns[fault.target].release()
+            connection.close()
+
+    with ThreadPoolExecutor(16) as threads:
+        struck = []
+        for gap, fault, seconds in plan:
+            time.sleep(gap)
+            turns[fault.target].acquire()
+            if monotonic() > deadline:
+                break
+            struck.append(threads.submit(strike, fault, seconds))
+    for each in struck:
+        each.result()
+
+
+def all_faults(setup, members):
+    faults = [fault for member in members for fault in _member_faults(member)]
+    if database := setup.database:
+        for server in (
+            (database, database.postgres) if isinstance(database, PgBouncer) else [database]
+        ):
+            faults += _server_faults(server, "database", 1)
+        faults.append(Fault("kill connections", "database", 6, _kill_connections))
+    if setup.kind is SentinelGroup:
+        faults.append(Fault("failover", "locks", 6, partial(_fail_over, setup.locks), True))
+    elif setup.kind is Ensemble:
+        faults += [
+            Fault("kill leader", "locks", 4, partial(_lose_members, setup.locks, 1)),
+            Fault("lose quorum", "locks", 2, partial(_lose_members, setup.locks, 2)),
+            Fault("freeze leader", "locks", 3, lambda s: _freeze(setup.locks.leader(), s)),
+        ]
+    elif setup.locks:
+        faults += _server_faults(setup.locks, "locks", 2, loses_data=bool(setup.redis))
+    if setup.redis:
+        faults += [
+            Fault("flush", "locks", 3, partial(_flush, setup), True),
+            Fault("full", "locks", 3, partial(_fill, setup)),
+        ]
+        if setup.kind is not SentinelGroup:
+            faults.append(Fault("read-only", "locks", 3, partial(_demote, setup.redis)))
+    if setup.has_fallback:
+        # Faults come too thick for the cluster to go back by itself very often.
+        faults.append(Fault("switch", "switch", 5, _switch))
+    return faults
+
+
+def _member_faults(member):
+    weight = {"seller": 3, "worker": 2, "beat": 1}[member.role]
+    yield Fault("kill", member.name, weight, partial(_kill, member))
+    yield Fault("freeze", member.name, weight, lambda seconds: _freeze(member.node, seconds))
+    # A worker's clock also times Celery's countdowns, so a large error would stall the run.
+    scale = 1 if member.role == "worker" else 900
+    yield Fault(
+        "clock", member.name, weight / 2, lambda s: member.ask(actors.set_clock, (s - 1) * scale)
+    )
+    if member.role == "seller":
+        yield Fault("interrupts", member.name, 2 * weight, partial(_interrupt, member))
+    ways = {
+        "cut": Relay.cut,
+        "silent": Relay.silence,
+        "lost replies": Relay.lose_replies,
+        "slow": lambda link: link.slow(LEASE / 8),
+    }
+    for kind, harm in ways.items():
+        if member.database_links:
+            share = weight / (4 if member.lock_links else 2)
+            yield Fault(
+                f"{kind} database",
+                member.name,
+                share,
+                partial(_harm, member.database_links, harm, True),
+            )
+        if member.lock_links and member.role != "beat":
+            yield Fault(
+                f"{kind} locks",
+                member.name,
+                weight / 2,
+                partial(_harm, member.lock_links, harm, False),
+            )
+
+
+def _server_faults(server, target, weight, loses_data=False):
+    def down(end, seconds):
+        end()
+        time.sleep(seconds / 2)
+        server.start()
+
+    name = type(server).__name__
+    return [
+        Fault(f"kill {name}", target, weight, partial(down, server.kill), loses_data),
+        Fault(f"restart {name}", target, weight, partial(down, server.stop), loses_data),
+        Fault(f"freeze {name}", target, weight, partial(_freeze, server)),
+    ]
+
+
+def _kill(member, seconds):
+    member.node.kill()
+    time.sleep(seconds / 4)
+    member.start()
+
+
+def _freeze(process, seconds):
+    process.freeze()
+    time.sleep(seconds)
+    process.thaw()
+
+
+def _interrupt(member, seconds):
+    member.ask(actors.interrupt_for, seconds + 0.5)
+
+
+def _harm(links, harm, reset, seconds):
+    for link in links:
+        harm(link)
+    time.sleep(seconds)
+    for link in links:
+        if reset:  # the actors' own connections have no timeout, and would hang for ever
+            link.cut()
+        link.heal()
+
+
+def _kill_connections(_):
+    with connection.cursor() as cursor:
+        if connection.vendor == "mysql":
+            cursor.execute(
+                "SELECT id FROM information_schema.processlist WHERE id <> CONNECTION_ID()"
+            )
+            for (number,) in cursor.fetchall():
+                with suppress(Error):  # it has gone by itself
+                    cursor.execute(f"KILL {number}")
+        else:
+            cursor.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+            )
+
+
+def _fail_over(group, _):
+    group.fail_over()
+    group.rejoin()
+
+
+def _lose_members(ensemble, count, seconds):
+    """The leader first, and then whoever is elected after it."""
+    for _ in range(count):
+        ensemble.leader().kill()
+    time.sleep(seconds)
+    ensemble.start()
+
+
+def _flush(setup, _):
+    with setup.redis.client() as client:
+        client.flushall()
+        client.script_flush()
+
+
+def _fill(setup, seconds):
+    with setup.redis.client() as client:
+        client.config_set("maxmemory", 1)
+        time.sleep(seconds)
+        client.config_set("maxmemory", 0)
+
+
+def _demote(server, seconds):
+    with server.client() as client, socket.socket() as nobody:
+        nobody.bind((HOST, 0))
+        client.replicaof(*nobody.getsockname())
+        time.sleep(seconds)
+        client.replicaof("NO", "ONE")
+
+
+def _switch(_):
+    with suppress(LockUnavailable):
+        backend = get_backend()
+        backend.switch.flip(backend.mode()[0], "The schedule of faults asked.")
