@@ -80,8 +80,8 @@ class ZooKeeperBackend(Backend):
 
     def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
         session, folder, node = self._session, self._tree.folder(claim.name), claim.state
-        is_new = not isinstance(node, _Node)
-        if is_new:
+        known = node
+        if not isinstance(node, _Node):
             node, line = self._create(claim, folder)
         else:
             confirmed, watching = session.confirmed_at(node.session), node.watching
@@ -96,7 +96,7 @@ class ZooKeeperBackend(Backend):
                 claim.state = _IN_DOUBT
                 return _LOOK_AGAIN
             session.confirm(node.session, sent)
-        return self._read_line(node, folder, listed(line), queue, is_new)
+        return self._read_line(node, folder, listed(line), queue, is_new=node is not known)
 
     def _create(self, claim: Claim, folder: str) -> tuple[_Node, Any]:
         if claim.state is _IN_DOUBT:
