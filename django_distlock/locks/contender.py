@@ -79,6 +79,9 @@ class Contender:
                 self._cleared.add(answer.claim_id)
                 self._ask_at = 0
                 return None
+            if over and self._queue and answer.ahead and not self._ask_at:
+                self._ask_at = monotonic()  # a first answer may name a waiter, not the holder
+                return None
             if over:
                 busy = LockBusy(f"Lock {self._claim.name!r} is held by {rival}.")
                 busy._holder_task_id = rival.task_id

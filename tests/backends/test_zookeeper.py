@@ -16,7 +16,7 @@ from django.test import override_settings
 from kazoo.client import KazooClient
 from kazoo.exceptions import NoAuthError
 
-from django_distlock import Lock, LockUnavailable, backends
+from django_distlock import Lock, LockBusy, LockUnavailable, backends
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import Claim
 from django_distlock.backends.zookeeper import session
@@ -458,3 +458,11 @@ def test_unreachable_server(configure, silent_port, caplog, fault, cause):
         get_backend().claim(claim, queue=True)
     assert PASSWORD not in f"{raised.value} {caplog.text}"
     assert claim.state is None  # or each attempt in an outage would be kept, to be swept
+
+
+def test_a_wait_that_ends_at_the_first_answer_names_the_holder(node):
+    node("holder").acquire("a")
+    node("waiter").start(acquire, "a")
+    wait_for_waiters("a", 1)
+    with pytest.raises(LockBusy, match="held by holder"):
+        Lock("a", wait=1e-6).acquire()
