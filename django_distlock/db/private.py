@@ -34,6 +34,7 @@ TIMEOUT = 2.0
 _SQLITE_TIMEOUT = 5.0  # its writers take turns, so a wait there is no sign of a fault
 _POOL_SIZE = 4
 _TRIES = 3
+_MYSQL_OUT_OF_SYNC = 2014
 
 
 class SQLiteLocked(LockUnavailable):
@@ -121,7 +122,8 @@ class PrivateDatabase:
         while True:
             try:
                 return self._run_until(connection, work, deadline)
-            except Error as error:
+            except (Error, connection.Database.Error) as error:  # type: ignore[attr-defined]
+                _raise_hidden_interruption(error)
                 tries -= 1
                 if monotonic() >= deadline and self.vendor != "sqlite":
                     cause = f"no answer in {timeout:g} s"
@@ -180,6 +182,14 @@ class PrivateDatabase:
                 destroy(*args, **kwargs)
 
             vars(main.creation)["destroy_test_db"] = close_and_destroy
+
+
+def _raise_hidden_interruption(error: BaseException) -> None:
+    """On MySQL, closing a cursor that a signal interrupted fails, and hides that exception."""
+    while hidden := error.__context__:
+        if error.args[:1] == (_MYSQL_OUT_OF_SYNC,) and hidden.args[:1] != error.args[:1]:
+            raise hidden from None
+        error = hidden
 
 
 def disconnect(connection: Connection) -> None:

@@ -39,7 +39,11 @@ class Contender:
 
     def reenter(self) -> Lease | None:
         hold = self._scope.holds.get((self._backend, self._claim.name))
-        return self._open_lease(hold) if hold else None
+        if hold is None:
+            return None
+        for lease in hold.leases:  # a block that a signal ended must not count as an outer one
+            lease._drop_if_orphaned()
+        return self._open_lease(hold)
 
     def step(self, woken: bool) -> Lease | float:
         """A lease, or how long to sleep unless woken. Raises when the wait is over."""

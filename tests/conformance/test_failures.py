@@ -7,12 +7,14 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import django_distlock
-from django_distlock import Lock, LockBusy, LockLost, LockUnavailable
+from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.signals import lease_lost
 from tests.support.locks import holder, state, wait_for_waiters
@@ -315,3 +317,34 @@ def test_an_exception_anywhere_leaves_no_renewed_claim(node):
     assert not kept.lost
     with pytest.raises(LockBusy):
         Lock("kept", wait=0).acquire()
+
+
+def tokens_after_interrupts():
+    tokens = []
+    for step in range(1, 150):
+        with suppress(Interrupt), interrupt_at(step), Lock("a") as lease:
+            tokens.append(lease.token)
+    return tokens
+
+
+@pytest.mark.stores("postgres", "redis")
+def test_the_next_acquire_does_not_reenter_a_block_that_a_signal_ended(node):
+    tokens = node().call(tokens_after_interrupts)
+    assert len(tokens) > 10
+    assert tokens == sorted(set(tokens))
+
+
+@pytest.mark.stores("mariadb")
+def test_a_signal_in_mid_query_is_not_hidden_by_the_drivers_clean_up(store):
+    from MySQLdb.connections import Connection
+
+    class SoftTimeLimit(Exception):
+        pass
+
+    def query(link, sql, real=Connection.query):
+        real(link, sql)
+        if "django_distlock_job" in str(sql):
+            raise SoftTimeLimit
+
+    with mock.patch.object(Connection, "query", query), pytest.raises(SoftTimeLimit):
+        single_instance(name="job")(lambda: None)()
