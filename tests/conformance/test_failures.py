@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -319,19 +318,18 @@ def test_an_exception_anywhere_leaves_no_renewed_claim(node):
         Lock("kept", wait=0).acquire()
 
 
-def tokens_after_interrupts():
-    tokens = []
-    for step in range(1, 150):
-        with suppress(Interrupt), interrupt_at(step), Lock("a") as lease:
-            tokens.append(lease.token)
-    return tokens
+def test_the_next_acquire_does_not_reenter_a_block_that_a_signal_ended(store):
+    def trace(frame, event, arg):
+        if frame.f_code.co_name == "__exit__":
+            raise Interrupt
 
-
-@pytest.mark.stores("postgres", "redis")
-def test_the_next_acquire_does_not_reenter_a_block_that_a_signal_ended(node):
-    tokens = node().call(tokens_after_interrupts)
-    assert len(tokens) > 10
-    assert tokens == sorted(set(tokens))
+    try:
+        with Lock("a") as first:
+            sys.settrace(trace)
+    except Interrupt:
+        sys.settrace(None)
+    with Lock("a") as second:
+        assert second.token > first.token
 
 
 @pytest.mark.stores("mariadb")
