@@ -86,7 +86,10 @@ class SentinelGroup:
             wait_until(lambda: client.info("replication")["slave_repl_offset"] >= written)
         self.primary.kill()
         with self.sentinel.client() as client:
+            # Impatient only now, or a busy machine would cause failovers of its own.
+            client.sentinel_set(self.service, "down-after-milliseconds", 1000)
             wait_until(lambda: client.sentinel_master(self.service)["port"] == self.replica.port)
+            client.sentinel_set(self.service, "down-after-milliseconds", 60_000)
         self.primary, self.replica = self.replica, self.primary
 
     def rejoin(self):
@@ -114,7 +117,7 @@ class SentinelGroup:
             wait_until(lambda: client.info("replication")["master_link_status"] == "up")
         (self.sentinel.folder / "sentinel.conf").write_text(
             f"sentinel monitor {self.service} {HOST} {self.primary.port} 1\n"
-            f"sentinel down-after-milliseconds {self.service} 1000\n"
+            f"sentinel down-after-milliseconds {self.service} 60000\n"
             f"sentinel failover-timeout {self.service} 4000\n"
         )
         self.sentinel.start()
