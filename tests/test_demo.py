@@ -138,6 +138,18 @@ def test_the_report_runs_once_under_run_locked(kept):
     assert "sold" not in second
 
 
+@pytest.mark.each_vendor
+def test_only_the_unguarded_way_oversells_in_a_rush(project):
+    project.env["PYTHONPATH"] += os.pathsep + str(PROJECT)
+    project.configure(INSTALLED_APPS=["django_distlock", "shop"])
+    project.manage("migrate", "shop").check_returncode()
+    done = project.manage("rush")
+    assert done.returncode == 0, done.stderr
+    sold = dict(re.findall(r"(\w+) +sold (\d+) of 5 ", done.stdout))
+    assert int(sold.pop("unguarded")) > 5
+    assert list(sold.values()) == ["5"] * 4, sold
+
+
 LAST_ORDER = "WHERE id = (SELECT max(id) FROM shop_order WHERE status = '{}')"
 
 

@@ -5,6 +5,7 @@ class Event(models.Model):
     name = models.CharField(max_length=100, unique=True)
     capacity = models.PositiveIntegerField()
     seats_left = models.PositiveIntegerField()
+    version = models.PositiveIntegerField(default=0)  # only for selling.with_version_check
 
     def __str__(self) -> str:
         return self.name

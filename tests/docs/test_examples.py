@@ -1,0 +1,261 @@
+"""The manual's examples, taken from its pages and run on the test project's models."""
+
+import shutil
+import sys
+import time
+import types
+from datetime import datetime, timedelta, timezone
+
+import pytest
+import time_machine
+from celery import Celery
+from celery.utils.imports import symbol_by_name
+from django.apps import apps
+from django.core import checks
+from django.core.cache import cache
+from django.core.management import call_command
+
+from django_distlock import LockBusy
+from django_distlock.models import Event, Job, Run
+from django_distlock.testing import held
+from tests.docs.pages import ROOT, blocks, commands, settings_in
+from tests.support.servers import HOST, Redis, ZooKeeper
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.xdist_group("docs")]
+
+APPS = ["django_distlock", "shop"]
+WARM_CACHE, WARM_SCHEDULE = blocks("docs/warm-cache.md")
+JOB = "shop.tasks.warm_cache"
+
+
+@pytest.fixture
+def shop(node, monkeypatch):
+    """Starts nodes whose `shop.tasks` is an example. Here, Celery would keep its tasks for good."""
+    monkeypatch.syspath_prepend(ROOT / "testproject")
+    nodes = []
+
+    def start(code, **settings):
+        nodes.append(node(settings={"INSTALLED_APPS": APPS} | settings))
+        if len(nodes) == 1:
+            nodes[0].call(call_command, "migrate", "shop", verbosity=0)
+        nodes[-1].call(load, code)
+        return nodes[-1]
+
+    return start
+
+
+def load(code):
+    sys.modules["shop.tasks"] = module = types.ModuleType("shop.tasks")
+    exec(code, vars(module))
+
+
+def call(name, *args):
+    return getattr(sys.modules["shop.tasks"], name)(*args)
+
+
+def warm_at(now):
+    cache.clear()
+    with time_machine.travel(now, tick=False):
+        call("warm_cache")
+        return cache.get("events")
+
+
+def open_sale(seats, buyers=0):
+    event = apps.get_model("shop.Event").objects.create(
+        name="Gig", capacity=seats, seats_left=seats
+    )
+    return event.pk, [event.orders.create().pk for _ in range(buyers)]
+
+
+def column(model, field):
+    return list(apps.get_model(model).objects.values_list(field, flat=True))
+
+
+def statuses():
+    return sorted(Run.objects.values_list("status", flat=True))
+
+
+@pytest.mark.parametrize(
+    ("examples", "tick"),
+    [(blocks("README.md"), 86400), ([WARM_CACHE], 300)],
+    ids=["README", "warm-cache"],
+)
+def test_one_node_warms_the_cache_in_each_tick(shop, examples, tick):
+    [code] = examples
+    nodes = [shop(code) for _ in range(3)]
+    nodes[0].call(open_sale, 5)
+    now = time.time()
+    for moment in (now - tick, now):
+        calls = [each.start(warm_at, moment) for each in nodes]
+        caches = [each.result() for each in calls]
+        assert list(filter(None, caches)) == [[{"name": "Gig", "seats_left": 5}]]
+    assert statuses() == ["skipped"] * 4 + ["succeeded"] * 2
+
+
+SELL, ADD_SEATS = blocks("docs/selling.md")
+
+
+def test_a_sale_sells_each_seat_once(shop):
+    nodes = [shop(SELL) for _ in range(3)]
+    event, orders = nodes[0].call(open_sale, 4, 6)
+    clicks = [each.start(call, "sell_ticket", event, order) for order in orders for each in nodes]
+    for click in clicks:
+        click.result()
+    assert sorted(filter(None, nodes[0].call(column, "shop.Order", "seat"))) == [1, 2, 3, 4]
+    assert sorted(nodes[0].call(column, "shop.Order", "status")) == ["sold"] * 4 + ["sold out"] * 2
+    assert set(Run.objects.values_list("key", flat=True)) == {f"tickets:{event}"}
+
+
+def test_a_view_shares_the_sales_lock(shop):
+    web = shop(ADD_SEATS)
+    event, _ = web.call(open_sale, 4)
+    with held(f"tickets:{event}"):
+        assert web.call(call, "add_seats", event, 2) == "Busy, try again."
+    assert web.call(call, "add_seats", event, 2) == "Added."
+    assert web.call(column, "shop.Event", "seats_left") == [6]
+
+
+def test_the_recipes_replacement_locks_each_feed(shop):
+    [code] = blocks("docs/moving.md")
+    worker = shop(code)
+    with held("feed:a"):
+        assert worker.call(call, "import_feed", "a") is None
+        assert worker.call(call, "import_feed", "b") == "Imported b"
+
+
+def test_the_lock_example(store):
+    [code] = blocks("docs/locks.md")
+    names = {}
+    exec(code, names)
+    assert names["lease"].token > 0
+    with held("tickets:42"):  # it was released
+        pass
+
+
+def sent_by_two_beats(*examples):
+    """The tasks that are published when every entry is overdue."""
+    config = {name: value for code in examples for name, value in settings_in(code).items()}
+    for entry in config["CELERY_BEAT_SCHEDULE"].values():
+        entry["last_run_at"] = datetime.now(timezone.utc) - timedelta(days=1, hours=1)
+    app = Celery("shop", broker="memory://", fixups=[])
+    app.config_from_object(config, namespace="CELERY")
+    beats = [symbol_by_name(app.conf.beat_scheduler)(app=app) for _ in range(2)]
+    for beat in beats * 3:
+        beat.tick()
+    with app.connection() as connection, connection.SimpleQueue("celery") as queue:
+        messages = [queue.get_nowait().headers for _ in range(queue.qsize())]
+    # A real tick may come meanwhile, so keep only the first.
+    first = min(message["distlock_fired_at"] for message in messages)
+    names = [message["task"] for message in messages if message["distlock_fired_at"] == first]
+    assert all(name in app.tasks for name in names)
+    return names
+
+
+def test_the_warm_up_is_scheduled(shop):
+    beat = shop(WARM_CACHE, TIME_ZONE=settings_in(WARM_SCHEDULE)["TIME_ZONE"])
+    assert beat.call(sent_by_two_beats, WARM_SCHEDULE) == [JOB]
+
+
+def test_pruning_is_scheduled(shop):
+    [schedule] = blocks("docs/operating.md")
+    scheduler, _ = blocks("docs/beat.md")
+    beat = shop("import django_distlock.tasks")
+    assert beat.call(sent_by_two_beats, scheduler, schedule) == ["django_distlock.tasks.prune"]
+
+
+def test_beat_with_django_celery_beat(shop):
+    _, scheduler = blocks("docs/beat.md")
+    beat = shop(WARM_CACHE, INSTALLED_APPS=[*APPS, "django_celery_beat"])
+    beat.call(call_command, "migrate", "django_celery_beat", verbosity=0)
+    assert beat.call(sent_by_two_beats, WARM_SCHEDULE, scheduler) == [JOB]
+
+
+def test_the_cron_lines_run_once(project, tmp_path):
+    script = tmp_path / "backup.sh"
+    script.write_text('#!/bin/sh\necho "$@"\n')
+    script.chmod(0o755)
+    project.configure(
+        INSTALLED_APPS=["django_distlock", "django.contrib.sessions"],
+        SESSION_ENGINE="django.contrib.sessions.backends.signed_cookies",
+    )
+    clear, backup = commands("docs/cron.md", "crontab")
+    backup[backup.index("/opt/backup.sh")] = script
+    hosts = [project.start("django", *line) for line in (clear, backup) * 2]
+    output = "".join("".join(host.communicate(timeout=30)) for host in hosts)
+    assert [host.returncode for host in hosts] == [0] * 4
+    # Counted by tick, since one may end between two hosts.
+    ticks = set(Run.objects.values_list("job", "tick"))
+    assert all(tick for _, tick in ticks)
+    assert {job for job, _ in ticks} == {"clearsessions", "backup"}
+    assert statuses() == ["skipped"] * (4 - len(ticks)) + ["succeeded"] * len(ticks)
+    assert output == "--full\n" * sum(job == "backup" for job, _ in ticks)
+
+
+def test_the_testing_pages_tests_pass(project):
+    [code] = blocks("docs/testing.md")
+    shutil.copytree(ROOT / "testproject/shop", project.folder / "shop")
+    (project.folder / "shop/tasks.py").write_text(WARM_CACHE)
+    (project.folder / "test_jobs.py").write_text(code)
+    project.configure(INSTALLED_APPS=APPS)
+    done = project.run("pytest", "test_jobs.py", "-pno:cacheprovider", timeout=120)
+    assert "2 passed" in done.stdout, done.stdout
+
+
+def test_the_operators_commands(shop, capsys):
+    listing, history, status, pause, resume, pin, release = commands("docs/operating.md", "sh")
+    worker = shop(WARM_CACHE)
+    worker.call(call, "warm_cache")
+    lease = worker.acquire("tickets:42", lease=3)
+
+    def output(command):
+        call_command(*command)
+        return capsys.readouterr().out
+
+    assert "tickets:42" in output(listing)
+    assert "succeeded" in output(history)
+    assert "All is well." in output(status)
+    output(pause)
+    assert Job.objects.get().paused
+    output(resume)
+    output(pin)
+    assert list(Job.objects.values_list("paused", "nodes")) == [(False, ["batch-*"])]
+    output(release)
+    wait_until(lambda: lease.lost)
+    assert Event.objects.count() == 4
+
+
+def problems():
+    return [message.id for message in checks.run_checks() if "distlock" in message.id]
+
+
+def assert_two_nodes_share_locks(node, code):
+    first, second = (node(settings=settings_in(code)) for _ in range(2))
+    assert first.call(problems) == []
+    lease = first.acquire("from-the-manual")
+    with pytest.raises(LockBusy, match=first.name):
+        second.acquire("from-the-manual", wait=0)
+    lease.release()
+
+
+def test_the_default_settings(node):
+    [code] = blocks("docs/settings.md")
+    assert_two_nodes_share_locks(node, code)
+
+
+REDIS, ZOOKEEPER = blocks("docs/backends.md")
+[FALLBACK] = blocks("docs/fallback.md")
+
+
+@pytest.mark.parametrize(
+    ("code", "server", "address"),
+    [
+        (REDIS, Redis, "redis:6379"),
+        (FALLBACK, Redis, "redis:6379"),
+        (ZOOKEEPER, ZooKeeper, "zk1:2181,zk2:2181,zk3:2181"),
+    ],
+    ids=["redis", "fallback", "zookeeper"],
+)
+def test_a_backends_settings(node, servers, code, server, address):
+    assert address in code
+    assert_two_nodes_share_locks(node, code.replace(address, f"{HOST}:{servers.get(server).port}"))
