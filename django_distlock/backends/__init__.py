@@ -10,12 +10,10 @@ from django_distlock import conf
 from django_distlock.backends.base import Backend
 from django_distlock.common.aio import stop_threads
 from django_distlock.common.text import describe, digest
-from django_distlock.common.threads import at_fork
+from django_distlock.common.threads import per_process
 from django_distlock.db import private
 
-_backends: dict[str, Backend] = {}
-# A forked child must neither use its parent's connections nor let them be collected.
-_inherited: list[Backend] = []
+_backends: dict[str, Backend] = per_process()
 
 
 def get_backend(alias: str = "default") -> Backend:
@@ -75,11 +73,3 @@ def _backend_class(config: conf.AliasConfig) -> type[Backend]:
 def _reset_on_change(setting: str, **kwargs: object) -> None:
     if setting in conf.NAMES or setting == "CACHES":
         reset()
-
-
-def _after_fork() -> None:
-    _inherited.extend(_backends.values())
-    _backends.clear()
-
-
-at_fork(after_in_child=_after_fork)

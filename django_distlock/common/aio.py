@@ -10,13 +10,12 @@ from asgiref.sync import AsyncToSync, sync_to_async
 
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import queued_at
-from django_distlock.common.threads import at_fork
+from django_distlock.common.threads import per_process
 
 T = TypeVar("T")
 
 _THREADS = 8
-_pools: dict[str, ThreadPoolExecutor] = {}
-at_fork(after_in_child=_pools.clear)
+_pools: dict[str, ThreadPoolExecutor] = per_process()
 
 
 async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders") -> T:

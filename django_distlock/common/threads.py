@@ -5,6 +5,9 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from threading import Lock, Thread, get_ident, main_thread
+from typing import Any
+
+_inherited: list[object] = []
 
 
 def spawn(name: str, target: Callable[..., object], *args: object) -> None:
@@ -25,6 +28,21 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
 def at_fork(**hooks: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+def per_process() -> dict[str, Any]:
+    """A cache that a forked child finds empty.
+
+    The child must neither use its parent's connections nor let them be collected.
+    """
+    cache: dict[str, Any] = {}
+
+    def set_aside() -> None:
+        _inherited.extend(cache.values())
+        cache.clear()
+
+    at_fork(after_in_child=set_aside)
+    return cache
 
 
 class OnDemand:

@@ -1,6 +1,5 @@
 """Private autocommit connections, which a caller's rollback cannot undo."""
 
-import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,22 +7,19 @@ from functools import wraps
 from threading import RLock
 from typing import Any, TypeVar
 
-from django.db import (
-    Error,
-    InterfaceError,
-    NotSupportedError,
-    OperationalError,
-    ProgrammingError,
-    connections,
-)
-from django.db.utils import load_backend
+from django.db import Error, InterfaceError, NotSupportedError, OperationalError, connections
 
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import Pool
-from django_distlock.common.text import describe
-from django_distlock.common.threads import at_fork
+from django_distlock.common.threads import at_fork, per_process
 from django_distlock.conf import SettingError
 from django_distlock.db import borrowing
+from django_distlock.db.links import (
+    disconnect,
+    make_connection,
+    raise_hidden_interruption,
+    unavailable,
+)
 from django_distlock.db.sql import NOW, Connection
 from django_distlock.db.watchdog import watchdog
 from django_distlock.errors import LockUnavailable
@@ -34,11 +30,6 @@ TIMEOUT = 2.0
 _SQLITE_TIMEOUT = 5.0  # its writers take turns, so a wait there is no sign of a fault
 _POOL_SIZE = 4
 _TRIES = 3
-_MYSQL_OUT_OF_SYNC = 2014
-
-
-class SQLiteLocked(LockUnavailable):
-    """The database is well, but another connection is in a write transaction."""
 
 
 class PrivateDatabase:
@@ -89,22 +80,8 @@ class PrivateDatabase:
         return self.run(under_alias, timeout, apart=apart)
 
     def new_connection(self, timeout: float = TIMEOUT) -> Connection:
-        original = connections.settings[self.alias]
-        options = dict(original["OPTIONS"])
-        for unwanted in ("pool", "server_side_binding", "isolation_level"):
-            options.pop(unwanted, None)
-        if self.vendor != "sqlite":
-            options["connect_timeout"] = math.ceil(timeout)
-        if self.vendor == "mysql":
-            options["read_timeout"] = options["write_timeout"] = math.ceil(timeout)
-        settings = {**original, "OPTIONS": options, "AUTOCOMMIT": True}
-        settings["CONN_HEALTH_CHECKS"] = False
-        connection: Connection = load_backend(original["ENGINE"]).DatabaseWrapper(
-            settings, self.alias
-        )
-        connection.inc_thread_sharing()
         self._close_before_test_database_is_dropped()
-        return connection
+        return make_connection(self.alias, timeout)
 
     def close(self) -> None:
         self._pool.close()
@@ -123,7 +100,7 @@ class PrivateDatabase:
             try:
                 return self._run_until(connection, work, deadline)
             except (Error, connection.Database.Error) as error:  # type: ignore[attr-defined]
-                _raise_hidden_interruption(error)
+                raise_hidden_interruption(error)
                 tries -= 1
                 if monotonic() >= deadline and self.vendor != "sqlite":
                     cause = f"no answer in {timeout:g} s"
@@ -132,7 +109,7 @@ class PrivateDatabase:
                 # So does a prepared statement whose columns a migration changed ("not supported").
                 passing = isinstance(error, (OperationalError, InterfaceError, NotSupportedError))
                 if not (tries and passing and connection.connection and monotonic() < deadline):
-                    raise self._unavailable(error) from None
+                    raise unavailable(connection, error) from None
                 disconnect(connection)
 
     def _run_until(
@@ -160,15 +137,7 @@ class PrivateDatabase:
                 finally:
                     connection.dec_thread_sharing()
         except Error as error:
-            raise self._unavailable(error) from None
-
-    def _unavailable(self, error: Error) -> LockUnavailable:
-        message = f"Database {self.alias!r}: {describe(error)}"
-        if self.vendor == "sqlite" and "is locked" in message:
-            return SQLiteLocked(message)
-        if isinstance(error, ProgrammingError) or "no such table" in message:
-            message += " Has `manage.py migrate` been run?"
-        return LockUnavailable(message)
+            raise unavailable(connection, error) from None
 
     def _close_before_test_database_is_dropped(self) -> None:
         # PostgreSQL will not drop a database that is in use, and Django sends no signal first.
@@ -184,24 +153,6 @@ class PrivateDatabase:
             vars(main.creation)["destroy_test_db"] = close_and_destroy
 
 
-def _raise_hidden_interruption(error: BaseException) -> None:
-    """On MySQL, closing a cursor that a signal interrupted fails, and hides that exception."""
-    while hidden := error.__context__:
-        if error.args[:1] == (_MYSQL_OUT_OF_SYNC,) and hidden.args[:1] != error.args[:1]:
-            raise hidden from None
-        error = hidden
-
-
-def disconnect(connection: Connection) -> None:
-    watchdog.dismiss(connection)
-    # Not connection.close(), which keeps a link that is in a transaction.
-    link, connection.connection = connection.connection, None
-    connection.in_atomic_block = connection.closed_in_transaction = False
-    if link is not None:
-        with suppress(connection.Database.Error):  # type: ignore[attr-defined]
-            link.close()
-
-
 def check_supported(alias: str) -> str:
     if connections[alias].vendor not in NOW:
         problem = f"Database {alias!r} is of a kind that django-distlock does not support."
@@ -209,9 +160,7 @@ def check_supported(alias: str) -> str:
     return alias
 
 
-_databases: dict[str, PrivateDatabase] = {}
-# A forked child must neither use its parent's connections nor let them be collected.
-_inherited: list[PrivateDatabase] = []
+_databases: dict[str, PrivateDatabase] = per_process()
 _held_over_fork: list[Any] = []
 
 
@@ -242,12 +191,6 @@ def _after_fork_in_parent() -> None:
         _held_over_fork.pop().release()
 
 
-def _after_fork_in_child() -> None:
-    _held_over_fork.clear()
-    _inherited.extend(_databases.values())
-    _databases.clear()
-
-
 at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_held_over_fork.clear
 )

@@ -3,28 +3,25 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import datetime, timedelta
 
 from django.db import connections
-from django.db.models import Max, Q
-from django.utils import timezone
+from django.db.models import Q
 
 from django_distlock import conf, signals
 from django_distlock.backends.holder import this_process
-from django_distlock.common.text import describe, digest
-from django_distlock.db import orm
+from django_distlock.common.text import describe
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
-from django_distlock.jobs import ledger, run_rows
+from django_distlock.jobs import ledger
 from django_distlock.jobs.attempts import duplicate_of
 from django_distlock.jobs.nodes import is_among
 from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped, WrongNode
 from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.turn import Turn
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease
 from django_distlock.models import Run
 
-_MOST_AHEAD = timedelta(minutes=5)
 _ROW_LOCK_WAIT = 60
 _MOST_DETOURS = 160  # about a minute
 _LATE_TICK_WAIT = 10  # the ticks of a fallback's pause all arrive at its end, and take turns
@@ -43,8 +40,7 @@ class Execution:
         # Writes that must land exactly once depend on the ledger too.
         exactly_once = spec.atomic and spec.audit and delivery and delivery.acks_late
         self._needs_ledger = bool(spec.needs_ledger or exactly_once)
-        self._tick_claim: str | None = None
-        self._keep_until: datetime | None = None
+        self._turn = Turn(spec, self._record)
         self._refusal: Skip | None = None
 
     def admit(self) -> None:
@@ -63,12 +59,7 @@ class Execution:
         if self._refusal and not record.attempts.look_unfinished:
             raise self._refusal
         if spec.once_per and not record.attempts.first:
-            self._find_tick()
-            if spec.on_busy != "raise" and spec.terms.wait == 0:
-                # Most copies of a tick end here, and so never stand in the next tick's way.
-                taken = ledger.run(run_rows.find, "tick_claim", self._tick_claim)
-                if taken and not (taken.task_id and taken.task_id == self.run.task_id):
-                    raise self._tick_taken(taken)
+            self._turn.find_tick(self.trigger.fired_at)
 
     def start(self, lease: Lease) -> None:
         """With the lock held: claim the tick and record the start, or refuse."""
@@ -82,7 +73,7 @@ class Execution:
                 # It may have been paused or pinned meanwhile, too.
                 self._refusal = self._refusal or self._refusal_by(ledger.controls(self.spec))
                 if not self._refusal:
-                    self._record_start()
+                    self._turn.take()
         if self._refusal:
             raise self._refusal
         run.status, run.started_at = Run.Status.RUNNING, run.started_at or record.now()
@@ -173,48 +164,6 @@ class Execution:
     def _put_off(self, cause: Exception) -> PutOff:
         unused = self.run.claim if self.run.attempt else ""
         return PutOff(str(cause), unused_claim=unused, behind_itself=self._is_own_task(cause))
-
-    def _find_tick(self) -> None:
-        assert self.spec.once_per
-        fired_at, now = self.trigger.fired_at, ledger.now()
-        retention = timedelta(seconds=conf.retention())
-        when = f"It fired at {fired_at:%Y-%m-%d %H:%M:%S} UTC"
-        if fired_at > now + _MOST_AHEAD:
-            raise Skip(f"{when}, more than five minutes ahead of the ledger's clock.")
-        if fired_at < now - retention:
-            raise Skip(f"{when}, longer ago than the ledger's retention.")
-        tick = self.spec.once_per.tick_at(fired_at, timezone.get_default_timezone())
-        self.run.tick = orm.stored(tick.start)
-        self._tick_claim = digest(self.spec.name, self.key, tick.start.isoformat())
-        # A trigger from the tick's last moment is let in for one more retention.
-        self._keep_until = tick.end + retention
-
-    def _tick_taken(self, by: run_rows.Rival) -> Skip:
-        return Skip(f"The tick {self.run.tick} was taken by {by.node} (pid {by.pid}).")
-
-    def _record_start(self) -> None:
-        run, now = self.run, ledger.now()
-        run.series = digest(run.job, self.key)
-        if first := self._record.attempts.first:
-            run.tick, self._tick_claim = first.tick, None
-        if self.spec.min_interval:
-            interval = timedelta(seconds=self.spec.min_interval)
-            last = ledger.runs(
-                lambda rows: rows.filter(series=run.series).aggregate(at=Max("started_at"))["at"]
-            )
-            if last and not first and now < orm.loaded(last) + interval:
-                raise Skip(f"It last started at {last}, less than min_interval ({interval}) ago.")
-            self._keep_until = max(self._keep_until or now, now + interval)
-        run.status, run.started_at = Run.Status.RUNNING, orm.stored(now)
-        run.tick_claim = self._tick_claim
-        run.keep_until = self._keep_until and orm.stored(self._keep_until)
-        if rival := self._record.add(locked=True):
-            if not (self.trigger.task_id and rival.task_id == run.task_id and self._tick_claim):
-                raise self._tick_taken(rival)
-            self._record.read_attempts()  # our own task took the tick while we waited
-            if not self._record.attempts.first:
-                raise self._tick_taken(rival)
-            self._record_start()
 
     def _check_earlier_commits(self) -> None:
         """Under the row lock, since an attempt that looked crashed may only have been slow.

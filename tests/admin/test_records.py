@@ -32,8 +32,14 @@ class SendLedgerElsewhere:
     db_for_write = db_for_read
 
 
-def add_event():
-    return Event.objects.create(kind="paused", subject="report", actor="me", created_at=NEW_YEAR)
+def add_event(actor="me"):
+    return Event.objects.create(kind="paused", subject="report", actor=actor, created_at=NEW_YEAR)
+
+
+@pytest.mark.stores("sqlite")
+def test_events_filter_by_the_node_that_acted(operator):
+    switch, command, *_ = map(add_event, ["web-1 (pid 7)", "root@web-1", "root@web-12", "web-1"])
+    assert listed(operator(), EVENTS, node="web-1") == [command, switch]
 
 
 @pytest.mark.stores("sqlite")
@@ -135,7 +141,7 @@ def test_dates_drill_down_in_local_time(operator, settings, use_tz):
 @pytest.mark.stores("postgres")
 def test_list_pages_take_a_fixed_number_of_queries_and_only_read(operator):
     client = operator()
-    expected = {LOCKS: 2, JOBS: 10, RUNS: 6, f"{RUNS}?q=job&_facets=1": 11, EVENTS: 5}
+    expected = {LOCKS: 2, JOBS: 10, RUNS: 6, f"{RUNS}?q=job&_facets=1": 11, EVENTS: 6}
     for jobs in (range(1), range(1, 60)):
         for number in jobs:
             Job.objects.create(name=f"job-{number}")

@@ -14,7 +14,8 @@ from django_distlock.backends.database.statements import LOCKS, WAITERS, Stateme
 from django_distlock.common.clock import micros, monotonic, valid_until
 from django_distlock.common.text import digest
 from django_distlock.db import borrowing
-from django_distlock.db.private import TIMEOUT, SQLiteLocked, private_database
+from django_distlock.db.links import SQLiteLocked
+from django_distlock.db.private import TIMEOUT, private_database
 from django_distlock.db.sql import Connection, execute, fetch
 
 _TEST_LEASE = 365 * 86400

@@ -12,7 +12,8 @@ from django_distlock.backends.database.statements import Statements
 from django_distlock.backends.doorbell import Place
 from django_distlock.common.clock import monotonic, valid_until
 from django_distlock.db import borrowing
-from django_distlock.db.private import TIMEOUT, PrivateDatabase, SQLiteLocked
+from django_distlock.db.links import SQLiteLocked
+from django_distlock.db.private import TIMEOUT, PrivateDatabase
 from django_distlock.db.sql import Connection, execute, fetch
 
 

@@ -13,8 +13,9 @@ from django_distlock.backends.database.polling import PollingQueue, Seat, View
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.backends.doorbell import Doorbell
 from django_distlock.common.clock import monotonic, valid_until
+from django_distlock.db.links import disconnect
 from django_distlock.db.prepared import Script, is_pooled
-from django_distlock.db.private import TIMEOUT, PrivateDatabase, disconnect
+from django_distlock.db.private import TIMEOUT, PrivateDatabase
 from django_distlock.db.sql import Connection, execute
 from django_distlock.db.watchdog import watchdog
 

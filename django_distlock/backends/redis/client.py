@@ -8,16 +8,14 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import conf
-from django_distlock.backends.redis.options import Server
+from django_distlock.backends.redis.options import Server, check_url, connection_pool
 from django_distlock.common.pool import Pool
 from django_distlock.common.text import describe
 from django_distlock.errors import LockUnavailable
 
 with conf.needs_extra("redis"):
-    from django_redis.pool import get_connection_factory
     from redis import exceptions
     from redis.backoff import NoBackoff
-    from redis.connection import parse_url
     from redis.retry import Retry
 
 _POOL_SIZE = 8
@@ -86,9 +84,9 @@ class _Link:
 class Client:
     def __init__(self, config: conf.AliasConfig, server: Server, timeout: float) -> None:
         self._config = config
-        _check_url(config, server.url)
+        check_url(config, server.url)
         try:
-            self._template = template = _connection_pool(server, timeout)
+            self._template = template = connection_pool(server, timeout)
             _Link(template)  # opens nothing, but rejects unknown arguments
         except conf.SettingError:
             raise
@@ -153,34 +151,3 @@ class Client:
             return link.retry.call_with_retry(send, lambda _: link.disconnect())
         except (exceptions.RedisError, OSError) as error:
             raise LockUnavailable(f"Redis of {self._config}: {describe(error)}") from None
-
-
-def _check_url(config: conf.AliasConfig, url: str) -> None:
-    try:
-        parse_url(url)  # type: ignore[no-untyped-call]
-    except ValueError:
-        # The error may quote part of the password as the port.
-        problem = f"{config} cannot use Redis: its URL is malformed."
-        hint = "Write 'redis://:password@host:6379/1', with the password percent-encoded."
-        raise conf.SettingError("E006", problem, hint) from None
-
-
-def _connection_pool(server: Server, timeout: float) -> Any:
-    """Used only for its connection class and arguments."""
-    options = dict(server.options)
-    timeouts = {
-        name.lower(): conf.duration(options.pop(name, None) or timeout, name, 0.001)
-        for name in ("SOCKET_TIMEOUT", "SOCKET_CONNECT_TIMEOUT")
-    }
-    for name, defaults in (
-        ("CONNECTION_POOL_KWARGS", {"protocol": 2}),
-        ("SENTINEL_KWARGS", {"retry": Retry(NoBackoff(), 0)}),
-    ):
-        arguments = {**defaults, **(options.get(name) or {})}
-        # A timeout of None would wait for ever on a silent server.
-        options[name] = arguments | {key: arguments.get(key) or timeouts[key] for key in timeouts}
-    if not server.cache:
-        # A project's default factory may be for Sentinel, which a bare URL is not.
-        options["CONNECTION_FACTORY"] = "django_redis.pool.ConnectionFactory"
-    factory = get_connection_factory(options=options)  # not its first argument in django-redis 6
-    return factory.get_connection_pool(factory.make_connection_params(server.url))

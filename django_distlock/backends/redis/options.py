@@ -1,4 +1,4 @@
-"""Where a Redis backend's server is, in django-redis's terms."""
+"""Where a Redis backend's server is and how to connect to it, in django-redis's terms."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +13,10 @@ from django_distlock import conf
 with conf.needs_extra("redis"):
     from django_redis.cache import RedisCache
     from django_redis.client import ShardClient
+    from django_redis.pool import get_connection_factory
+    from redis.backoff import NoBackoff
+    from redis.connection import parse_url
+    from redis.retry import Retry
 
 
 class Server(NamedTuple):
@@ -38,6 +42,37 @@ def server_settings(config: conf.AliasConfig, options: dict[str, Any]) -> Server
         hint = "Locks need one primary server: give them a cache of their own."
         raise conf.SettingError("E009", f"The cache {alias!r} is sharded.", hint)
     return Server(_locations(cache)[0], cache_options, alias)
+
+
+def check_url(config: conf.AliasConfig, url: str) -> None:
+    try:
+        parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError:
+        # The error may quote part of the password as the port.
+        problem = f"{config} cannot use Redis: its URL is malformed."
+        hint = "Write 'redis://:password@host:6379/1', with the password percent-encoded."
+        raise conf.SettingError("E006", problem, hint) from None
+
+
+def connection_pool(server: Server, timeout: float) -> Any:
+    """Used only for its connection class and arguments."""
+    options = dict(server.options)
+    timeouts = {
+        name.lower(): conf.duration(options.pop(name, None) or timeout, name, 0.001)
+        for name in ("SOCKET_TIMEOUT", "SOCKET_CONNECT_TIMEOUT")
+    }
+    for name, defaults in (
+        ("CONNECTION_POOL_KWARGS", {"protocol": 2}),
+        ("SENTINEL_KWARGS", {"retry": Retry(NoBackoff(), 0)}),
+    ):
+        arguments = {**defaults, **(options.get(name) or {})}
+        # A timeout of None would wait for ever on a silent server.
+        options[name] = arguments | {key: arguments.get(key) or timeouts[key] for key in timeouts}
+    if not server.cache:
+        # A project's default factory may be for Sentinel, which a bare URL is not.
+        options["CONNECTION_FACTORY"] = "django_redis.pool.ConnectionFactory"
+    factory = get_connection_factory(options=options)  # not its first argument in django-redis 6
+    return factory.get_connection_pool(factory.make_connection_params(server.url))
 
 
 def caches_that_share(server: Server) -> Iterator[str]:

@@ -49,6 +49,12 @@ class NodeFilter(_Filter):
         return sorted(set(latest))
 
 
+class ActorNodeFilter(NodeFilter):
+    def matching(self, value: str) -> Q:
+        """The node that made a switch, or on which the command was run."""
+        return Q(actor__startswith=f"{value} (pid ") | Q(actor__endswith=f"@{value}")
+
+
 class StatusFilter(_Filter):
     title = parameter_name = field = "status"
 

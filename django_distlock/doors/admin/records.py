@@ -58,20 +58,11 @@ class RunAdmin(_RecordAdmin):
         "Finds a task id, part of a job's name or a started run's whole key at any age, and part "
         f"of a key, node or reason in the newest {SEARCHED:,} runs that the filters leave."
     )
-    fields = (
-        *(
-            "job",
-            "lock",
-            "outcome",
-            "reason",
-            "traceback",
-            "for_tick",
-            "started",
-            "finished",
-            "took",
-        ),
-        *("node", "pid", "task_id", "retries", "token"),
-    )
+    fieldsets = [
+        (None, {"fields": ["job", "lock", "outcome", "reason", "traceback"]}),
+        ("When", {"fields": ["for_tick", "started", "finished", "took"]}),
+        ("Where", {"fields": ["node", "pid", "task_id", "retries", "token"]}),
+    ]
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return RunList
@@ -124,7 +115,7 @@ class RunAdmin(_RecordAdmin):
 class EventAdmin(_RecordAdmin):
     date_hierarchy = "created_at"
     list_display = ["when", "kind", "about", "actor", "what", "why"]
-    list_filter = ["kind", filters.SubjectFilter]
+    list_filter = ["kind", filters.ActorNodeFilter, filters.SubjectFilter]
     search_fields = ["subject", "actor", "detail", "reason"]
     fields = ("when", "kind", "name", "detail", "actor", "reason")
 
