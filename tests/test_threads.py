@@ -2,6 +2,8 @@ import threading
 from queue import SimpleQueue
 from unittest import mock
 
+import pytest
+
 from django_distlock.common.threads import spawn
 
 
@@ -16,3 +18,9 @@ def test_a_signal_cannot_strike_while_a_thread_starts():
     with mock.patch.object(threading.Event, "wait", interrupted_wait):
         spawn("test", lambda: ran.put(threading.current_thread().name))
         assert ran.get(timeout=30) == "distlock-test"
+
+
+def test_a_thread_that_cannot_start_is_an_error():
+    refusal = mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("no room"))
+    with refusal, pytest.raises(RuntimeError, match="no room"):
+        spawn("test", print)

@@ -4,6 +4,7 @@ import _thread
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from threading import Lock, Thread, get_ident, main_thread
 from typing import Any
 
@@ -14,15 +15,23 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
     def start() -> None:
         Thread(target=target, args=args, name=f"distlock-{name}", daemon=True).start()
 
-    def start_unless_exiting() -> None:
-        with suppress(RuntimeError):
-            start()
+    if get_ident() != main_thread().ident:
+        return start()
+    # A signal in the middle of Thread.start() raises KeyError, or kills the new thread.
+    outcome: SimpleQueue[Exception | None] = SimpleQueue()
 
-    if get_ident() == main_thread().ident:
-        # A signal in the middle of Thread.start() raises KeyError, or kills the new thread.
-        _thread.start_new_thread(start_unless_exiting, ())
-    else:
-        start()
+    def start_and_report() -> None:
+        try:
+            start()
+        except Exception as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    _thread.start_new_thread(start_and_report, ())
+    with suppress(Empty):  # no new thread runs while the interpreter exits
+        if error := outcome.get(timeout=1):
+            raise error
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

@@ -53,9 +53,12 @@ def unavailable(connection: Connection, error: Error) -> LockUnavailable:
     return LockUnavailable(message)
 
 
-def raise_hidden_interruption(error: BaseException) -> None:
-    """On MySQL, closing a cursor that a signal interrupted fails, and hides that exception."""
-    while hidden := error.__context__:
+def raise_hidden_interruption(error: BaseException, earlier: BaseException | None) -> None:
+    """On MySQL, closing a cursor that a signal interrupted fails, and hides that exception.
+
+    `earlier` is what the caller was already handling, which is none of our business.
+    """
+    while (hidden := error.__context__) and hidden is not earlier:
         if error.args[:1] == (_MYSQL_OUT_OF_SYNC,) and hidden.args[:1] != error.args[:1]:
             raise hidden from None
         error = hidden

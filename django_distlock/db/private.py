@@ -95,12 +95,12 @@ class PrivateDatabase:
         if connection.settings_dict["NAME"] != name:
             disconnect(connection)
             connection.settings_dict["NAME"] = name
-        deadline, tries = monotonic() + timeout, _TRIES
+        deadline, tries, earlier = monotonic() + timeout, _TRIES, sys.exc_info()[1]
         while True:
             try:
                 return self._run_until(connection, work, deadline)
             except (Error, connection.Database.Error) as error:  # type: ignore[attr-defined]
-                raise_hidden_interruption(error)
+                raise_hidden_interruption(error, earlier)
                 tries -= 1
                 if monotonic() >= deadline and self.vendor != "sqlite":
                     cause = f"no answer in {timeout:g} s"

@@ -56,13 +56,13 @@ class _KeyFormatter(Formatter):
 
 def _stable(value: Any, what: str, render: Callable[[object], str]) -> Any:
     """`value` in a form whose text depends on neither its order nor a trip through JSON."""
-    if isinstance(value, (bool, bytes, float)):
+    if isinstance(value, (bool, bytes)):
         return value
     # A member of an enum travels as its value.
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, int):
-        return int(value)
+    if isinstance(value, (int, float)):
+        return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, dict):
         pairs = [_stable(pair, what, repr) for pair in value.items()]
         by_text = {_as_json_key(name): item for name, item in pairs}

@@ -36,6 +36,7 @@ class Contender:
         self._watched: Holder | None = None
         self._failing_since: float | None = None
         self._cleared: set[str] = set()
+        self._orphan: Hold | None = None
 
     def reenter(self) -> Lease | None:
         hold = self._scope.holds.get((self._backend, self._claim.name))
@@ -43,10 +44,15 @@ class Contender:
             return None
         for lease in hold.leases:  # a block that a signal ended must not count as an outer one
             lease._drop_if_orphaned()
+        if hold.ended_at is not None:
+            self._orphan = hold  # for `step` to release, since this may be an event loop
         return self._open_lease(hold)
 
     def step(self, woken: bool) -> Lease | float:
         """A lease, or how long to sleep unless woken. Raises when the wait is over."""
+        if orphan := self._orphan:
+            self._orphan = None
+            renewer.release(orphan)
         due = woken or monotonic() >= self._ask_at or (self._watched and self._watched.is_dead)
         if due and (lease := self._ask()):
             return lease

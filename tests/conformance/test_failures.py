@@ -11,10 +11,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from django.db import OperationalError, ProgrammingError
 
 import django_distlock
 from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_instance
 from django_distlock.backends import get_backend
+from django_distlock.db.private import private_database
 from django_distlock.signals import lease_lost
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
@@ -328,7 +330,7 @@ def test_the_next_acquire_does_not_reenter_a_block_that_a_signal_ended(store):
             sys.settrace(trace)
     except Interrupt:
         sys.settrace(None)
-    with Lock("a") as second:
+    with Lock("a", wait=0) as second:
         assert second.token > first.token
 
 
@@ -346,3 +348,16 @@ def test_a_signal_in_mid_query_is_not_hidden_by_the_drivers_clean_up(store):
 
     with mock.patch.object(Connection, "query", query), pytest.raises(SoftTimeLimit):
         single_instance(name="job")(lambda: None)()
+
+
+@pytest.mark.stores("sqlite")
+def test_an_interruption_that_the_caller_is_handling_is_not_raised_again(store):
+    def fail(connection):
+        raise OperationalError(2006, "Server has gone away")
+
+    try:
+        raise ProgrammingError(2014, "Commands out of sync")
+    except ProgrammingError as callers:
+        callers.__context__ = TimeoutError("A soft time limit.")
+        with pytest.raises(LockUnavailable, match="gone away"):
+            private_database("default").run(fail)

@@ -1,3 +1,4 @@
+from enum import Enum
 from inspect import signature
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ def test_containers_render_the_same_in_any_order_and_after_json():
     assert key("{extras}", 1, a=1, b=2) == key("{extras}", 1, b=2, a=1)
     assert key("{event}", (1, {2: "x"})) == key("{event}", [1, {"2": "x"}])
     assert key("{event}", {"b", "c", "a"}) == "['a', 'b', 'c']"
+    assert key("{event}", Enum("Rate", {"HALF": 0.5}, type=float).HALF) == "0.5"
 
 
 def test_attributes_items_and_formats():
