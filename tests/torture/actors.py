@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +20,7 @@ from celery.signals import after_task_publish, setup_logging
 from django.conf import settings
 from django.db import Error, connections
 
-from django_distlock import Lock, LockError, LockLost, signals, single_instance
+from django_distlock import Lock, LockBusy, LockError, LockLost, signals, single_instance
 from django_distlock.common.clock import monotonic
 from django_distlock.doors.celery import FIRED_AT
 from tests.support.app.models import Counter
@@ -32,7 +32,9 @@ LEASE = 2
 SHOWS = ("matinee", "evening")
 
 app = Celery("torture", set_as_current=False)
-this = SimpleNamespace(stop=False, interrupts_until=0, armed=False, clock=None, history=None)
+this = SimpleNamespace(
+    stop=False, interrupts_until=0, armed=False, clock=None, history=None, gap_at=0
+)
 
 
 class Interrupt(Exception):
@@ -50,7 +52,9 @@ def prepare(folder, broker, sabotage):
     logging.root.handlers[0].addFilter(lambda record: not setattr(record, "monotonic", monotonic()))
     setup_logging.connect(lambda **_: None, weak=False)
     faulthandler.register(signal.SIGUSR2)
-    signals.run_started.connect(_note_start)
+    logging.getLogger("django_distlock").addFilter(_notice_gap)
+    signals.run_started.connect(_note_run)
+    signals.run_skipped.connect(_note_run)
     os.environ["CELERY_SKIP_CHECKS"] = "1"
     app.conf.update(
         broker_url=broker,
@@ -126,9 +130,22 @@ def cron():
     time.sleep(0.01)
 
 
-def _note_start(run, **_):
+def _notice_gap(record):
+    if "The ledger misses" in str(record.msg):
+        this.gap_at = monotonic()
+    return True
+
+
+def _note_run(run, signal, **_):
     if run.tick:
-        this.history.note("started", job=run.job, tick=str(run.tick), task=run.task_id)
+        this.history.note(
+            "started" if signal is signals.run_started else "skipped",
+            job=run.job,
+            tick=str(run.tick),
+            task=run.task_id,
+            claim=run.claim,
+            logged_gap=monotonic() < this.gap_at + 5 * LEASE,
+        )
 
 
 def run_seller(seed):
@@ -163,7 +180,7 @@ def hold_for(name, seconds):
 
 def _sell(dice):
     show, asked, me = dice.choice(SHOWS), monotonic(), uuid.uuid4().hex[:12]
-    with Lock(show, wait=dice.choice([0, 0.3, 3, 3])) as lease:
+    with _noting_busy(show), Lock(show, wait=dice.choice([0, 0.3, 3, 3])) as lease:
         this.armed = False
         this.history.note(
             "granted", lease=me, lock=show, asked=asked, order=(lease.epoch, lease.token)
@@ -177,6 +194,15 @@ def _sell(dice):
         finally:
             this.history.note("ended", lease=me, lost=lease.lost)
         _arm(dice)
+
+
+@contextmanager
+def _noting_busy(show):
+    try:
+        yield
+    except LockBusy:
+        this.history.note("busy", lock=show)
+        raise
 
 
 def _sell_one(lease, show, receipt):

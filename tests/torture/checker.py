@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from datetime import datetime
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from .actors import LEASE, SHOWS
@@ -20,16 +20,18 @@ class Span(NamedTuple):
 
 
 class Verdict:
-    def __init__(self, events, rows, failed_tasks, shared_file=False):
+    def __init__(self, events, rows, runs, shared_file=False):
         """`rows` has the names and values of the table that the actors write to."""
-        self._events, self._rows = events, rows
+        self._events, self._rows, self._runs = events, rows, runs
         self._data_losses = [fault for fault in events["fault"] if fault.loses_data]
         self.violations, self.counts = [], Counter()
         for show in SHOWS:
             self._one_holder(show)
+            self._never_stuck(show)
             self._safe_writes(show)
-        self._once_per_tick(failed_tasks)
-        self._no_gaps(shared_file)
+        self._once_per_tick()
+        self._no_missed_tick(shared_file)
+        self._nothing_silent()
         for error in events["error"]:
             self.fail("unexpected error", error.trace)
         self.counts.update(
@@ -65,7 +67,9 @@ class Verdict:
         for span in spans:
             open_spans = [other for other in open_spans if other.end > span.start]
             for other in open_spans:
-                if self._data_was_lost(min(other.asked, span.asked), span.start):
+                # The one whose claim was lost must learn of it within a lease.
+                since = max(min(other.asked, span.asked), min(other.end, span.end) - LEASE)
+                if self._data_was_lost(since, span.start):
                     self.counts["overlaps after Redis lost data"] += 1
                 else:
                     self.fail("two holders", f"{other} and {span}")
@@ -75,6 +79,20 @@ class Verdict:
             excused = later.asked < earlier.start and self._data_was_lost(later.asked, later.start)
             if earlier.order >= later.order and not excused:
                 self.fail("a token did not rise", f"{earlier} then {later}")
+
+    def _never_stuck(self, show):
+        """Dead waiters can follow a dead holder, so this allows four leases."""
+        spans, since, last = self._spans(show), 0, -math.inf
+        for busy in self._events["busy"]:
+            if busy.lock == show:
+                if busy.at > last + 2 * LEASE or any(
+                    span.start < busy.at and since < span.end for span in spans
+                ):
+                    since = busy.at
+                last = busy.at
+                if last > since + 4 * LEASE:
+                    self.fail("a lock was busy with no holder", f"{show}, from {since} to {last}")
+                    return
 
     def _safe_writes(self, show):
         prefix = f"sale {show} "
@@ -88,12 +106,12 @@ class Verdict:
         for sale in self._events["unsold"]:
             if sale.receipt.startswith(prefix) and sale.receipt in self._rows:
                 self.fail("a refused write landed", sale.receipt)
-        turns = Counter(lease for lease, _ in groupby(name.split()[2] for _, name in sales))
-        for lease, count in turns.items():
-            if count > 1:
-                self.fail("writes interleaved with a successor's", lease)
+        orders = {grant.lease: grant.order for grant in self._events["granted"]}
+        for earlier, later in pairwise(name.split()[2] for _, name in sales):
+            if orders[earlier] > orders[later]:
+                self.fail("a stale holder wrote after its successor", f"{later} after {earlier}")
 
-    def _once_per_tick(self, failed_tasks):
+    def _once_per_tick(self):
         starters = defaultdict(set)
         for number, start in enumerate(self._events["started"]):
             starters[start.job, start.tick].add(start.task or number)  # a retry is no new start
@@ -101,26 +119,47 @@ class Verdict:
             if len(found) > 1:
                 self.fail("a tick started twice", tick)
         writes = Counter(name.split()[1] for name in self._rows if name.startswith("tick "))
+        given_up = failed_then_killed(self._events, self._runs)
         for task in {sent.task for sent in self._events["sent"]} | set(writes):
             if writes[task] > 1:
                 self.fail("a tick's write landed twice", task)
-            elif not writes[task] and task not in failed_tasks:
+            elif not writes[task] and task in given_up:
+                self.counts["ticks whose retry died with its worker"] += 1
+            elif not writes[task]:
                 self.fail("a tick was sent but never ran", task)
         self.counts["ticks"] = len(starters)
 
-    def _no_gaps(self, shared_file):
+    def _no_missed_tick(self, shared_file):
         """A beat sends only the latest tick, so one is dropped if no beat could act in time."""
-        sent = {datetime.fromisoformat(each.tick): each.at for each in self._events["sent"][::-1]}
-        for (tick, at), (following, next_at) in pairwise(sorted(sent.items())):
-            if (following - tick).total_seconds() < 1.5:
-                continue
-            # After a fault, a beat needs a timeout and a retry to find that it is over.
-            faults = [
-                f for f in self._events["fault"] if f.began < next_at and at < f.at + 2 * LEASE
-            ]
-            hit = {fault.target for fault in faults if fault.kind != "clock"}
-            frozen_writer = shared_file and any(fault.kind == "freeze" for fault in faults)
-            if "database" in hit or frozen_writer or {"beat-1", "beat-2", "beat-3"} <= hit:
-                self.counts["gaps with no working beat"] += 1
-            else:
-                self.fail("a tick was missed", f"between {tick} and {following}, at {at:.2f}")
+        sent = [(datetime.fromisoformat(e.tick).timestamp(), e.at) for e in self._events["sent"]]
+        offset = min(at - tick for tick, at in sent)
+        for tick, following in pairwise(sorted({tick for tick, _ in sent})):
+            for missed in range(1, round(following - tick)):
+                due = tick + missed + offset
+                if self._no_beat_could_work(due, shared_file):
+                    self.counts["ticks dropped while no beat could work"] += 1
+                else:
+                    self.fail("a tick was missed", f"the one due at {due:.2f}")
+
+    def _no_beat_could_work(self, due, shared_file):
+        # After a fault, a beat needs a timeout and a retry to find that it is over.
+        faults = [f for f in self._events["fault"] if f.began < due + 1 and due < f.at + 2 * LEASE]
+        hit = {f.target for f in faults if f.kind not in ("clock", "kill connections")}
+        frozen_writer = shared_file and any(fault.kind == "freeze" for fault in faults)
+        stalled = any(s.began < due + 1 and due < s.at + 1 for s in self._events["stall"])
+        return (
+            "database" in hit or {"beat-1", "beat-2", "beat-3"} <= hit or frozen_writer or stalled
+        )
+
+    def _nothing_silent(self):
+        recorded = {run.claim for run in self._runs}
+        for event in (*self._events["started"], *self._events["skipped"]):
+            if event.claim not in recorded and not event.logged_gap:
+                self.fail("a run or skip left no record", event)
+
+
+def failed_then_killed(events, runs):
+    """A failure uses up its tick if the worker dies before it has sent the retry."""
+    killed = {kill.victim for kill in events["killed"]}
+    last = {run.pid: run for run in runs if run.pid in killed}
+    return {run.task_id for run in last.values() if run.status in ("failed", "lost")}

@@ -65,8 +65,8 @@ def inflict(plan, history, deadline):
         each.result()
 
 
-def all_faults(setup, members):
-    faults = [fault for member in members for fault in _member_faults(member)]
+def all_faults(setup, members, history):
+    faults = [fault for member in members for fault in _member_faults(member, history)]
     if database := setup.database:
         for server in (
             (database, database.postgres) if isinstance(database, PgBouncer) else [database]
@@ -74,7 +74,11 @@ def all_faults(setup, members):
             faults += _server_faults(server, "database", 1)
         faults.append(Fault("kill connections", "database", 6, _kill_connections))
     if setup.kind is SentinelGroup:
-        faults.append(Fault("failover", "locks", 6, partial(_fail_over, setup.locks), True))
+        faults += [
+            Fault("failover", "locks", 6, partial(_fail_over, setup.locks), True),
+            Fault("freeze primary", "locks", 2, lambda s: _freeze(setup.redis, s)),
+            Fault("freeze Sentinel", "locks", 2, partial(_freeze, setup.locks.sentinel)),
+        ]
     elif setup.kind is Ensemble:
         faults += [
             Fault("kill leader", "locks", 4, partial(_lose_members, setup.locks, 1)),
@@ -96,9 +100,9 @@ def all_faults(setup, members):
     return faults
 
 
-def _member_faults(member):
+def _member_faults(member, history):
     weight = {"seller": 3, "worker": 2, "beat": 1}[member.role]
-    yield Fault("kill", member.name, weight, partial(_kill, member))
+    yield Fault("kill", member.name, weight, partial(_kill, member, history))
     yield Fault("freeze", member.name, weight, lambda seconds: _freeze(member.node, seconds))
     # A worker's clock also times Celery's countdowns, so a large error would stall the run.
     scale = 1 if member.role == "worker" else 900
@@ -145,7 +149,8 @@ def _server_faults(server, target, weight, loses_data=False):
     ]
 
 
-def _kill(member, seconds):
+def _kill(member, history, seconds):
+    history.note("killed", victim=member.node.pid)
     member.node.kill()
     time.sleep(seconds / 4)
     member.start()

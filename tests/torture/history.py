@@ -2,7 +2,9 @@
 
 import json
 import os
+import threading
 from collections import defaultdict
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 from django_distlock.common.clock import monotonic
@@ -17,6 +19,24 @@ class History:
         line = json.dumps({"event": event, "at": monotonic(), "pid": os.getpid(), **facts})
         with open(self.path, "ab", buffering=0) as file:
             file.write(f"{line}\n".encode())
+
+    @contextmanager
+    def noting_stalls(self):
+        """A machine that is too busy to run this thread may not run the beats either."""
+        over = threading.Event()
+
+        def watch():
+            last = monotonic()
+            while not over.wait(0.05):
+                if monotonic() > last + 0.3:
+                    self.note("stall", began=last)
+                last = monotonic()
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
 
     def read(self):
         """Lists of events, by their kind."""

@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 
 from . import actors, faults
 from .actors import LEASE
-from .checker import Verdict
+from .checker import Verdict, failed_then_killed
 from .cluster import start_members
 from .history import History
 from .setups import Setup
@@ -30,7 +30,7 @@ _MOST_THREADS, _MOST_SOCKETS = 10, 24
 def run(name, folder, broker, options):
     history = History(folder / "history.jsonl")
     history.note("begun", setup=name, seed=options.seed)
-    with Setup(name, folder) as setup:
+    with Setup(name, folder) as setup, history.noting_stalls():
         setup.start()
         setup.enter_context(use_settings(setup.settings()))
         call_command("migrate", run_syncdb=True, verbosity=0)
@@ -41,21 +41,23 @@ def run(name, folder, broker, options):
         if options.soak:
             problems += _soak(members, options.soak * 60, name)
         else:
-            chosen = [f for f in faults.all_faults(setup, members) if options.only in f.kind]
+            known = faults.all_faults(setup, members, history)
+            chosen = [fault for fault in known if options.only in fault.kind]
             plan = faults.schedule(chosen, random.Random(f"{options.seed} {name}"), options.faults)
             faults.inflict(plan, history, monotonic() + options.seconds)
         problems += _calm_down(setup, members, history)
         rows = dict(Counter.objects.values_list("name", "value"))
         (folder / "runs.txt").write_text("\n".join(map(str, Run.objects.order_by("pk").values())))
-        verdict = Verdict(history.read(), rows, _failed_tasks(), shared_file=not setup.database)
+        verdict = Verdict(history.read(), rows, _runs(), shared_file=not setup.database)
         verdict.counts["switches"] = Event.objects.count()
         verdict.violations += problems
         return verdict
 
 
-def _failed_tasks():
-    """A failure uses up its tick if the worker dies before it has sent the retry."""
-    return set(Run.objects.filter(status__in=["failed", "lost"]).values_list("task_id", flat=True))
+def _runs():
+    return list(
+        Run.objects.order_by("pk").values_list("pid", "task_id", "status", "claim", named=True)
+    )
 
 
 def _calm_down(setup, members, history):
@@ -82,7 +84,17 @@ def _calm_down(setup, members, history):
                 "name", flat=True
             )
         }
-        return {sent.task for sent in history.read()["sent"]} <= done | _failed_tasks()
+        events = history.read()
+        return {sent.task for sent in events["sent"]} <= done | failed_then_killed(events, _runs())
+
+    def leaks(members):
+        for member in members:
+            yield from unless(
+                lambda m=member: _is_lean(m.ask(actors.usage)),
+                lambda m=member: f"a leak in {m.name}: {m.ask(actors.usage)}",
+            )
+
+    calm = monotonic()
 
     for member in members:
         if member.running.done():
@@ -97,23 +109,21 @@ def _calm_down(setup, members, history):
     for hold in holds:
         if hold.exception() or not hold.result():
             yield f"a lease was lost with no fault: {hold.exception() or 'it was not renewed'}"
+    yield from unless(lambda: history.read()["sent"][-1].at > calm, "the beats stopped sending")
+    yield from leaks(beats)
     for beat in beats:
         beat.node.kill()
     with suppress(AssertionError):  # the checker names them
         wait_until(every_tick_is_done, 45 * LEASE)
     yield from unless(lambda: not held(), lambda: f"a lock is stuck: {held()}")
-    for member in (*sellers, *workers):
-        yield from unless(
-            lambda m=member: _is_lean(m.ask(actors.usage)),
-            lambda m=member: f"a leak in {m.name}: {m.ask(actors.usage)}",
-        )
+    yield from leaks([*sellers, *workers])
     # The next holder of a key records its predecessor's crash.
     for job in ("cron", "tick"):
         sellers[0].node.call(actors.run_once_more, job)
     running = Run.objects.filter(status="running")
     yield from unless(lambda: not running.exists(), lambda: f"a run is left running: {running}")
     yield from unless(lambda: not setup.leftovers(), lambda: f"leftovers: {setup.leftovers()}")
-    yield from unless(_prunes_clean, "rows are left after a prune")
+    yield from unless(lambda: _prunes_clean(setup), "rows or paths are left after a prune")
 
 
 def _where_it_hangs(member):
@@ -125,9 +135,9 @@ def _is_lean(usage):
     return len(usage["threads"]) <= _MOST_THREADS and usage["sockets"] <= _MOST_SOCKETS
 
 
-def _prunes_clean():
+def _prunes_clean(setup):
     sum(get_backend().prune())
-    return not (LockRow.objects.exists() or Waiter.objects.exists())
+    return not (LockRow.objects.exists() or Waiter.objects.exists() or setup.lock_paths())
 
 
 def _soak(members, seconds, name):

@@ -1,6 +1,8 @@
 """The servers that a run uses, and the settings that reach them."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+
+from kazoo.client import KazooClient
 
 from tests.support.ensemble import Ensemble
 from tests.support.redis_servers import SentinelGroup
@@ -84,6 +86,16 @@ class Setup(ExitStack):
             server = self.locks.leader() if self.kind is Ensemble else self.locks
             return [line for line in server.ask("dump").splitlines() if "/locks/" in line]
         return None
+
+    def lock_paths(self):
+        if self.kind not in (ZooKeeper, Ensemble):
+            return []
+        with closing(KazooClient(f"{HOST}:{self.lock_ports[0]}")) as client:
+            client.start()
+            try:
+                return client.get_children("/distlock/locks")
+            finally:
+                client.stop()
 
 
 def _backend(path, **options):
