@@ -11,13 +11,13 @@ from django.utils import timezone
 from django_distlock import conf
 from django_distlock.backends import get_backend
 from django_distlock.common.text import suggestion
-from django_distlock.db.private import check_supported
+from django_distlock.db.checks import check_routers, check_supported
 
 
 @checks.register("distlock")
 def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
     return [
-        *_reported(lambda: check_supported(conf.ledger_database())),
+        *(_reported(lambda: check_supported(conf.ledger_database())) or _check_ledger()),
         *_reported(conf.node),
         *_reported(conf.retention),
         *_misspelt_settings(),
@@ -31,6 +31,10 @@ def check_servers(**kwargs: object) -> list[checks.CheckMessage]:
     if any(message.is_serious() for message in check_settings()):
         return []
     return [message for alias in conf.aliases() for message in get_backend(alias).check_server()]
+
+
+def _check_ledger() -> list[checks.CheckMessage]:
+    return check_routers(conf.ledger_database(), "DISTLOCK_DATABASE")
 
 
 def _check_aliases() -> Iterator[checks.CheckMessage]:

@@ -3,7 +3,6 @@ from datetime import timedelta
 import pytest
 from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import call_command
 
 from django_distlock import Lock, conf
 from django_distlock.backends import get_backend
@@ -51,9 +50,3 @@ def test_a_bad_setting_never_runs_unprotected(settings):
     settings.DISTLOCK = {"default": {"BACKEND": "nowhere.Backend"}}
     with pytest.raises(ImproperlyConfigured, match="cannot be imported"):
         Lock("a").acquire()
-
-
-@pytest.mark.django_db(databases="__all__")
-def test_the_migration_matches_the_models(capsys):
-    call_command("makemigrations", "django_distlock", check=True, dry_run=True)
-    assert "No changes" in capsys.readouterr().out

@@ -12,15 +12,15 @@ from django.db import Error, InterfaceError, NotSupportedError, OperationalError
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import Pool
 from django_distlock.common.threads import at_fork, per_process
-from django_distlock.conf import SettingError
 from django_distlock.db import borrowing
+from django_distlock.db.checks import check_supported
 from django_distlock.db.links import (
     disconnect,
     make_connection,
     raise_hidden_interruption,
     unavailable,
 )
-from django_distlock.db.sql import NOW, Connection
+from django_distlock.db.sql import Connection
 from django_distlock.db.watchdog import watchdog
 from django_distlock.errors import LockUnavailable
 
@@ -151,13 +151,6 @@ class PrivateDatabase:
                 destroy(*args, **kwargs)
 
             vars(main.creation)["destroy_test_db"] = close_and_destroy
-
-
-def check_supported(alias: str) -> str:
-    if connections[alias].vendor not in NOW:
-        problem = f"Database {alias!r} is of a kind that django-distlock does not support."
-        raise SettingError("E007", problem, "Use PostgreSQL, MariaDB, MySQL or SQLite.")
-    return alias
 
 
 _databases: dict[str, PrivateDatabase] = per_process()

@@ -17,7 +17,7 @@ from django_distlock import conf
 from django_distlock.common.clock import monotonic
 from django_distlock.common.durations import Duration, optional_seconds
 from django_distlock.common.text import checked_name, describe, digest
-from django_distlock.db.private import check_supported
+from django_distlock.db.checks import check_supported
 from django_distlock.db.sql import Connection, execute, fetch, on_conflict
 from django_distlock.errors import LockBusy, LockUnavailable
 

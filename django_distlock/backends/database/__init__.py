@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from django.core.checks import CheckMessage
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from django_distlock import conf
@@ -14,6 +15,7 @@ from django_distlock.backends.database.statements import LOCKS, WAITERS, Stateme
 from django_distlock.common.clock import micros, monotonic, valid_until
 from django_distlock.common.text import digest
 from django_distlock.db import borrowing
+from django_distlock.db.checks import check_routers
 from django_distlock.db.links import SQLiteLocked
 from django_distlock.db.private import TIMEOUT, private_database
 from django_distlock.db.sql import Connection, execute, fetch
@@ -99,6 +101,9 @@ class DatabaseBackend(Backend):
         for table, idle in ((WAITERS, self._sql.dead_waiters), (LOCKS, self._sql.idle_locks)):
             while count := self.database.run(partial(self._delete_some, table, idle), 30):
                 yield count
+
+    def check(self) -> list[CheckMessage]:
+        return check_routers(self.database.alias, f"The DATABASE of {self.config}")
 
     def _delete_some(self, table: str, condition: str, connection: Connection) -> int:
         rows, params = f"FROM {table} WHERE {condition}", {"space": self._space}

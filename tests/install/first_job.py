@@ -1,0 +1,44 @@
+"""A newcomer's first job, in an environment with nothing else. Arguments: an extra and DISTLOCK."""
+
+import json
+import sys
+from pathlib import Path
+
+import django
+from django.conf import settings
+from django.core.management import call_command
+
+import django_distlock
+
+extra, locks = sys.argv[1], json.loads(sys.argv[2])
+assert Path(django_distlock.__file__).is_relative_to(sys.prefix)
+settings.configure(
+    INSTALLED_APPS=["django_distlock", *["django_celery_beat"] * (extra == "beat")],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db.sqlite3"}},
+    DISTLOCK=locks,
+    TIME_ZONE="UTC",
+)
+django.setup()
+call_command("check", fail_level="WARNING")
+call_command("migrate", verbosity=0)
+
+
+@django_distlock.single_instance(once_per="36500d")
+def warm_cache():
+    return "warmed"
+
+
+if extra in ("celery", "beat"):
+    from celery import Celery
+    from celery.utils.imports import symbol_by_name
+
+    app = Celery(broker="memory://")
+    scheduler = "database.DatabaseScheduler" if extra == "beat" else "Scheduler"
+    symbol_by_name(f"django_distlock.beat.{scheduler}")(app=app).tick()
+    task = app.task(warm_cache)
+    results = [task.apply().get() for _ in range(2)]
+else:
+    results = [warm_cache() for _ in range(2)]
+assert results == ["warmed", None], results
+call_command("run_locked", "--name", "echo", "--exec", "--", "echo", "It ran.")
+call_command("distlock", "status")
