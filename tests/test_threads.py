@@ -1,14 +1,15 @@
 import threading
-from queue import SimpleQueue
+from queue import Empty
 from unittest import mock
 
 import pytest
 
+from django_distlock.common.mailbox import Mailbox
 from django_distlock.common.threads import spawn
 
 
 def test_a_signal_cannot_strike_while_a_thread_starts():
-    ran, main, wait = SimpleQueue(), threading.get_ident(), threading.Event.wait
+    ran, main, wait = Mailbox(), threading.get_ident(), threading.Event.wait
 
     def interrupted_wait(*args):
         if threading.get_ident() == main:  # the only thread that runs signal handlers
@@ -24,3 +25,15 @@ def test_a_thread_that_cannot_start_is_an_error():
     refusal = mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("no room"))
     with refusal, pytest.raises(RuntimeError, match="no room"):
         spawn("test", print)
+
+
+@pytest.mark.parametrize("timeout", [-1, 0, 1e-7, 1e-6, 1e-5])
+def test_a_wait_that_is_over_at_once_does_not_last_for_ever(timeout):
+    """The renewer's last sleep before a renewal can be this short."""
+    mailbox = Mailbox()
+    for number in range(3000):
+        mailbox.put(number)
+        assert mailbox.get(timeout) == number
+        for empty in (mailbox, Mailbox()):
+            with pytest.raises(Empty):
+                empty.get(timeout)

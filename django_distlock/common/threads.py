@@ -4,9 +4,11 @@ import _thread
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty
 from threading import Lock, Thread, get_ident, main_thread
 from typing import Any
+
+from django_distlock.common.mailbox import Mailbox
 
 _inherited: list[object] = []
 
@@ -18,7 +20,7 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
     if get_ident() != main_thread().ident:
         return start()
     # A signal in the middle of Thread.start() raises KeyError, or kills the new thread.
-    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+    outcome: Mailbox[Exception | None] = Mailbox()
 
     def start_and_report() -> None:
         try:

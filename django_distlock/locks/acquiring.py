@@ -5,17 +5,18 @@ If `block` is collected before the lease is released, the lease is released too.
 
 import asyncio
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty
 
 from django_distlock import backends
 from django_distlock.common.aio import in_thread
+from django_distlock.common.mailbox import Mailbox
 from django_distlock.locks.contender import Contender
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.terms import Terms
 
 
 def acquire(name: str, terms: Terms, block: object = None) -> Lease:
-    wakes: SimpleQueue[bool] = SimpleQueue()
+    wakes: Mailbox[bool] = Mailbox()
     contender = Contender(name, terms, lambda: wakes.put(True), block)
     try:
         outcome = contender.reenter() or contender.step(woken=True)

@@ -9,11 +9,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty
 from threading import RLock
 
 from django_distlock.backends.base import Backend
 from django_distlock.common.clock import monotonic
+from django_distlock.common.mailbox import Mailbox
 from django_distlock.common.threads import OnDemand, at_fork, spawn
 from django_distlock.errors import LockUnavailable
 from django_distlock.locks.hold import Hold
@@ -30,9 +31,9 @@ class _Renewer:
         self._holds: dict[Hold, None] = {}
         self._under_way: set[tuple[Errand, Backend]] = set()
         self._alarm = math.inf
-        # Callers may be hit by a signal at any point, so they touch only primitives written in C.
+        # Callers may be hit by a signal at any point, so they take only locks written in C.
         self._mutex = RLock()
-        self._pokes: SimpleQueue[None] = SimpleQueue()
+        self._pokes: Mailbox[None] = Mailbox()
         self._thread = OnDemand("renewer", self._sleep_or_act, lambda: True)
 
     def watch(self, hold: Hold) -> None:

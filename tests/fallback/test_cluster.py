@@ -259,7 +259,7 @@ def tell_of_loss(lease, told):
 
 
 def test_a_switch_is_logged_signalled_and_kept_with_its_cause(store, caplog):
-    heard = queue.SimpleQueue()
+    heard = queue.Queue()
 
     def receiver(event, fallback, **kwargs):
         heard.put((event.pk, fallback))

@@ -162,7 +162,7 @@ def _serve(pipe, settings, machine, skew):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     leases = {}
     sending = threading.Lock()
-    foreground = queue.SimpleQueue()
+    foreground = queue.Queue()
 
     def run(number, work):
         try:

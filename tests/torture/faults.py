@@ -77,7 +77,8 @@ def all_faults(setup, members, history):
         faults += [
             Fault("failover", "locks", 6, partial(_fail_over, setup.locks), True),
             Fault("freeze primary", "locks", 2, lambda s: _freeze(setup.redis, s)),
-            Fault("freeze Sentinel", "locks", 2, partial(_freeze, setup.locks.sentinel)),
+            # Not a freeze, after which Sentinel does nothing for 30 s.
+            Fault("restart Sentinel", "locks", 2, lambda _: setup.locks.sentinel.restart()),
         ]
     elif setup.kind is Ensemble:
         faults += [

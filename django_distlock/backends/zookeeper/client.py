@@ -7,11 +7,11 @@ can wedge the client for every lock. Requests therefore go straight onto its que
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from queue import SimpleQueue
 from types import SimpleNamespace
 from typing import Any
 
 from django_distlock import conf
+from django_distlock.common.mailbox import Mailbox
 from django_distlock.common.text import describe
 
 with conf.needs_extra("zookeeper"):
@@ -55,12 +55,12 @@ class Client(KazooClient):  # type: ignore[misc]
         thread = self._connection._connection_routine
         return bool(thread and thread.is_alive())
 
-    def enqueue(self, requests: Sequence[Any]) -> "SimpleQueue[Any]":
+    def enqueue(self, requests: Sequence[Any]) -> Mailbox[Any]:
         """Where the results or errors will come, in the order of the requests."""
         doorbell, rings = self._connection._write_sock, b"\0" * len(requests)
         if doorbell is None:
             raise OSError("the client was closed")
-        replies: SimpleQueue[Any] = SimpleQueue()
+        replies: Mailbox[Any] = Mailbox()
         async_result = SimpleNamespace(set=replies.put, set_exception=replies.put)
         work = [(request, async_result) for request in requests]
         try:

@@ -87,7 +87,7 @@ class Session:
         results = []
         for _ in requests:
             try:
-                result = replies.get(timeout=max(deadline - monotonic(), 0))
+                result = replies.get(timeout=deadline - monotonic())
             except Empty:
                 if self._last_alive < sent:
                     hang_up(link)

@@ -5,11 +5,12 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from queue import Empty, SimpleQueue
+from queue import Empty
 
 from django.core.management.base import CommandError
 
 from django_distlock.common import clock
+from django_distlock.common.mailbox import Mailbox
 from django_distlock.doors.program import exits, terminal, watchdog
 from django_distlock.locks.lease import Lease
 
@@ -21,7 +22,7 @@ class Group:
     def __init__(self, lease: Lease) -> None:
         self._lease, self._id = lease, 0
         self._deadline = lease._hold.deadline
-        self._signals: SimpleQueue[int] = SimpleQueue()
+        self._signals: Mailbox[int] = Mailbox()
 
     def run(self, argv: list[str]) -> None:
         # What our caller ignores, as nohup does, the command ignores too.

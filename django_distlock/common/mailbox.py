@@ -1,0 +1,32 @@
+"""Messages for one reader, from any thread or signal handler.
+
+Not queue.Queue, whose locks a signal can leave held. Nor SimpleQueue: in Python 3.10 and 3.11 at
+least, its `get` waits for ever if the timeout ends at the wrong moment.
+"""
+
+from contextlib import suppress
+from queue import Empty
+from threading import Lock
+from typing import Generic, TypeVar
+
+from django_distlock.common.clock import monotonic
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    def __init__(self) -> None:
+        self._messages: list[T] = []
+        self._bell = Lock()  # released to ring it
+
+    def put(self, message: T) -> None:
+        self._messages.append(message)
+        with suppress(RuntimeError):  # it is ringing already
+            self._bell.release()
+
+    def get(self, timeout: float) -> T:
+        deadline = monotonic() + timeout
+        while not self._messages:
+            if not self._bell.acquire(timeout=max(deadline - monotonic(), 0)):
+                raise Empty
+        return self._messages.pop(0)
