@@ -32,6 +32,7 @@ class Pool(Generic[C]):
     def __init__(self, make: Callable[[], C], disconnect: Callable[[C], object], size: int) -> None:
         self._make, self._disconnect = make, disconnect
         self.slots: list[_Slot[C]] = [_Slot() for _ in range(size)]
+        self._closed = False
 
     def use(self, work: Callable[..., Any], *args: object) -> Any:
         """Call `work(connection, *args)`, queueing if every connection is taken."""
@@ -58,10 +59,13 @@ class Pool(Generic[C]):
                 self._disconnect(slot.connection)
                 raise
             slot.in_doubt = False
+            if self._closed:
+                self.empty(slot)
             return result
 
     def close(self) -> None:
-        """Drop every connection. The pool stays usable."""
+        """Drop every connection. A late caller, such as a retried release, connects just once."""
+        self._closed = True
         for slot in self.slots:
             with slot.lock:
                 self.empty(slot)

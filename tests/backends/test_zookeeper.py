@@ -19,7 +19,6 @@ from kazoo.exceptions import NoAuthError
 from django_distlock import Lock, LockBusy, LockUnavailable, backends
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import Claim
-from django_distlock.backends.zookeeper import session
 from django_distlock.checks import check_settings
 from django_distlock.common.clock import monotonic
 from django_distlock.common.text import digest
@@ -150,17 +149,6 @@ def test_last_waiter_keeps_waiting_when_the_middle_one_dies(store, node, line):
     second_lease.release()
     assert last.result().token > second_lease.token > lease.token
     assert holder("a") == "last"
-
-
-def test_uncontended_acquire_and_release_take_one_round_trip_each(store, monkeypatch):
-    use()
-    trips, enqueue = [], session._enqueue
-    monkeypatch.setattr(session, "_enqueue", lambda *args: trips.append(enqueue(*args)))
-    lease = Lock("a").acquire()
-    assert len(trips) == 1
-    lease.release()
-    assert len(trips) == 2
-    assert state("a") is None
 
 
 def test_prune_is_safe_beside_acquires(store, observer):

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from django.conf import settings
 
 from django_distlock import Lock, LockBusy, current_lease
 from django_distlock.backends import get_backend
@@ -59,8 +58,8 @@ def test_a_bad_name_is_refused(name):
         Lock(name)
 
 
-def test_prefixes_keep_projects_apart(node):
-    other_project = {name: alias | {"PREFIX": "other"} for name, alias in settings.DISTLOCK.items()}
+def test_prefixes_keep_projects_apart(store, node):
+    other_project = store.locks(PREFIX=f"{store.prefix}-other")
     node(settings={"DISTLOCK": other_project}).acquire("a")
 
     assert get_backend("default").inspect() == []

@@ -288,34 +288,26 @@ def test_one_lost_reply_does_not_switch(node, during):
 
 
 def test_a_healthy_primary_costs_one_read_for_a_grant_and_nothing_when_idle(store):
-    Lock("a").acquire().release()
-    statements, connect = [], PrivateDatabase.new_connection
-
-    def note(execute, sql, *args):
-        statements.append(sql.split()[0])
-        return execute(sql, *args)
-
-    def watched(*args):
-        connection = connect(*args)
-        connection.execute_wrappers.append(note)
-        return connection
+    def spy(owner, name):
+        return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
     with (
-        mock.patch.object(PrivateDatabase, "new_connection", watched),
         override_settings(DISTLOCK=store.locks(LEASE=LEASE)),
+        spy(PrivateDatabase, "run") as any_work,
+        spy(DatabaseBoard, "read") as reading,
     ):
         Lock("a").acquire().release()
-        statements.clear()
+        any_work.reset_mock()
+        reading.reset_mock()
         for _ in range(10):
             Lock("a").acquire().release()
-        stays_true(lambda: statements == ["SELECT"] * 10, LEASE / 2)
+        stays_true(lambda: any_work.call_count == reading.call_count == 10, LEASE / 2)
         leases = [Lock(f"lock-{number}").acquire() for number in range(20)]
-        statements.clear()
         stays_true(lambda: not any(lease.lost for lease in leases), LEASE)
         for lease in leases:
             lease.release()
-    assert set(statements) == {"SELECT"}
-    assert len(statements) <= 12
+        wait_until(lambda: any_work.call_count == reading.call_count)
+    assert 30 < reading.call_count <= 42
 
 
 def test_a_forced_release_works_on_the_table(node):
