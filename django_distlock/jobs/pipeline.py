@@ -1,6 +1,7 @@
 """The order of a job's steps."""
 
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import TypeVar
@@ -76,15 +77,15 @@ async def arun_job(
 
 
 def _take_lock(execution: Execution) -> Lease:
-    key, terms = execution.key, execution.terms
+    key, terms, block = execution.key, execution.terms, weakref.ref(execution)
     try:
-        return acquire(key, terms, execution)
+        return acquire(key, terms, block)
     except LockBusy as busy:
         with _next_seat(execution, busy) as request:
-            seat = acquire(*request, execution)
+            seat = acquire(*request, block)
     with ExitStack() as if_interrupted:
         try:
-            lease = acquire(key, terms._replace(wait=None), execution)
+            lease = acquire(key, terms._replace(wait=None), block)
             if_interrupted.callback(lease.release)
         finally:
             seat._drop()
@@ -93,15 +94,15 @@ def _take_lock(execution: Execution) -> Lease:
 
 
 async def _atake_lock(execution: Execution) -> Lease:
-    key, terms = execution.key, execution.terms
+    key, terms, block = execution.key, execution.terms, weakref.ref(execution)
     try:
-        return await aacquire(key, terms, execution)
+        return await aacquire(key, terms, block)
     except LockBusy as busy:
         with _next_seat(execution, busy) as request:
-            seat = await aacquire(*request, execution)
+            seat = await aacquire(*request, block)
     async with AsyncExitStack() as if_cancelled:
         try:
-            lease = await aacquire(key, terms._replace(wait=None), execution)
+            lease = await aacquire(key, terms._replace(wait=None), block)
             if_cancelled.push_async_callback(lease.arelease)
         finally:
             await in_thread(seat._drop)

@@ -1,6 +1,6 @@
 """Waiting for a lease, on a thread or in a task.
 
-If `block` is collected before the lease is released, the lease is released too.
+If what `block` refers to is collected before the lease is released, the lease is released too.
 """
 
 import asyncio
@@ -11,11 +11,11 @@ from django_distlock import backends
 from django_distlock.common.aio import in_thread
 from django_distlock.common.mailbox import Mailbox
 from django_distlock.locks.contender import Contender
-from django_distlock.locks.lease import Lease
+from django_distlock.locks.lease import Block, Lease
 from django_distlock.locks.terms import Terms
 
 
-def acquire(name: str, terms: Terms, block: object = None) -> Lease:
+def acquire(name: str, terms: Terms, block: Block = None) -> Lease:
     wakes: Mailbox[bool] = Mailbox()
     contender = Contender(name, terms, lambda: wakes.put(True), block)
     try:
@@ -35,7 +35,7 @@ def acquire(name: str, terms: Terms, block: object = None) -> Lease:
         raise
 
 
-async def aacquire(name: str, terms: Terms, block: object = None) -> Lease:
+async def aacquire(name: str, terms: Terms, block: Block = None) -> Lease:
     loop, lane = asyncio.get_running_loop(), f"waiters-{terms.backend}"
     wakes: asyncio.Queue[bool] = asyncio.Queue()
 

@@ -9,7 +9,7 @@ from django_distlock.backends.holder import Holder, read_label, this_process, wr
 from django_distlock.common.clock import monotonic
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.hold import Hold
-from django_distlock.locks.lease import Lease
+from django_distlock.locks.lease import Block, Lease
 from django_distlock.locks.renewer import renewer
 from django_distlock.locks.scope import Scope, current_scope
 from django_distlock.locks.terms import Terms
@@ -21,7 +21,7 @@ _PULSE_CHECK = 0.1
 class Contender:
     """Never sleeps, so that threads and asyncio tasks can both drive it."""
 
-    def __init__(self, name: str, terms: Terms, wake: Callable[[], object], block: object) -> None:
+    def __init__(self, name: str, terms: Terms, wake: Callable[[], object], block: Block) -> None:
         self._terms, self._block = terms, block
         scope = current_scope()  # either way, since it frees what an earlier test left held
         self._scope = scope if terms.reentrant else Scope()

@@ -1,6 +1,5 @@
 import logging
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -18,13 +17,16 @@ from django_distlock.signals import lease_lost
 
 logger = logging.getLogger("django_distlock")
 
+# A weak reference, even on its way here: a traceback could keep any frame's variables alive.
+Block = Callable[[], object] | None
+
 
 class Lease:
     """One acquisition of a lock. It may be handed to other threads."""
 
-    def __init__(self, hold: Hold, scope: Scope, block: object = None) -> None:
+    def __init__(self, hold: Hold, scope: Scope, block: Block = None) -> None:
         self._hold, self._scope, self._test = hold, scope, scope.test
-        self._block = None if block is None else weakref.ref(block)
+        self._block = block
         self._callbacks: list[Callable[[Lease], object]] = []
         self._pending: list[Connection] = []  # the transactions that it is kept for
         self._released = False

@@ -71,7 +71,8 @@ class Lock:
     def __enter__(self) -> Lease:
         lease, next_exit = None, self._next_exit.pop(get_ident(), None)
         try:
-            lease = acquire(self._name, self._terms, (next_exit and next_exit()) or self)
+            block = next_exit if next_exit and next_exit() else weakref.ref(self)
+            lease = acquire(self._name, self._terms, block)
             self._entered.append(lease)
             return lease
         except BaseException:
@@ -99,7 +100,7 @@ class Lock:
         __exit__ = _PerStatement(__exit__)
 
     async def __aenter__(self) -> Lease:
-        lease = await aacquire(self._name, self._terms, self)
+        lease = await aacquire(self._name, self._terms, weakref.ref(self))
         self._entered.append(lease)
         return lease
 

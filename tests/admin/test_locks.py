@@ -4,7 +4,7 @@ from django_distlock import Lock
 from django_distlock.models import Event
 from tests.support.waiting import wait_until
 
-from .pages import EVENTS, HTML, LOCKS, links, text
+from .pages import EVENTS, HTML, LOCKS, links, listed, text
 
 AWKWARD = f" a/b?c=%2F&d\r\n\n{HTML}\t\N{SNOWMAN}".ljust(1000)
 
@@ -81,7 +81,7 @@ def test_an_alias_shows_that_it_has_fallen_back(operator, store, node):
     store.server.kill()
     holder.acquire("a")
     assert "fallen back" in text(client.get(LOCKS))
-    assert "Switched" in text(client.get(EVENTS, {"q": "default"})).partition("Filter")[0]
+    assert [event.kind for event in listed(client, EVENTS, q="default")] == ["switched"]
 
 
 @pytest.mark.stores("sqlite")

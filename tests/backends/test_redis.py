@@ -79,7 +79,7 @@ def commands_sent(server):
             marker.echo("end")
             while (seen := monitor.next_command())["command"] != "ECHO end":
                 if seen["client_type"] != "lua":
-                    names.append(seen["command"].split()[0])
+                    names.append(seen["command"].partition(" ")[0])
 
 
 def token_of_one_turn():

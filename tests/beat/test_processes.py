@@ -114,7 +114,8 @@ def stop(*beats):
         beat.terminate()
     for beat in beats:
         assert beat.wait(30) == 0, beat.log.read_text()
-        assert "Traceback" not in beat.log.read_text()
+        # Celery's AsyncResult.__del__ prints one if its Redis is down.
+        assert "Traceback" not in beat.log.read_text().partition("Exception ignored in")[0]
 
 
 def test_no_tick_is_doubled_or_missed_as_skewed_beats_die_freeze_and_restart(cluster):

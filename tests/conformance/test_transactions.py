@@ -31,6 +31,7 @@ def increment_and_commit_slowly(go):
         time.sleep(0.3)
 
 
+@concurrent_writers
 def test_the_next_holder_sees_a_slow_commit(node, flag):
     Counter.write(0)
     go = flag()
