@@ -37,3 +37,14 @@ def test_a_wait_that_is_over_at_once_does_not_last_for_ever(timeout):
         for empty in (mailbox, Mailbox()):
             with pytest.raises(Empty):
                 empty.get(timeout)
+
+
+@pytest.mark.stores("sqlite")
+def test_patching_with_gevent_too_late_is_an_error_and_not_a_freeze(project):
+    code = (
+        "from gevent import monkey, sleep; monkey.patch_all(ssl=False)\n"
+        "from django_distlock import Lock\n"
+        "with Lock('a'): sleep(0.1)"
+    )
+    done = project.manage("shell", "-c", code)
+    assert "patch_all() before Django loads" in done.stderr.splitlines()[-1]

@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty
@@ -17,6 +18,9 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
     def start() -> None:
         Thread(target=target, args=args, name=f"distlock-{name}", daemon=True).start()
 
+    if threading.get_ident is not get_ident:
+        # The thread would be a greenlet that waits on real locks, and so freezes all the others.
+        raise RuntimeError("Call gevent's monkey.patch_all() before Django loads django_distlock.")
     if get_ident() != main_thread().ident:
         return start()
     # A signal in the middle of Thread.start() raises KeyError, or kills the new thread.

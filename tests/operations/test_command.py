@@ -51,6 +51,22 @@ def test_list_shows_who_holds_a_lock_and_how_many_wait(distlock, node):
     assert (head.index("NODE"), head.index("PID")) == (line.index("web-1"), line.index(str(a.pid)))
 
 
+@pytest.mark.stores("sqlite")
+def test_the_keys_of_the_json_are_public(distlock):
+    warm()
+    with held("a"):
+        [lock] = distlock("list", "--json")
+    [run], status = distlock("history", "--json"), distlock("status", "--json")
+    assert [" ".join(row) for row in (lock, run, status, *status["backends"], *status["jobs"])] == [
+        "name backend node pid task_id token held_for expires_in waiters revoked",
+        "id job key tick status reason node pid task_id retries token started_at finished_at "
+        "error duration",
+        "ok problems backends jobs overdue_beat_entries",
+        "alias backend healthy mode fallen_back epoch error",
+        "name last_result last_success typical_duration paused nodes overdue_since",
+    ]
+
+
 @pytest.mark.with_fallback_too
 def test_release_hands_the_lock_on_only_once_its_holder_is_told(distlock, node):
     a, b = node("web-1", lease=3), node(lease=3)
