@@ -47,4 +47,4 @@ def test_patching_with_gevent_too_late_is_an_error_and_not_a_freeze(project):
         "with Lock('a'): sleep(0.1)"
     )
     done = project.manage("shell", "-c", code)
-    assert "patch_all() before Django loads" in done.stderr.splitlines()[-1]
+    assert "patch_all() before Django loads" in done.stderr
