@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import termios
+from contextlib import suppress
 
+import psutil
 import pytest
 from django.core.management import CommandError, call_command
 
@@ -41,9 +43,11 @@ def read_pids(process):
 
 
 def living(pids):
-    command = ["ps", "-o", "stat=", "-p", ",".join(pids)]
-    states = subprocess.run(command, capture_output=True, text=True).stdout.split()
-    return [letters for letters in states if not letters.startswith("Z")]
+    states = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            states.append(psutil.Process(int(pid)).status())
+    return [state for state in states if state != psutil.STATUS_ZOMBIE]
 
 
 def test_streams_arguments_and_the_exit_code_pass_through(project):
@@ -123,7 +127,7 @@ def test_a_neighbour_does_not_take_a_dead_run_locked_for_a_dead_group(project):
 def test_the_group_does_not_run_on_without_its_watchdog(project):
     process = start(project, STUBBORN)
     pids = read_pids(process)
-    children = subprocess.check_output(["pgrep", "-P", str(process.pid)], text=True).split()
+    children = [str(child.pid) for child in psutil.Process(process.pid).children()]
     (watchdog,) = set(children) - set(pids)
     os.kill(int(watchdog), signal.SIGKILL)
     assert process.wait(TIMEOUT) == 75

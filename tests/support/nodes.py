@@ -7,13 +7,13 @@ import os
 import pickle
 import queue
 import signal
-import subprocess
 import threading
 import time
 import traceback
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+import psutil
 import time_machine
 from django.db import connections
 
@@ -109,8 +109,7 @@ class Node:
     def freeze(self):
         self.signal(signal.SIGSTOP)
         # The signal takes effect only when the process is next scheduled.
-        status = ["ps", "-o", "stat=", "-p", str(self.pid)]
-        wait_until(lambda: subprocess.check_output(status).strip().startswith(b"T"))
+        wait_until(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
 
     def thaw(self):
         self.signal(signal.SIGCONT)

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .waiting import wait_until
@@ -119,8 +120,9 @@ class Server:
 
     def _children(self):
         # PostgreSQL's children each lead a process group, so one signal cannot reach them all.
-        found = subprocess.run(["pgrep", "-P", str(self.process.pid)], stdout=subprocess.PIPE)
-        return [int(pid) for pid in found.stdout.split()]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [child.pid for child in psutil.Process(self.process.pid).children()]
+        return []
 
     def _signal(self, pids, number):
         for pid in pids:
