@@ -78,3 +78,12 @@ def test_call_command(db):
     out = io.StringIO()
     call_command("run_locked", "count", "--by", "2", min_interval=60, stdout=out)
     assert out.getvalue() == "n is 2\n"
+
+
+def test_system_checks_run_from_the_command_line_but_not_from_call_command(project, settings):
+    mistake = {"DISTLOCK_RETENTION": "a while"}
+    project.configure(**mistake)
+    assert "System check identified some issues" in project.manage("run_locked", "count").stderr
+    settings.DISTLOCK_RETENTION = mistake["DISTLOCK_RETENTION"]
+    call_command("run_locked", "count", stdout=io.StringIO())
+    assert Counter.read() == 1

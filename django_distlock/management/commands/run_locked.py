@@ -82,8 +82,8 @@ class Command(BaseCommand):
         command._called_from_command_line = self._called_from_command_line
         options = vars(command.create_parser("manage.py", name).parse_args(argv[1:]))
         args = options.pop("args", ())
-        if not self._called_from_command_line:
-            options.update(stdout=self.stdout._out, stderr=self.stderr._out)
+        if not self._called_from_command_line:  # as call_command would
+            options.update(stdout=self.stdout._out, stderr=self.stderr._out, skip_checks=True)
         return lambda lease: run_until_lost(
             lambda: command.execute(*args, **options),
             lease,
