@@ -45,6 +45,8 @@ def running_cluster(servers, folder, pools, **settings):
     store = Store("postgres", servers, folder)
     redis = servers.get(Redis)
     settings = redis_broker(redis.port) | {"CELERY_TASK_DEFAULT_QUEUE": "prefork"} | settings
+    results = settings["CELERY_RESULT_BACKEND"]
+    settings["CELERY_RESULT_BACKEND"] = f"tests.celery_tasks.results:Results+{results}"
     app = Celery(set_as_current=False, fixups=[])
     app.config_from_object(settings, namespace="CELERY")
     with contextlib.ExitStack() as stack:
