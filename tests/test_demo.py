@@ -18,6 +18,7 @@ from django.utils.html import strip_tags
 
 from tests.support.servers import NOT_INSTALLED, Redis, ZooKeeper, free_port, is_installed
 from tests.support.waiting import wait_until
+from tests.support.zookeeper_client import lock_paths
 
 PROJECT = Path(__file__).resolve().parent.parent / "testproject"
 DEMO = [sys.executable, str(PROJECT / "demo.py")]
@@ -89,14 +90,7 @@ def locks_on_server(backend, address):
 
         with redis.Redis.from_url(f"redis://{address}/1") as client:
             return client.keys("distlock:lock:*")
-    from kazoo.client import KazooClient
-
-    with closing(KazooClient(address)) as client:
-        client.start()
-        try:
-            return client.get_children("/distlock/locks")
-        finally:
-            client.stop()
+    return lock_paths(address)
 
 
 @pytest.fixture(scope="module", params=["database", *SERVERS])

@@ -8,12 +8,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from itertools import pairwise
 
 import pytest
 from django.test import override_settings
-from kazoo.client import KazooClient
 from kazoo.exceptions import NoAuthError
 
 from django_distlock import Lock, LockBusy, LockUnavailable, backends
@@ -28,6 +27,7 @@ from tests.support.relay import Relay
 from tests.support.servers import HOST, PASSWORD, USER, free_port
 from tests.support.stores import zookeeper_locks
 from tests.support.waiting import stays_true, wait_until
+from tests.support.zookeeper_client import connected
 from tests.support.zookeeper_servers import TlsZooKeeper
 
 pytestmark = pytest.mark.stores("zookeeper")
@@ -60,20 +60,9 @@ def silent_port():
         yield listener.getsockname()[1]
 
 
-@contextmanager
-def connected(server, **arguments):
-    client = KazooClient(f"{HOST}:{server.port}", **arguments)
-    client.start()
-    try:
-        yield client
-    finally:
-        client.stop()
-        client.close()
-
-
 @pytest.fixture
 def observer(store):
-    with connected(store.server) as client:
+    with connected(f"{HOST}:{store.server.port}") as client:
         yield client
 
 
@@ -219,7 +208,8 @@ def test_lease_is_lost_before_its_session_expires(configure, relay, line):
 def test_expired_session_is_a_loss_ahead_of_the_deadline(store, configure):
     configure(lease=6)
     lease = Lock("a").acquire()
-    with connected(store.server, client_id=get_backend()._session._client.client_id):
+    client_id = get_backend()._session._client.client_id
+    with connected(f"{HOST}:{store.server.port}", client_id=client_id):
         pass  # closing a session ends it for everyone who shares it
     wait_until(lambda: lease.lost)
     assert "gone" in lease._hold.cause

@@ -1,13 +1,12 @@
 """The servers that a run uses, and the settings that reach them."""
 
-from contextlib import ExitStack, closing
-
-from kazoo.client import KazooClient
+from contextlib import ExitStack
 
 from tests.support.ensemble import Ensemble
 from tests.support.redis_servers import SentinelGroup
 from tests.support.servers import HOST, MariaDB, PgBouncer, Postgres, Redis, Servers, ZooKeeper
 from tests.support.stores import SQLITE
+from tests.support.zookeeper_client import lock_paths
 
 from .actors import LEASE
 
@@ -90,12 +89,7 @@ class Setup(ExitStack):
     def lock_paths(self):
         if self.kind not in (ZooKeeper, Ensemble):
             return []
-        with closing(KazooClient(f"{HOST}:{self.lock_ports[0]}")) as client:
-            client.start()
-            try:
-                return client.get_children("/distlock/locks")
-            finally:
-                client.stop()
+        return lock_paths(f"{HOST}:{self.lock_ports[0]}")
 
 
 def _backend(path, **options):
