@@ -19,7 +19,8 @@ from django_distlock.common.text import checked_name, suggestion
 
 DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
 NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
-_ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX", "FALLBACK")
+_ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX", "FALLBACK", "TIMEOUT")
+DEFAULT_TIMEOUT = 2.0
 
 
 class SettingError(ImproperlyConfigured):
@@ -39,6 +40,7 @@ class AliasConfig:
     lease: float
     prefix: str
     fallback: str | None = None
+    timeout: float = DEFAULT_TIMEOUT  # for a request other than a renewal
 
     def __str__(self) -> str:
         return f"DISTLOCK[{self.alias!r}]"
@@ -80,6 +82,7 @@ def alias_config(alias: str) -> AliasConfig:
         lease=duration(entry.get("LEASE", 30), f"{where}['LEASE']", SHORTEST_LEASE),
         prefix=text(entry.get("PREFIX", "distlock"), f"{where}['PREFIX']", longest=100),
         fallback=_fallback(entry.get("FALLBACK"), f"{where}['FALLBACK']"),
+        timeout=duration(entry.get("TIMEOUT", DEFAULT_TIMEOUT), f"{where}['TIMEOUT']", 0.01),
     )
 
 
@@ -92,6 +95,12 @@ def _fallback(value: object, where: str) -> str | None:
 @cache
 def ledger_database() -> str:
     return database(getattr(settings, "DISTLOCK_DATABASE", DEFAULT_DB_ALIAS), "DISTLOCK_DATABASE")
+
+
+@cache
+def ledger_timeout() -> float:
+    """The longest TIMEOUT of any alias, since all of them share the ledger."""
+    return max(alias_config(alias).timeout for alias in aliases())
 
 
 @cache
@@ -158,5 +167,5 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 @receiver(setting_changed)
 def _forget(**kwargs: object) -> None:
-    for parsed in (aliases, ledger_database, node, retention):
+    for parsed in (aliases, ledger_database, ledger_timeout, node, retention):
         parsed.cache_clear()

@@ -1,5 +1,6 @@
 """Backends give exclusion. Each process has one for each alias of DISTLOCK that it uses."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from django.core.signals import setting_changed
@@ -9,25 +10,26 @@ from django.utils.module_loading import import_string
 from django_distlock import conf
 from django_distlock.backends.base import Backend
 from django_distlock.common.aio import stop_threads
+from django_distlock.common.process import per_process
 from django_distlock.common.text import describe, digest
-from django_distlock.common.threads import per_process
 from django_distlock.db import private
 
-_backends: dict[str, Backend] = per_process()
+_backends: Callable[[], dict[str, Backend]] = per_process(dict)
 
 
 def get_backend(alias: str = "default") -> Backend:
-    return _backends.get(alias) or _backends.setdefault(alias, _build(conf.alias_config(alias)))
+    backends = _backends()
+    return backends.get(alias) or backends.setdefault(alias, _build(conf.alias_config(alias)))
 
 
 def is_loaded(alias: str) -> bool:
-    return alias in _backends
+    return alias in _backends()
 
 
 def reset() -> None:
     """Close every connection, and read the settings again at the next use."""
-    while _backends:
-        _backends.popitem()[1].close()
+    while _backends():
+        _backends().popitem()[1].close()
     private.close_all()
     stop_threads()
 

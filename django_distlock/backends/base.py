@@ -15,8 +15,13 @@ from django.core.checks import CheckMessage
 from django_distlock import conf
 from django_distlock.backends.holder import Holder, read_label
 from django_distlock.db.sql import Connection
+from django_distlock.errors import LockUnavailable
 
 T = TypeVar("T")
+
+
+class Refused(LockUnavailable):
+    """The server answered, and will not serve us until someone changes its set-up or ours."""
 
 
 @dataclass(slots=True, eq=False)
@@ -81,7 +86,7 @@ class Backend(ABC):
     def __init__(self, config: conf.AliasConfig) -> None:
         """Raise SettingError for a bad option. Open no connection."""
         self.config = config
-        self.timeout = min(max(config.lease / 5, 1), 2)  # for a request other than a renewal
+        self.timeout = config.timeout
         self.options = conf.known_keys(config.options, self.option_names, f"{config}['OPTIONS']")
 
     @abstractmethod

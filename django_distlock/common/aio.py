@@ -10,17 +10,17 @@ from asgiref.sync import AsyncToSync, sync_to_async
 
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import queued_at
-from django_distlock.common.threads import per_process
+from django_distlock.common.process import per_process
 
 T = TypeVar("T")
 
 _THREADS = 8
-_pools: dict[str, ThreadPoolExecutor] = per_process()
+_pools: Callable[[], dict[str, ThreadPoolExecutor]] = per_process(dict)
 
 
 async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders") -> T:
     """Each lane has threads of its own, so that a crowd of waiters cannot starve a holder."""
-    pool = _pools.get(lane) or _pools.setdefault(
+    pool = _pools().get(lane) or _pools().setdefault(
         lane, ThreadPoolExecutor(_THREADS, f"distlock-{lane}")
     )
     context = copy_context()
@@ -50,5 +50,5 @@ async def _to_the_end(future: "asyncio.Future[T]") -> T:
 
 
 def stop_threads() -> None:
-    while _pools:
-        _pools.popitem()[1].shutdown(wait=False)
+    while _pools():
+        _pools().popitem()[1].shutdown(wait=False)

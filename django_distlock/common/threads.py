@@ -1,22 +1,43 @@
-"""Background threads, and what a fork does to them."""
+"""Background threads."""
 
 import _thread
-import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty
 from threading import Lock, Thread, get_ident, main_thread
-from typing import Any
+from typing import TypeVar
+
+from django.db import connections
 
 from django_distlock.common.mailbox import Mailbox
+from django_distlock.common.process import current_process
 
-_inherited: list[object] = []
+T = TypeVar("T")
+
+
+def call_and_close_connections(call: Callable[..., T], *args: object) -> T:
+    """Call it on one of our threads, where no request or task ends to close Django's connections.
+
+    A signal receiver, an `on_lost` callback or a log handler may have opened one.
+    """
+    try:
+        return call(*args)
+    finally:
+        connections.close_all()
 
 
 def spawn(name: str, target: Callable[..., object], *args: object) -> None:
+    """Start a daemon thread. Raise RuntimeError if the process cannot."""
+
     def start() -> None:
-        Thread(target=target, args=args, name=f"distlock-{name}", daemon=True).start()
+        Thread(
+            target=call_and_close_connections,
+            args=(target, *args),
+            name=f"distlock-{name}",
+            daemon=True,
+        ).start()
 
     if threading.get_ident is not get_ident:
         # The thread would be a greenlet that waits on real locks, and so freezes all the others.
@@ -40,43 +61,67 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
             raise error
 
 
-def at_fork(**hooks: Callable[[], object]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**hooks)
-
-
-def per_process() -> dict[str, Any]:
-    """A cache that a forked child finds empty.
-
-    The child must neither use its parent's connections nor let them be collected.
-    """
-    cache: dict[str, Any] = {}
-
-    def set_aside() -> None:
-        _inherited.extend(cache.values())
-        cache.clear()
-
-    at_fork(after_in_child=set_aside)
-    return cache
-
-
 class OnDemand:
-    """At most one thread, which calls `run` once and then again while it is `needed`."""
+    """At most one thread, which calls `run` once and then again while it is `needed`.
+
+    Under gevent it is a greenlet, which a fork copies. The copy ends when `run` next returns.
+    """
 
     def __init__(self, name: str, run: Callable[[], object], needed: Callable[[], object]) -> None:
         self._name, self._run, self._needed = name, run, needed
+        self._process = current_process()
         self._baton = Lock()
+
+    @property
+    def is_running(self) -> bool:
+        return self._baton.locked()
 
     def start(self) -> None:
         """Call this after making it `needed`, so that a thread on its way out sees the work."""
-        if not self._baton.locked():
+        if not self.is_running:
             spawn(self._name, self._main)
 
     def _main(self) -> None:
-        while self._baton.acquire(blocking=False):
+        while self._process.is_current and self._baton.acquire(blocking=False):
             try:
                 self._run()
             finally:
                 self._baton.release()
             if not self._needed():
                 return
+
+
+class Workers:
+    """Up to `size` daemon threads that share a queue of calls, and end when it is empty.
+
+    Unlike a ThreadPoolExecutor, it still takes work after the main thread has returned.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size = name, size
+        self._calls: deque[Callable[[], object]] = deque()
+        self._running = 0
+        self._mutex = Lock()
+
+    def submit(self, call: Callable[[], object]) -> None:
+        """Only for our own threads, which no signal interrupts. `call` must not raise."""
+        with self._mutex:
+            self._calls.append(call)
+            if self._running >= self._size:
+                return
+            self._running += 1
+        try:
+            spawn(self._name, self._work)
+        except RuntimeError:
+            # The process is out of threads, or is Python 3.12.0 to 3.12.2, which starts none
+            # after the main thread has returned. Late is better than never.
+            self._work()
+
+    def _work(self) -> None:
+        while True:
+            with self._mutex:
+                if not self._calls:
+                    self._running -= 1
+                    return
+                call = self._calls.popleft()
+            call_and_close_connections(call)

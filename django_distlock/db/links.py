@@ -35,7 +35,7 @@ def make_connection(alias: str, timeout: float) -> Connection:
 
 
 def disconnect(connection: Connection) -> None:
-    watchdog.dismiss(connection)
+    watchdog().dismiss(connection)
     # Not connection.close(), which keeps a link that is in a transaction.
     link, connection.connection = connection.connection, None
     connection.in_atomic_block = connection.closed_in_transaction = False

@@ -11,7 +11,7 @@ from django.db import Error, InterfaceError, NotSupportedError, OperationalError
 
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import Pool
-from django_distlock.common.threads import at_fork, per_process
+from django_distlock.common.process import per_process
 from django_distlock.db import borrowing
 from django_distlock.db.checks import check_supported
 from django_distlock.db.links import (
@@ -117,14 +117,14 @@ class PrivateDatabase:
     ) -> T:
         try:
             if self.vendor == "postgresql":
-                watchdog.watch(connection, deadline)
+                watchdog().watch(connection, deadline)
             connection.ensure_connection()
             if self.vendor == "sqlite":
                 milliseconds = max(int((deadline - monotonic()) * 1000) + 1, 1)
                 connection.connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
             return work(connection)
         finally:
-            watchdog.dismiss(connection)
+            watchdog().dismiss(connection)
 
     def _run_borrowed(self, connection: Connection, work: Callable[[Connection], T]) -> T:
         try:
@@ -153,37 +153,15 @@ class PrivateDatabase:
             vars(main.creation)["destroy_test_db"] = close_and_destroy
 
 
-_databases: dict[str, PrivateDatabase] = per_process()
-_held_over_fork: list[Any] = []
+_databases: Callable[[], dict[str, PrivateDatabase]] = per_process(dict)
 
 
 def private_database(alias: str) -> PrivateDatabase:
-    return _databases.get(alias) or _databases.setdefault(
+    return _databases().get(alias) or _databases().setdefault(
         alias, PrivateDatabase(check_supported(alias))
     )
 
 
 def close_all() -> None:
-    while _databases:
-        _databases.popitem()[1].close()
-
-
-def _before_fork() -> None:
-    # SQLite tracks file locks in memory, so a child would believe that it has its parent's.
-    for database in _databases.copy().values():
-        if database.vendor == "sqlite":
-            for pool in (database._pool, database._reserve):
-                for slot in pool.slots:
-                    if slot.lock.acquire(timeout=2 * _SQLITE_TIMEOUT):
-                        _held_over_fork.append(slot.lock)
-                        pool.empty(slot)
-
-
-def _after_fork_in_parent() -> None:
-    while _held_over_fork:
-        _held_over_fork.pop().release()
-
-
-at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_held_over_fork.clear
-)
+    while _databases():
+        _databases().popitem()[1].close()

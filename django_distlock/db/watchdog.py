@@ -7,7 +7,8 @@ from contextlib import suppress
 from threading import RLock
 
 from django_distlock.common.clock import monotonic
-from django_distlock.common.threads import OnDemand, at_fork
+from django_distlock.common.process import per_process
+from django_distlock.common.threads import OnDemand
 from django_distlock.db.sql import Connection
 
 _PERIOD = 0.05
@@ -46,5 +47,4 @@ def _hang_up(connection: Connection) -> None:
         link.shutdown(socket.SHUT_RDWR)
 
 
-watchdog = _Watchdog()
-at_fork(after_in_child=lambda: _Watchdog.__init__(watchdog))
+watchdog = per_process(_Watchdog)

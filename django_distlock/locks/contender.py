@@ -52,7 +52,7 @@ class Contender:
         """A lease, or how long to sleep unless woken. Raises when the wait is over."""
         if orphan := self._orphan:
             self._orphan = None
-            renewer.release(orphan)
+            renewer().release(orphan)
         due = woken or monotonic() >= self._ask_at or (self._watched and self._watched.is_dead)
         if due and (lease := self._ask()):
             return lease
@@ -67,10 +67,10 @@ class Contender:
                 return
         self._hold.leave(self._lease)
         if not isinstance(error, (LockUnavailable, GeneratorExit)):  # those must not wait
-            renewer.release(self._hold)
+            renewer().release(self._hold)
         if not isinstance(error, LockBusy):
             # A request that was cut short may still be on its way, and overtake that release.
-            renewer.release_later(self._hold)
+            renewer().release_later(self._hold)
 
     def _ask(self) -> Lease | None:
         answer = self._answer()
@@ -78,7 +78,7 @@ class Contender:
         if isinstance(answer, Grant):
             self._hold.begin(answer, self._terms.max_hold)
             if lease := self._open_lease(self._hold):
-                renewer.watch(self._hold)
+                renewer().watch(self._hold)
                 return lease
             raise LockUnavailable(f"The lease on {self._claim.name!r} ran out as it was granted.")
         over = monotonic() >= self._give_up_at or answer.retry_in < 0

@@ -92,7 +92,7 @@ class Lease:
             # Asked under the row lock: whoever is granted the lock next must queue behind us.
             if not hold.backend.holds(hold.claim):
                 hold.lose(GONE)
-                renewer.release_later(hold)
+                renewer().release_later(hold)
             self.check()
             yield
             if hold.lost or hold.ended_at is not None:
@@ -133,9 +133,9 @@ class Lease:
             if scope.holds.get(key) is hold:
                 scope.holds.pop(key, None)
             if wait:
-                renewer.release(hold)
+                renewer().release(hold)
             else:
-                renewer.release_later(hold)
+                renewer().release_later(hold)
         self._released = True
 
     def _drop_if_orphaned(self, *, wait: bool = False) -> None:

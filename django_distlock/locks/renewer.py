@@ -15,7 +15,8 @@ from threading import RLock
 from django_distlock.backends.base import Backend
 from django_distlock.common.clock import monotonic
 from django_distlock.common.mailbox import Mailbox
-from django_distlock.common.threads import OnDemand, at_fork, spawn
+from django_distlock.common.process import per_process
+from django_distlock.common.threads import OnDemand, spawn
 from django_distlock.errors import LockUnavailable
 from django_distlock.locks.hold import Hold
 
@@ -147,5 +148,4 @@ class _Renewer:
         self._wake_at(hold.due)
 
 
-renewer = _Renewer()
-at_fork(after_in_child=lambda: _Renewer.__init__(renewer))
+renewer = per_process(_Renewer)

@@ -115,7 +115,7 @@ def test_a_waiter_whose_loop_has_stopped_loses_its_place(store, settings, node):
     first, loop = node().acquire("a"), asyncio.new_event_loop()
     stalled = loop.create_task(Lock("a", wait=None).aacquire())
     loop.run_until_complete(asyncio.to_thread(wait_for_waiters, "a", 1))
-    aio._pools.pop("waiters-default").shutdown()  # a request under way could still win the lock
+    aio._pools().pop("waiters-default").shutdown()  # a request under way could still win the lock
     first.release()
 
     second = node().acquire("a", wait=15)

@@ -13,7 +13,7 @@ def no_renewal():
         for hold in holds:
             hold.due = math.inf
 
-    renewer._renew = never
+    renewer()._renew = never
 
 
 def no_owner_check():

@@ -118,12 +118,12 @@ class NotifyingQueue(PollingQueue):
             return
         connection = self.database.new_connection()
         try:
-            watchdog.watch(connection, monotonic() + TIMEOUT)
+            watchdog().watch(connection, monotonic() + TIMEOUT)
             self._pooled = is_pooled(connection)
             if self._pooled:
                 return
             execute(connection, f"LISTEN {self._doorbell.address}")
-            watchdog.dismiss(connection)
+            watchdog().dismiss(connection)
             with selectors.DefaultSelector() as selector:
                 selector.register(connection.connection, selectors.EVENT_READ)
                 yield []

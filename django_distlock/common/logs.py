@@ -1,0 +1,74 @@
+"""Logging for code that a lease depends on. A log handler can block, as stderr does when full."""
+
+import logging
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from django_distlock.common.clock import monotonic
+from django_distlock.common.process import per_process
+from django_distlock.common.threads import OnDemand
+
+_MOST_QUEUED = 1000
+
+if TYPE_CHECKING:
+    _Adapter = logging.LoggerAdapter[logging.Logger]
+else:
+    _Adapter = logging.LoggerAdapter
+
+
+class BackgroundLogger(_Adapter):
+    """A logger whose records reach their handlers on another thread, so that it never blocks."""
+
+    def __init__(self, name: str = "django_distlock") -> None:
+        super().__init__(logging.getLogger(name))
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if self.isEnabledFor(level):
+            path, line, function, _ = self.logger.findCaller(stacklevel=2)
+            error = sys.exc_info() if options.get("exc_info") else None
+            record = self.logger.makeRecord(
+                self.name, level, path, line, msg, args, error, function
+            )
+            _queue().add(record)
+
+
+def flush(timeout: float) -> None:
+    """Wait, for at most `timeout` seconds, until the handlers have taken every record."""
+    _queue().wait_until_written(timeout)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self._records: deque[logging.LogRecord] = deque()
+        self._dropped = 0
+        self._thread = OnDemand("log", self._write, lambda: self._records)
+
+    def add(self, record: logging.LogRecord) -> None:
+        if len(self._records) >= _MOST_QUEUED:
+            self._dropped += 1
+            return
+        self._records.append(record)
+        try:
+            self._thread.start()
+        except RuntimeError:  # no thread can start, and silence would be worse than a delay
+            self._write()
+
+    def wait_until_written(self, timeout: float) -> None:
+        deadline = monotonic() + timeout
+        while (self._records or self._thread.is_running) and monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _write(self) -> None:
+        with suppress(IndexError):
+            while record := self._records.popleft():
+                logging.getLogger(record.name).handle(record)
+        if dropped := self._dropped:
+            self._dropped -= dropped
+            message = "A log handler was blocked, so %d record(s) were dropped."
+            logging.getLogger("django_distlock").warning(message, dropped)
+
+
+_queue = per_process(_Queue)

@@ -1,0 +1,97 @@
+"""Timers that share one thread, and are cheap enough to set again at every request."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty
+from threading import RLock
+
+from django_distlock.common.clock import monotonic
+from django_distlock.common.mailbox import Mailbox
+from django_distlock.common.process import per_process
+from django_distlock.common.threads import OnDemand
+
+logger = logging.getLogger("django_distlock")
+
+# Seconds after which an unused connection is closed. A holder renews more often than that.
+IDLE_TIMEOUT = 45.0
+
+
+class Alarm:
+    """Lets one thread sleep until the earliest time that any thread has asked for."""
+
+    def __init__(self) -> None:
+        self._time = math.inf
+        # Callers may be hit by a signal at any point, so they take only locks written in C.
+        self._mutex = RLock()
+        self._changes: Mailbox[None] = Mailbox()
+
+    def ring_by(self, when: float) -> None:
+        with self._mutex:
+            if when < self._time:
+                self._changes.put(None)
+                self._time = when
+
+    def wait(self) -> bool:
+        """If it is time, clear the alarm and return True. Else sleep, and return False."""
+        with self._mutex:
+            delay = self._time - monotonic()
+            if delay <= 0:
+                self._time = math.inf
+                return True
+        with suppress(Empty):
+            self._changes.get(timeout=min(delay, 3600))
+        return False
+
+
+class Timer:
+    """Calls `action`, which must not block, on a background thread when its time is up."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action, self._thread = action, _timer_thread()
+        self._mutex = RLock()
+
+    def set(self, delay: float) -> None:
+        """Start it, or start it again."""
+        with self._mutex:
+            self._thread.add(self, monotonic() + delay)
+
+    def cancel(self) -> None:
+        """When this returns, the action is not running and will not start."""
+        with self._mutex:
+            self._thread.remove(self)
+
+    def fire_if_due(self) -> None:
+        with self._mutex:
+            if self._thread.times.get(self, math.inf) <= monotonic():
+                self._thread.remove(self)
+                self._action()
+
+
+class _TimerThread:
+    def __init__(self) -> None:
+        self.times: dict[Timer, float] = {}
+        self._alarm = Alarm()
+        self._thread = OnDemand("timers", self._wait_and_fire, lambda: self.times)
+
+    def add(self, timer: Timer, when: float) -> None:
+        self.times[timer] = when
+        self._alarm.ring_by(when)
+        self._thread.start()
+
+    def remove(self, timer: Timer) -> None:
+        if self.times.pop(timer, None) and not self.times:
+            self._alarm.ring_by(0)  # so that the thread ends
+
+    def _wait_and_fire(self) -> None:
+        if self.times and self._alarm.wait():
+            for timer in self.times.copy():
+                try:
+                    timer.fire_if_due()
+                except Exception:
+                    logger.exception("A timer's action failed.")
+            self._alarm.ring_by(min(self.times.copy().values(), default=math.inf))
+
+
+_timer_thread = per_process(_TimerThread)
