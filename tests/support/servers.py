@@ -192,7 +192,7 @@ class PgBouncer(Server):
     def prepare(self):
         (self.folder / "pgbouncer.ini").write_text(
             "[databases]\n"
-            f"postgres = host={HOST} port={self.postgres.port} user={USER}\n"
+            f"* = host={HOST} port={self.postgres.port} user={USER}\n"
             "[pgbouncer]\n"
             f"listen_addr = {HOST}\n"
             f"listen_port = {self.port}\n"
