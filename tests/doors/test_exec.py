@@ -1,3 +1,4 @@
+import ctypes
 import fcntl
 import os
 import select
@@ -142,6 +143,40 @@ def test_what_the_command_leaves_behind_is_ended_under_the_lock(project):
     assert state("job")
     assert (process.wait(TIMEOUT), Run.objects.get().status) == (0, "succeeded")
     assert not living(pids)
+
+
+def become_subreaper():
+    set_child_subreaper = 36
+    assert ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has subreapers.")
+def test_inherited_orphans_are_reaped(project):
+    """A subreaper inherits orphans as PID 1 does, and needs no privilege."""
+    script = "(sleep 60 & echo $!); (setsid sleep 60 & echo $!); read _; exit 3"
+    process = project.start("django", *EXEC, "sh", "-c", script, preexec_fn=become_subreaper)
+    orphans = [psutil.Process(int(process.stdout.readline())) for _ in range(2)]
+    wait_until(lambda: all(orphan.ppid() == process.pid for orphan in orphans))
+    for orphan in orphans:
+        orphan.kill()
+    wait_until(lambda: not any(psutil.pid_exists(orphan.pid) for orphan in orphans), timeout=10)
+    process.communicate("\n", timeout=TIMEOUT)
+    assert process.returncode == 3
+
+
+def test_call_command_leaves_the_callers_children_alone(db):
+    with subprocess.Popen(["sh", "-c", "exit 3"]) as child:
+        wait_until(lambda: not living([child.pid]))
+        call_command(*EXEC, "true")
+        assert child.wait() == 3
+
+
+def test_the_program_inherits_djangos_variables_unless_env_removes_them(project):
+    project.configure(TIME_ZONE="America/Lima")
+    show = ("sh", "-c", 'echo "$TZ,$DJANGO_SETTINGS_MODULE"')
+    assert project.manage(*EXEC, "--", *show).stdout == "America/Lima,project_settings\n"
+    unset = ("env", "-u", "TZ", "-u", "DJANGO_SETTINGS_MODULE")
+    assert project.manage(*EXEC, "--", *unset, *show).stdout == ",\n"
 
 
 @pytest.mark.parametrize(

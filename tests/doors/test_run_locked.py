@@ -1,13 +1,17 @@
 import io
+import signal
 
+import psutil
 import pytest
 from django.core.management import call_command
 
+from django_distlock import Lock
 from django_distlock.models import Run
 from django_distlock.testing import held
 from tests.support.app.models import Counter
 from tests.support.locks import state
-from tests.support.waiting import TIMEOUT
+from tests.support.pipes import full_pipe
+from tests.support.waiting import TIMEOUT, stays_true
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -67,6 +71,80 @@ def test_the_lock_is_held_while_the_command_shuts_down(project):
     assert state("count")
     process.communicate("\n", timeout=TIMEOUT)
     assert (process.returncode, state("count")) == (4, None)
+
+
+@pytest.mark.parametrize("how", ["thread", "executor"])
+@pytest.mark.parametrize(("then", "code"), [("return", 0), ("fail", 1)])
+def test_the_lock_covers_threads_that_outlive_the_command(project, how, then, code):
+    process = project.start("django", "run_locked", "in_threads", how, then)
+    assert process.stdout.readline() == "working\n"
+    stays_true(lambda: state("in_threads"), 0.5)
+    assert Run.objects.get().status == "running"
+    out, _ = process.communicate("\n", timeout=TIMEOUT)
+    assert (process.returncode, out, state("in_threads")) == (code, "done\n", None)
+    assert Run.objects.get().status == ("failed" if code else "succeeded")
+
+
+@pytest.mark.parametrize(
+    ("how", "then", "stop"),
+    [
+        ("thread", "join", "max-hold"),
+        ("thread", "return", "max-hold"),
+        ("executor", "join", "max-hold"),
+        ("thread", "join", signal.SIGTERM),
+        ("daemon", "join", signal.SIGTERM),
+        ("executor", "return", signal.SIGTERM),
+        ("executor", "join", signal.SIGINT),
+    ],
+)
+def test_a_stopped_commands_threads_are_dead_before_the_next_holder_starts(
+    project, how, then, stop
+):
+    options = ["--max-hold", "1"] if stop == "max-hold" else []
+    process = project.start(
+        *("django", "run_locked", *options, "in_threads", how, then),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert process.stdout.readline() == "working\n"
+    if not options:
+        process.send_signal(stop)
+    with Lock("in_threads", wait=TIMEOUT):
+        assert psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE
+    expected = (75, "lost") if options else (128 + stop, "failed")
+    assert (process.wait(TIMEOUT), Run.objects.get().status) == expected
+    assert "threads still run: worker" in process.stderr.read()
+
+
+def test_idle_workers_do_not_keep_a_stopped_commands_lock(project):
+    process = project.start("django", "run_locked", "in_threads", "executor", "hang")
+    process.stdin.write("\n")
+    process.stdin.flush()
+    assert [process.stdout.readline() for _ in range(2)] == ["working\n", "done\n"]
+    process.terminate()
+    assert (process.wait(TIMEOUT), state("in_threads"), process.stderr.read()) == (143, None, "")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("count", "--hang", "plainly"),
+        ("count", "--hang", "stubbornly"),
+        ("in_threads", "thread", "join"),
+        ("--name", "job", "--exec", "sleep", "60"),
+    ],
+    ids=" ".join,
+)
+def test_a_full_stderr_does_not_keep_it_from_ending(project, command):
+    with full_pipe() as stderr:
+        process = project.start("django", "run_locked", "--max-hold=0.5", *command, stderr=stderr)
+        assert process.wait(TIMEOUT) == 75
+
+
+def test_a_blocked_log_handler_does_not_keep_it_from_ending(project):
+    handlers = {"stuck": {"class": "tests.support.pipes.BlockedHandler"}}
+    project.configure(LOGGING={"version": 1, "handlers": handlers, "root": {"handlers": ["stuck"]}})
+    done = project.manage("run_locked", "--max-hold=0.5", "count", "--hang", "plainly")
+    assert (done.returncode, done.stdout, Run.objects.get().status) == (75, "n is 1\n", "lost")
 
 
 def test_an_outage_exits_69(project, store):

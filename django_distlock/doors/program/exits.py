@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from django.core.management.base import CommandError
+
 USAGE, UNAVAILABLE, LOST, NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 2, 69, 75, 126, 127, 128
 
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -17,6 +19,17 @@ class Exit(SystemExit):
 
     def __str__(self) -> str:
         return f"The command ended with exit code {self.code}."
+
+
+def code_for(error: BaseException) -> int:
+    """The exit code of a management command that raises `error`."""
+    if isinstance(error, KeyboardInterrupt):
+        return SIGNALLED + signal.SIGINT
+    if isinstance(error, CommandError):
+        return error.returncode
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    return 1
 
 
 @contextmanager

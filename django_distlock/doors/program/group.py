@@ -19,8 +19,10 @@ _BEFORE_TERM, _BEFORE_KILL = 1, 5  # for what the command leaves behind
 
 
 class Group:
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: Lease, *, own_process: bool) -> None:
         self._lease, self._id = lease, 0
+        self._own_process = own_process
+        self._exit_status: int | None = None
         self._deadline = lease._hold.deadline
         self._signals: Mailbox[int] = Mailbox()
 
@@ -70,6 +72,8 @@ class Group:
     def _wait(self) -> int:
         while True:
             self._tend()
+            if self._exit_status is not None:
+                return os.waitstatus_to_exitcode(self._exit_status)
             changed, status = os.waitpid(self._id, os.WNOHANG | os.WUNTRACED)
             if changed and not os.WIFSTOPPED(status):
                 return os.waitstatus_to_exitcode(status)
@@ -85,6 +89,7 @@ class Group:
         with suppress(Empty):
             if (number := self._signals.get(timeout=_POLL)) != signal.SIGCHLD:
                 self._send(number)
+        self._reap()
         hold = self._lease._hold
         if self._watchdog.poll() is not None and not hold.lost:
             hold.lose("the command's watchdog has ended")
@@ -93,6 +98,18 @@ class Group:
         elif hold.deadline != self._deadline:
             self._deadline = hold.deadline
             self._tell_watchdog(self._id)
+
+    def _reap(self) -> None:
+        """As PID 1 or a subreaper we inherit orphans, whose zombies would count as the group's."""
+        # Under call_command, children outside the group are the caller's to wait for.
+        children = -1 if self._own_process else -self._id
+        with suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(children, os.WNOHANG)
+                if not pid:
+                    return
+                if pid == self._id:
+                    self._exit_status = status
 
     def _tell_watchdog(self, group: int) -> None:
         assert self._watchdog.stdin

@@ -12,6 +12,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django_distlock.backends.holder import this_process
 from django_distlock.common.text import printable, suggestion
 from django_distlock.doors.program import exits
+from django_distlock.doors.program.ending import end_if_logging_blocks
 from django_distlock.doors.program.group import Group
 from django_distlock.doors.program.in_process import run_until_lost
 from django_distlock.doors.program.lookup import check_program
@@ -50,13 +51,25 @@ class Command(BaseCommand):
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
+        code = 0
+        try:
+            self._handle(args, options)
+        except BaseException as error:
+            code = exits.code_for(error)
+            raise
+        finally:
+            if self._called_from_command_line:
+                stopped = code == exits.LOST or code > exits.SIGNALLED
+                end_if_logging_blocks(code, keep_output=not stopped)
+
+    def _handle(self, args: tuple[str, ...], options: dict[str, Any]) -> None:
         trigger = Trigger(datetime.now(UTC))
         argv = list(args[1:] if args[:1] == ("--",) else args)
         try:
             spec = _spec(argv, options)
         except (TypeError, ValueError) as error:
             raise CommandError(error, returncode=exits.USAGE) from None
-        body = _program(argv) if options["exec"] else self._management_command(argv)
+        body = self._program(argv) if options["exec"] else self._management_command(argv)
         try:
             result = _run(spec, trigger, body)
         except KeyboardInterrupt:
@@ -90,10 +103,9 @@ class Command(BaseCommand):
             own_process=self._called_from_command_line,
         )
 
-
-def _program(argv: list[str]) -> Callable[[Lease], None]:
-    check_program(argv[0])
-    return lambda lease: Group(lease).run(argv)
+    def _program(self, argv: list[str]) -> Callable[[Lease], None]:
+        check_program(argv[0])
+        return lambda lease: Group(lease, own_process=self._called_from_command_line).run(argv)
 
 
 def _run(spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None]) -> Skipped | None:
