@@ -47,13 +47,18 @@ import pytest
 from tests.support.nodes import Node
 from tests.support.project import Project
 from tests.support.relay import Relay
-from tests.support.servers import NOT_INSTALLED, Servers
-from tests.support.stores import FALLBACK_STORES, STORES, VENDORS, Store, use_settings
+from tests.support.servers import MYSQLD, NOT_INSTALLED, Servers, check_mysqld
+from tests.support.stores import FALLBACK_STORES, STORES, VENDORS, Store, runs_on, use_settings
 from tests.support.waiting import Flag
 
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="fail if any test is skipped")
+    parser.addoption(
+        "--vendor",
+        choices=["mysql", "postgresql", "sqlite"],
+        help="run only the tests whose store keeps its ledger in this kind of database",
+    )
 
 
 def pytest_configure(config):
@@ -61,6 +66,8 @@ def pytest_configure(config):
     paths = [str(config.rootpath), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+    if MYSQLD:
+        check_mysqld()
 
 
 def pytest_generate_tests(metafunc):
@@ -78,6 +85,17 @@ def pytest_generate_tests(metafunc):
             raise ValueError(f"Unknown stores {sorted(unknown)}; choose from {list(STORES)}.")
         names = [name for name in names if name in (mark.args or STORES) and name not in excluded]
     metafunc.parametrize("store", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (vendor := config.getoption("--vendor")):
+        return
+    selected, deselected = [], []
+    for item in items:
+        store = item.callspec.params.get("store") if hasattr(item, "callspec") else None
+        (selected if store and runs_on(store, vendor) else deselected).append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
 
 
 def pytest_sessionfinish(session):

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import importlib
+import importlib.util
 import os
 import shutil
 import signal
@@ -20,6 +21,10 @@ HOST = "127.0.0.1"
 USER = "distlock"
 PASSWORD = "never-show-this"
 NOT_INSTALLED = "is not installed:"
+# Django's own order of preference.
+PSYCOPG = "psycopg" if importlib.util.find_spec("psycopg") else "psycopg2"
+# The path of MySQL's server, if it is to stand in for MariaDB's.
+MYSQLD = os.environ.get("TEST_MYSQLD")
 
 
 def free_port():
@@ -37,6 +42,7 @@ class Server:
     programs: tuple[str, ...]
     files: tuple[Path, ...] = ()
     driver: str  # the Python module that talks to it
+    vendor: str  # of a database, as Django names it
     packages: str  # Debian's
     account: str | None = None  # who runs it, if it refuses root
 
@@ -141,7 +147,8 @@ class Server:
 
 class Postgres(Server):
     programs = ("postgres", "initdb")
-    driver = "psycopg"
+    driver = PSYCOPG
+    vendor = "postgresql"
     packages = "postgresql"
     account = "postgres"
 
@@ -163,9 +170,8 @@ class Postgres(Server):
         ]
 
     def ping(self):
-        import psycopg
-
-        psycopg.connect(host=HOST, port=self.port, user=USER, dbname="postgres").close()
+        driver = importlib.import_module(self.driver)
+        driver.connect(host=HOST, port=self.port, user=USER, dbname="postgres").close()
 
     def database(self):
         return {
@@ -180,7 +186,8 @@ class Postgres(Server):
 
 class PgBouncer(Server):
     programs = ("pgbouncer",)
-    driver = "psycopg"
+    driver = PSYCOPG
+    vendor = "postgresql"
     packages = "pgbouncer postgresql"
     account = "postgres"
     ping = Postgres.ping
@@ -222,21 +229,26 @@ class PgBouncer(Server):
 class MariaDB(Server):
     programs = ("mariadbd", "mariadb-install-db")
     driver = "MySQLdb"
+    vendor = "mysql"
     packages = "mariadb-server libmariadb-dev pkg-config gcc python3-dev"
     account = "mysql"
+    log_size_option = "innodb-log-file-size"
 
     def _options(self):
         return [
             "--no-defaults",
             f"--datadir={self.folder}/data",
             f"--tmpdir={self.folder}",
-            "--innodb-log-file-size=8M",
+            f"--{self.log_size_option}=8M",
             "--innodb-buffer-pool-size=32M",
             f"--innodb-flush-log-at-trx-commit={1 if self.servers.durable else 2}",
         ]
 
-    def prepare(self):
+    def _create_data(self):
         self.run(["mariadb-install-db", *self._options(), "--skip-test-db"])
+
+    def prepare(self):
+        self._create_data()
         (self.folder / "init.sql").write_text(
             "CREATE DATABASE IF NOT EXISTS distlock CHARACTER SET utf8mb4;\n"
             f"CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{PASSWORD}';\n"
@@ -245,7 +257,7 @@ class MariaDB(Server):
 
     def command(self):
         return [
-            "mariadbd",
+            self.programs[0],
             *self._options(),
             f"--bind-address={HOST}",
             f"--port={self.port}",
@@ -269,6 +281,18 @@ class MariaDB(Server):
             "PASSWORD": PASSWORD,
             "OPTIONS": {"charset": "utf8mb4"},
         }
+
+
+class MySQL(MariaDB):
+    programs = (MYSQLD,)
+    account = "nobody"  # conda-forge's build comes with no account
+    log_size_option = "innodb-redo-log-capacity"
+
+    def _options(self):
+        return [*super()._options(), "--mysqlx=OFF", "--skip-log-bin"]
+
+    def _create_data(self):
+        self.run([MYSQLD, *self._options(), "--initialize-insecure"])
 
 
 class Redis(Server):
@@ -328,6 +352,15 @@ class ZooKeeper(Server):
         assert "Mode:" in self.ask("srvr")
 
 
+def check_mysqld():
+    """Refuse a TEST_MYSQLD that is not MySQL. On Debian, `mysqld` is a link to MariaDB."""
+    program = find_program(MYSQLD)
+    if not program or b"MariaDB" in subprocess.check_output([program, "--version"]):
+        raise pytest.UsageError(
+            f"TEST_MYSQLD must be the path of MySQL's own mysqld, and {MYSQLD!r} is not."
+        )
+
+
 def is_installed(kind):
     try:
         importlib.import_module(kind.driver)
@@ -345,6 +378,8 @@ class Servers:
 
     def get(self, kind):
         """Return it running, or skip the test if it is not installed."""
+        if kind is MariaDB and MYSQLD:
+            kind = MySQL
         if kind not in self._servers:
             if not is_installed(kind):
                 pytest.skip(f"{kind.__name__} {NOT_INSTALLED} sudo apt-get install {kind.packages}")

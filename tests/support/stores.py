@@ -11,7 +11,7 @@ from django.core.management import call_command
 from django.db import connection, connections
 from django.test import override_settings
 
-from .servers import HOST, MariaDB, PgBouncer, Postgres, Redis, Server, ZooKeeper
+from .servers import HOST, PSYCOPG, MariaDB, PgBouncer, Postgres, Redis, Server, ZooKeeper
 
 SQLITE = "django.db.backends.sqlite3"
 
@@ -63,6 +63,14 @@ STORES = {
 FALLBACK_STORES = ("redis+table", "zookeeper+table")
 VENDORS = ("sqlite", "postgres", "mariadb")
 DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
+
+
+def runs_on(name, vendor):
+    """Whether the store has its ledger on that vendor's database, and its driver can serve it."""
+    spec = STORES[name]
+    if "pool" in spec.options and PSYCOPG == "psycopg2":
+        return False
+    return vendor == (spec.database.vendor if spec.database else "sqlite")
 
 
 class Store:
