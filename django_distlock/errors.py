@@ -14,3 +14,7 @@ class LockLost(LockError):
 
 class LockUnavailable(LockError):
     """The backend gave no answer, so nobody knows whether the lock is free."""
+
+
+class Refused(LockUnavailable):
+    """Not public. The server will not serve us until someone changes its set-up or ours."""

@@ -7,21 +7,24 @@ since a reply can be lost, and raises LockUnavailable if the server gives no tim
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from django.core import checks
 from django.core.checks import CheckMessage
 
 from django_distlock import conf
-from django_distlock.backends.holder import Holder, read_label
+from django_distlock.backends.holder import Holder, read_label, this_process, write_label
 from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable
+from django_distlock.errors import Refused as Refused
 
 T = TypeVar("T")
 
 
-class Refused(LockUnavailable):
-    """The server answered, and will not serve us until someone changes its set-up or ours."""
+class OverLimit(Refused):
+    """This process has reached a cap of ours. The server is well, so a fallback must not switch."""
 
 
 @dataclass(slots=True, eq=False)
@@ -129,7 +132,38 @@ class Backend(ABC):
 
     def check_server(self) -> list[CheckMessage]:
         """Checks that need a connection, for `check --deploy`."""
+        try:
+            self._try_locks()
+        except Refused as error:
+            hint = "Give the locks' user the rights that docs/deploying.md lists, on one primary."
+            problem = f"{self.config} cannot take a lock. {error}"
+            return [checks.Error(problem, hint, id="django_distlock.E011")]
+        except LockUnavailable as error:
+            hint = "Run this check where the server can be reached, and after `migrate`."
+            problem = f"{self.config} could not be tried. {error}"
+            return [checks.Warning(problem, hint, id="django_distlock.W006")]
         return []
 
     def close(self) -> None:  # noqa: B027
         pass
+
+    def _try_locks(self) -> None:
+        """Do all that holders and waiters do. Two names, since a Redis Cluster serves one alone."""
+        first, second = (f"distlock:check:{os.urandom(8).hex()}" for _ in range(2))
+        waiter, *holders = (
+            Claim(name, write_label(name, this_process()), self.config.lease)
+            for name in (first, first, second)
+        )
+        with ExitStack() as releases:
+            releases.callback(self.abandon, waiter)
+            for claim in holders:
+                releases.callback(self.abandon, claim)
+                if isinstance(answer := self.claim(claim, queue=False), Undecided):
+                    raise LockUnavailable(answer.reason)
+            self.claim(waiter, queue=True)
+            self.renew(holders, self.timeout)
+            self.holds(holders[0])
+            self.inspect(first)
+            for claim in (*holders, waiter):
+                self.release(claim)
+            releases.pop_all()

@@ -1,6 +1,5 @@
 """One listening connection that wakes all of a process's waiters, each in its turn."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -9,10 +8,12 @@ from dataclasses import dataclass
 
 from django_distlock.backends.base import Claim, Grant
 from django_distlock.common.clock import monotonic, valid_until
+from django_distlock.common.logs import BackgroundLogger
+from django_distlock.common.process import current_process
 from django_distlock.common.text import describe
 from django_distlock.common.threads import OnDemand
 
-logger = logging.getLogger("django_distlock")
+logger = BackgroundLogger()
 
 _LINGER = 1.0
 
@@ -56,9 +57,12 @@ class Doorbell:
         self._waiting.pop(claim.id, None)
 
     def _run(self) -> None:
+        process = current_process()
         try:
             with closing(self._listen()) as batches:
                 for batch in batches:
+                    if not process.is_current:  # a greenlet that a fork copied
+                        return
                     if not self.listening:
                         self._set_listening(True)
                     for message in batch:

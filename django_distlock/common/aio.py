@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
+from threading import main_thread
 from typing import TypeVar
 
 from asgiref.sync import AsyncToSync, sync_to_async
@@ -11,11 +13,13 @@ from asgiref.sync import AsyncToSync, sync_to_async
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import queued_at
 from django_distlock.common.process import per_process
+from django_distlock.common.threads import Workers, call_and_close_connections
 
 T = TypeVar("T")
 
 _THREADS = 8
 _pools: Callable[[], dict[str, ThreadPoolExecutor]] = per_process(dict)
+_last_workers = per_process(lambda: Workers("async", 4 * _THREADS))
 
 
 async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders") -> T:
@@ -25,7 +29,28 @@ async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders"
     )
     context = copy_context()
     context.run(queued_at.set, monotonic())
-    return await _to_the_end(asyncio.wrap_future(pool.submit(context.run, call, *args)))
+    work = partial(call_and_close_connections, context.run, call, *args)
+    try:
+        future = pool.submit(work)
+    except RuntimeError:
+        if main_thread().is_alive():
+            raise
+        future = _without_executor(work)
+    return await _to_the_end(asyncio.wrap_future(future))
+
+
+def _without_executor(work: Callable[[], T]) -> "Future[T]":
+    """Executors take no work once the main thread has returned, though other threads go on."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _last_workers().submit(run)
+    return future
 
 
 async def in_transactions_thread(call: Callable[[], T], *, lane: str) -> T:

@@ -1,13 +1,20 @@
-"""A fixed set of connections that an exception at any point cannot leak or leave in mid-reply."""
+"""As few connections as a process needs. An exception at any point cannot leak or corrupt one.
+
+Only callers that overlap each other make the pool grow. Our background threads take turns with
+the callers, so a single-threaded process has one connection, and can renew on a full server.
+"""
 
 import random
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
+from django_distlock.common import timers
 from django_distlock.common.clock import monotonic
+from django_distlock.common.process import current_process
+from django_distlock.common.threads import in_background
 from django_distlock.errors import LockUnavailable
 
 C = TypeVar("C")
@@ -15,62 +22,192 @@ C = TypeVar("C")
 # Set by a caller that has already queued for a thread.
 queued_at: ContextVar[float] = ContextVar("distlock_queued_at", default=0)
 
+_NO_GROWTH_AFTER_REFUSAL = 5.0
 
-@dataclass
+
 class _Slot(Generic[C]):
-    # A plain lock rather than a semaphore or a queue: only `with` on a C lock is safe from signals.
-    lock: Lock = field(default_factory=Lock)
-    connection: C | None = None
-    in_doubt: bool = False
-    failure: str = ""
-    failed_at: float = 0
+    """The place of one connection."""
+
+    def __init__(self, disconnect: Callable[[C], object]) -> None:
+        # Not a semaphore or a queue: only `with` on a lock written in C is safe from signals.
+        self.lock = Lock()
+        self.connection: C | None = None
+        self.has_caller = False  # as opposed to a background thread
+        self.in_doubt = False  # its last user was interrupted, perhaps in mid-reply
+        self.failure, self.failed_at = "", 0.0
+        self.used_at = 0.0
+        self.idle_timer = timers.Timer(self._close_if_idle)
+        self._disconnect = disconnect
+
+    def empty(self) -> None:
+        if self.connection is not None:
+            self._disconnect(self.connection)
+            self.connection = None
+            self.idle_timer.cancel()
+
+    def _close_if_idle(self) -> None:
+        if not self.lock.acquire(blocking=False):
+            return self.idle_timer.set(timers.IDLE_TIMEOUT)
+        try:
+            if (left := self.used_at + timers.IDLE_TIMEOUT - monotonic()) > 0:
+                self.idle_timer.set(left)
+            else:
+                self.empty()
+        finally:
+            self.lock.release()
 
 
 class Pool(Generic[C]):
-    """`make` returns an object that connects on first use and again after `disconnect`."""
+    """`make` returns an object that connects on first use and again after `disconnect`.
 
-    def __init__(self, make: Callable[[], C], disconnect: Callable[[C], object], size: int) -> None:
-        self._make, self._disconnect = make, disconnect
-        self.slots: list[_Slot[C]] = [_Slot() for _ in range(size)]
+    Work that raises LockUnavailable must leave its connection either usable or disconnected.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], C],
+        disconnect: Callable[[C], object],
+        size: int,
+        *,
+        is_open: Callable[[C], bool] | None = None,
+        server: str = "",
+    ) -> None:
+        """Without `is_open`, connections cost a server nothing, so nobody waits to save one."""
+        self._make, self._disconnect, self._is_open = make, disconnect, is_open
+        self._server = server
+        self._slots: list[_Slot[C]] = [_Slot(disconnect) for _ in range(size)]
+        self._spare: _Slot[C] = _Slot(disconnect)
+        self._may_grow_at = 0.0
+        self._process = current_process()
         self._closed = False
 
-    def use(self, work: Callable[..., Any], *args: object) -> Any:
-        """Call `work(connection, *args)`, queueing if every connection is taken."""
+    def use(self, work: Callable[..., Any], *args: object, wait: float = 2) -> Any:
+        """Call `work(connection, *args)`, after at most `wait` seconds behind a renewal."""
+        if in_background.get():
+            if slot := self._take_in_background(wait):
+                return self._run_and_unlock(slot, work, args)
+            raise self._still_in_use(wait)
         asked = queued_at.get() or monotonic()
-        for slot in self.slots:
-            if not slot.lock.locked():
-                break
-        else:
-            slot = random.choice(self.slots)
-        with slot.lock:
-            if slot.failed_at > asked:
-                # Otherwise the last in the queue would sit through everyone's timeouts.
-                raise LockUnavailable(slot.failure)
-            if slot.connection is None:
-                slot.connection = self._make()
-            elif slot.in_doubt:
-                self._disconnect(slot.connection)
-            slot.in_doubt = True
-            try:
-                result = work(slot.connection, *args)
-            except BaseException as error:
-                if type(error) is LockUnavailable:
-                    slot.failure, slot.failed_at = str(error), monotonic()
-                self._disconnect(slot.connection)
+        slot = self._slot_for_caller(wait)
+        was_open = self._has_connection(slot)
+        try:
+            return self._run_for_caller(slot, asked, work, args)
+        except LockUnavailable:
+            if was_open or self._has_connection(slot) or not any(self._open_slots()):
                 raise
-            slot.in_doubt = False
-            if self._closed:
-                self.empty(slot)
-            return result
+        # The server has no room for one more connection, so share those that we have.
+        self._may_grow_at = monotonic() + _NO_GROWTH_AFTER_REFUSAL
+        return self._run_for_caller(self._slot_for_caller(wait), asked, work, args)
+
+    def use_urgently(self, work: Callable[..., Any], *args: object, timeout: float) -> Any:
+        """Call `work(connection, *args, time_left)`, for a renewal, which must not be late.
+
+        If no connection is free for half of `timeout`, it opens one more for this request alone.
+        """
+        deadline = monotonic() + timeout
+        slot = self._take_in_background(timeout / 2)
+        if slot is None:
+            slot = self._spare
+            if not slot.lock.acquire(timeout=timeout / 4):
+                raise self._still_in_use(timeout)
+        return self._run_and_unlock(slot, work, (*args, max(deadline - monotonic(), timeout / 4)))
+
+    @property
+    def locks(self) -> list[Lock]:
+        """While all of these are held, no request is under way."""
+        return [slot.lock for slot in (*self._slots, self._spare)]
 
     def close(self) -> None:
         """Drop every connection. A late caller, such as a retried release, connects just once."""
         self._closed = True
-        for slot in self.slots:
+        for slot in self._slots:
             with slot.lock:
-                self.empty(slot)
+                slot.empty()
 
-    def empty(self, slot: _Slot[C]) -> None:
-        if slot.connection is not None:
+    def _has_connection(self, slot: _Slot[C]) -> bool:
+        connection = slot.connection
+        return connection is not None and bool(self._is_open and self._is_open(connection))
+
+    def _open_slots(self) -> list[_Slot[C]]:
+        return list(filter(self._has_connection, self._slots))
+
+    def _free_slot(self, *, may_grow: bool) -> _Slot[C] | None:
+        unopened, in_use = None, False
+        for slot in self._slots:
+            if slot.lock.locked():
+                in_use = True
+            elif self._has_connection(slot):
+                return slot
+            else:
+                unopened = unopened or slot
+        return unopened if may_grow or not in_use or not self._is_open else None
+
+    def _slot_for_caller(self, wait: float) -> _Slot[C]:
+        deadline = monotonic() + wait
+        while not (slot := self._free_slot(may_grow=False)):
+            if with_callers := [slot for slot in self._slots if slot.has_caller]:
+                may_grow = monotonic() >= self._may_grow_at
+                return self._free_slot(may_grow=may_grow) or random.choice(with_callers)
+            if monotonic() >= deadline:
+                raise self._still_in_use(wait)
+            time.sleep(0.001)  # not acquire(timeout=...), after which a signal could leak the lock
+        return slot
+
+    def _take_in_background(self, wait: float) -> _Slot[C] | None:
+        deadline = monotonic() + wait
+        while (left := deadline - monotonic()) > 0:
+            in_use = [slot for slot in self._slots if slot.lock.locked()]
+            slot = self._free_slot(may_grow=False) or random.choice(in_use or self._slots[:1])
+            if slot.lock.acquire(timeout=min(left, 0.05)):
+                return slot
+        return None
+
+    def _run_for_caller(
+        self, slot: _Slot[C], asked: float, work: Callable[..., Any], args: tuple[object, ...]
+    ) -> Any:
+        with slot.lock:
+            if slot.failed_at > asked:
+                # Otherwise the last in the queue would sit through everyone's timeouts.
+                raise LockUnavailable(slot.failure)
+            try:
+                slot.has_caller = True
+                return self._run(slot, work, args)
+            except LockUnavailable as error:
+                if type(error) is LockUnavailable:
+                    slot.failure, slot.failed_at = str(error), monotonic()
+                raise
+            finally:
+                slot.has_caller = False
+
+    def _run_and_unlock(
+        self, slot: _Slot[C], work: Callable[..., Any], args: tuple[object, ...]
+    ) -> Any:
+        try:
+            return self._run(slot, work, args)
+        finally:
+            slot.lock.release()
+
+    def _run(self, slot: _Slot[C], work: Callable[..., Any], args: tuple[object, ...]) -> Any:
+        if not self._process.is_current:  # a greenlet that a fork copied
+            raise LockUnavailable(f"{self._server}: the connection belongs to the parent process.")
+        if slot.connection is None:
+            slot.idle_timer.set(timers.IDLE_TIMEOUT)
+            slot.connection = self._make()
+        elif slot.in_doubt:
             self._disconnect(slot.connection)
-            slot.connection = None
+        slot.in_doubt = True
+        try:
+            result = work(slot.connection, *args)
+            slot.in_doubt = False
+            return result
+        except LockUnavailable:
+            slot.in_doubt = False
+            raise
+        finally:
+            slot.used_at = monotonic()
+            if slot.in_doubt or self._closed or slot is self._spare:
+                slot.empty()
+                slot.in_doubt = False
+
+    def _still_in_use(self, waited: float) -> LockUnavailable:
+        return LockUnavailable(f"{self._server}: no answer to an earlier request in {waited:g} s.")

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from queue import Empty
 from threading import Lock, Thread, get_ident, main_thread
 from typing import TypeVar
@@ -15,6 +16,9 @@ from django_distlock.common.mailbox import Mailbox
 from django_distlock.common.process import current_process
 
 T = TypeVar("T")
+
+# True on the threads that `spawn` starts.
+in_background: ContextVar[bool] = ContextVar("distlock_in_background", default=False)
 
 
 def call_and_close_connections(call: Callable[..., T], *args: object) -> T:
@@ -31,13 +35,12 @@ def call_and_close_connections(call: Callable[..., T], *args: object) -> T:
 def spawn(name: str, target: Callable[..., object], *args: object) -> None:
     """Start a daemon thread. Raise RuntimeError if the process cannot."""
 
+    def run() -> None:
+        in_background.set(True)
+        call_and_close_connections(target, *args)
+
     def start() -> None:
-        Thread(
-            target=call_and_close_connections,
-            args=(target, *args),
-            name=f"distlock-{name}",
-            daemon=True,
-        ).start()
+        Thread(target=run, name=f"distlock-{name}", daemon=True).start()
 
     if threading.get_ident is not get_ident:
         # The thread would be a greenlet that waits on real locks, and so freezes all the others.

@@ -1,6 +1,5 @@
 """Timers that share one thread, and are cheap enough to set again at every request."""
 
-import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,11 +7,12 @@ from queue import Empty
 from threading import RLock
 
 from django_distlock.common.clock import monotonic
+from django_distlock.common.logs import BackgroundLogger
 from django_distlock.common.mailbox import Mailbox
 from django_distlock.common.process import per_process
 from django_distlock.common.threads import OnDemand
 
-logger = logging.getLogger("django_distlock")
+logger = BackgroundLogger()
 
 # Seconds after which an unused connection is closed. A holder renews more often than that.
 IDLE_TIMEOUT = 45.0
@@ -78,7 +78,8 @@ class _TimerThread:
     def add(self, timer: Timer, when: float) -> None:
         self.times[timer] = when
         self._alarm.ring_by(when)
-        self._thread.start()
+        with suppress(RuntimeError):  # no thread can start now, so the next timer tries again
+            self._thread.start()
 
     def remove(self, timer: Timer) -> None:
         if self.times.pop(timer, None) and not self.times:

@@ -4,15 +4,10 @@ import re
 from typing import Any
 
 from django_distlock.common.text import digest
-from django_distlock.db.sql import Connection, Params, fetch
+from django_distlock.db.connection import PostgreSQLConnection
+from django_distlock.db.sql import Connection, Params, fetch, last_result
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
-_SETTINGS = (
-    # A plan that was made while the tables were nearly empty must suit them when they are full.
-    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off; "
-    # A stricter default would fail each statement that had to wait for a row.
-    "SET default_transaction_isolation = 'read committed'"
-)
 
 
 class Script:
@@ -27,19 +22,20 @@ class Script:
         """The first row of the last statement, if it has one."""
         if connection.vendor != "postgresql":
             return next(iter(fetch(connection, self._plain, params)), None)
-        session = _session(connection)
-        cursor = session.cursor  # the driver's own: Django's wrappers cost as much as a statement
+        private: PostgreSQLConnection | None = vars(connection).get("distlock_private")
+        # The driver's own cursor: Django's wrappers cost as much as a statement.
+        cursor = private.cursor if private else connection.create_cursor()
         with connection.wrap_database_errors:
-            if not session.is_ours:
+            if private is None:  # a test case's connection
                 cursor.execute(self._plain, params)
+            elif private.is_pooled:
+                cursor.execute(private.limited(self._plain), params)
             else:
-                for name in self._preparations.keys() - session.prepared:
-                    cursor.execute(self._preparations[name])
-                    session.prepared.add(name)
-                cursor.execute(self._prepared, params)
-            if hasattr(cursor, "pgresult"):  # psycopg2 is at the last result already
-                while cursor.nextset():
-                    pass
+                for name in self._preparations.keys() - private.prepared:
+                    cursor.execute(private.limited(self._preparations[name]))
+                    private.prepared.add(name)
+                cursor.execute(private.limited(self._prepared), params)
+            last_result(cursor)
             return cursor.fetchone() if cursor.rowcount > 0 else None
 
     def _call(self, statement: str) -> str:
@@ -48,29 +44,3 @@ class Script:
         numbered = _PARAMETER.sub(lambda match: f"${used.index(match[1]) + 1}", statement)
         self._preparations[name] = f"PREPARE {name} ({types}) AS {numbered}"
         return f"EXECUTE {name} ({', '.join(f'%({each})s' for each in used)})"
-
-
-class _Session:
-    def __init__(self, connection: Connection) -> None:
-        self.link = connection.connection
-        self.cursor = connection.create_cursor()
-        self.prepared: set[str] = set()
-        # In a transaction, this is a test case's connection.
-        self.is_ours = not connection.in_atomic_block and not is_pooled(connection)
-        if self.is_ours:
-            with connection.wrap_database_errors:
-                self.cursor.execute(_SETTINGS)
-
-
-def _session(connection: Connection) -> _Session:
-    session: _Session | None = vars(connection).get("distlock_session")
-    if session is None or session.link is not connection.connection:
-        session = vars(connection)["distlock_session"] = _Session(connection)
-    return session
-
-
-def is_pooled(connection: Connection) -> bool:
-    """Whether a pooler such as PgBouncer stands between us, so that sessions are not our own."""
-    # A pooler makes up the process id that it reports at login.
-    real_pid = fetch(connection, "SELECT pg_backend_pid()")[0][0]
-    return bool(real_pid != connection.connection.info.backend_pid)

@@ -1,5 +1,6 @@
 """Private autocommit connections, which a caller's rollback cannot undo."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,26 +8,21 @@ from functools import wraps
 from threading import RLock
 from typing import Any, TypeVar
 
-from django.db import Error, InterfaceError, NotSupportedError, OperationalError, connections
+from django.db import Error, connections
 
+from django_distlock import conf
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import Pool
 from django_distlock.common.process import per_process
-from django_distlock.db import borrowing
+from django_distlock.common.threads import OnDemand
+from django_distlock.db import borrowing, failures
 from django_distlock.db.checks import check_supported
-from django_distlock.db.links import (
-    disconnect,
-    make_connection,
-    raise_hidden_interruption,
-    unavailable,
-)
+from django_distlock.db.connection import CONNECTION_CLASSES, Abandoned, PrivateConnection
 from django_distlock.db.sql import Connection
-from django_distlock.db.watchdog import watchdog
 from django_distlock.errors import LockUnavailable
 
 T = TypeVar("T")
 
-TIMEOUT = 2.0
 _SQLITE_TIMEOUT = 5.0  # its writers take turns, so a wait there is no sign of a fault
 _POOL_SIZE = 4
 _TRIES = 3
@@ -38,11 +34,26 @@ class PrivateDatabase:
     def __init__(self, alias: str) -> None:
         self.alias = alias
         self.vendor: str = connections[alias].vendor
-        self._timeout = _SQLITE_TIMEOUT if self.vendor == "sqlite" else TIMEOUT
-        self._pool = Pool(self.new_connection, disconnect, _POOL_SIZE)
-        # Renewals never queue behind claims.
-        self._reserve = Pool(lambda: self.new_connection(1), disconnect, 1)
+        self._errors = (Error, connections[alias].Database.Error)  # type: ignore[attr-defined]
+        self._abandoned: Abandoned = {}
+        self._pool = Pool(
+            self.new_connection,
+            PrivateConnection.close,
+            _POOL_SIZE,
+            is_open=None if self.vendor == "sqlite" else lambda connection: connection.is_open,
+            server=f"Database {alias!r}",
+        )
+        self._clean_up = OnDemand("clean-up", self.end_abandoned_sessions, lambda: False)
         self._borrowing = RLock()
+
+    def timeout(self, ours: float | None = None) -> float:
+        """The limit on a statement: the user's, from OPTIONS, else `ours` or the ledger's."""
+        options = connections.settings[self.alias]["OPTIONS"]
+        if self.vendor == "sqlite":
+            return float(
+                options.get("timeout") or ours or max(conf.ledger_timeout(), _SQLITE_TIMEOUT)
+            )
+        return float(options.get("read_timeout") or ours or conf.ledger_timeout())
 
     def run(
         self,
@@ -54,13 +65,18 @@ class PrivateDatabase:
     ) -> T:
         """Call `work`, which must be safe to repeat. Raise LockUnavailable if that fails.
 
-        With `apart`, it never joins the caller's SQLite transaction, whose view may be old.
+        `timeout` limits each statement, and `urgent` marks a renewal. With `apart`, it never joins
+        the caller's SQLite transaction, whose view may be old.
         """
         borrowed = borrowing.borrowed_connection(self.alias, self.vendor, apart)
         if borrowed is not None:
             return self._run_borrowed(borrowed, work)
-        pool = self._reserve if urgent else self._pool
-        result: T = pool.use(self._run_private, work, timeout or self._timeout)
+        timeout = timeout or self.timeout()
+        result: T
+        if urgent:
+            result = self._pool.use_urgently(self._run_private, work, timeout=timeout)
+        else:
+            result = self._pool.use(self._run_private, work, timeout, wait=timeout)
         return result
 
     def query(
@@ -79,52 +95,49 @@ class PrivateDatabase:
 
         return self.run(under_alias, timeout, apart=apart)
 
-    def new_connection(self, timeout: float = TIMEOUT) -> Connection:
+    def new_connection(self) -> PrivateConnection:
         self._close_before_test_database_is_dropped()
-        return make_connection(self.alias, timeout)
+        return CONNECTION_CLASSES[self.vendor](self.alias, self._abandoned)
+
+    def end_abandoned_sessions(self) -> None:
+        """Do at once what the next request would, since there may be no next request."""
+        if None in self._abandoned.copy().values():
+            timeout = self.timeout()
+            with suppress(LockUnavailable, *self._errors):
+                self._pool.use(PrivateConnection.end_abandoned_sessions, timeout, wait=timeout)
 
     def close(self) -> None:
         self._pool.close()
-        self._reserve.close()
 
     def _run_private(
-        self, connection: Connection, work: Callable[[Connection], T], timeout: float
+        self, connection: PrivateConnection, work: Callable[[Connection], T], timeout: float
     ) -> T:
-        # A test runner renames the database under our feet.
-        name = connections.settings[self.alias]["NAME"]
-        if connection.settings_dict["NAME"] != name:
-            disconnect(connection)
-            connection.settings_dict["NAME"] = name
-        deadline, tries, earlier = monotonic() + timeout, _TRIES, sys.exc_info()[1]
+        retry_until, tries, earlier = monotonic() + timeout, _TRIES, sys.exc_info()[1]
         while True:
             try:
-                return self._run_until(connection, work, deadline)
-            except (Error, connection.Database.Error) as error:  # type: ignore[attr-defined]
-                raise_hidden_interruption(error, earlier)
-                tries -= 1
-                if monotonic() >= deadline and self.vendor != "sqlite":
-                    cause = f"no answer in {timeout:g} s"
+                result = connection.run(work, timeout)
+                if connection.hung_up:  # just after the answer came
+                    connection.close()
+                return result
+            except self._errors as error:
+                failures.raise_hidden_interruption(error, earlier)
+                tries, logged_in = tries - 1, connection.is_open
+                if connection.hung_up or not failures.leaves_connection_usable(error):
+                    connection.abandon()
+                if connection.hung_up:
+                    with suppress(RuntimeError):
+                        self._clean_up.start()
+                if connection.hung_up or failures.is_timeout(error):
+                    cause = f"no answer in {round(timeout, 2):g} s"
                     raise LockUnavailable(f"Database {self.alias!r}: {cause}.") from None
-                # A link that a restart broke, or the loser of a deadlock, deserves another try.
-                # So does a prepared statement whose columns a migration changed ("not supported").
-                passing = isinstance(error, (OperationalError, InterfaceError, NotSupportedError))
-                if not (tries and passing and connection.connection and monotonic() < deadline):
-                    raise unavailable(connection, error) from None
-                disconnect(connection)
-
-    def _run_until(
-        self, connection: Connection, work: Callable[[Connection], T], deadline: float
-    ) -> T:
-        try:
-            if self.vendor == "postgresql":
-                watchdog().watch(connection, deadline)
-            connection.ensure_connection()
-            if self.vendor == "sqlite":
-                milliseconds = max(int((deadline - monotonic()) * 1000) + 1, 1)
-                connection.connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
-            return work(connection)
-        finally:
-            watchdog().dismiss(connection)
+                in_time = tries and monotonic() < retry_until
+                if not (in_time and logged_in and failures.deserves_another_try(error)):
+                    raise failures.unavailable(self.alias, error) from None
+            except LockUnavailable:
+                raise
+            except BaseException:
+                connection.abandon()
+                raise
 
     def _run_borrowed(self, connection: Connection, work: Callable[[Connection], T]) -> T:
         try:
@@ -137,7 +150,7 @@ class PrivateDatabase:
                 finally:
                     connection.dec_thread_sharing()
         except Error as error:
-            raise unavailable(connection, error) from None
+            raise failures.unavailable(self.alias, error) from None
 
     def _close_before_test_database_is_dropped(self) -> None:
         # PostgreSQL will not drop a database that is in use, and Django sends no signal first.
@@ -165,3 +178,33 @@ def private_database(alias: str) -> PrivateDatabase:
 def close_all() -> None:
     while _databases():
         _databases().popitem()[1].close()
+
+
+def end_abandoned_sessions() -> None:
+    for database in _databases().copy().values():
+        database.end_abandoned_sessions()
+
+
+_held_over_fork: list[Any] = []
+
+
+def _wait_for_sqlite_requests() -> None:
+    """Keep a fork from copying an SQLite connection that another thread is using."""
+    for database in _databases().copy().values():
+        if database.vendor == "sqlite":
+            for lock in database._pool.locks:
+                if lock.acquire(timeout=2 * _SQLITE_TIMEOUT):
+                    _held_over_fork.append(lock)
+
+
+def _resume_sqlite_requests() -> None:
+    while _held_over_fork:
+        _held_over_fork.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_wait_for_sqlite_requests,
+        after_in_parent=_resume_sqlite_requests,
+        after_in_child=_held_over_fork.clear,
+    )

@@ -35,5 +35,12 @@ def fetch(connection: Connection, sql: str, params: Params | None = None) -> lis
         return list(cursor.fetchall())
 
 
+def last_result(cursor: Any) -> None:
+    """Move a driver's cursor past the results of all statements but the last."""
+    if hasattr(cursor, "pgresult"):  # only psycopg 3 starts at the first
+        while cursor.nextset():
+            pass
+
+
 def server_time(connection: Connection) -> float:
     return int(fetch(connection, f"SELECT {NOW[connection.vendor]}")[0][0]) / 1e6

@@ -1,12 +1,15 @@
 """One claim's life in this process, shared by all the reentrant leases on it."""
 
 import math
-import os
-from threading import RLock
+from threading import RLock, current_thread
 from typing import Protocol
 
 from django_distlock.backends.base import Backend, Claim, Grant
 from django_distlock.common.clock import monotonic
+from django_distlock.common.process import current_process
+
+# Shorter than `timers.IDLE_TIMEOUT`, so that a holder keeps the connection that it renews on.
+LONGEST_RENEWAL_INTERVAL = 20.0
 
 
 class Handle(Protocol):
@@ -17,16 +20,18 @@ class Handle(Protocol):
 class Hold:
     def __init__(self, backend: Backend, claim: Claim) -> None:
         self.backend, self.claim = backend, claim
-        self.pid = os.getpid()
+        self.process, self.thread = current_process(), current_thread()
         self.token = self.epoch = 0
         self.until = self.cutoff = math.inf
         self.due = math.inf  # when to renew it or, once it is lost or ended, to release it
         self.slack = 0.0  # how much earlier it may be renewed, to join a batch
+        self.renewer_delay: float | None = None  # how late the renewer came, since `extend`
         self.leases: list[Handle] = []
         self.ended_at: float | None = None
         self.noticed = False  # the renewer has seen the loss
         self.announced = False
         self.cause = ""
+        self._interval = math.inf
         self.mutex = RLock()
 
     def begin(self, grant: Grant, max_hold: float | None) -> None:
@@ -39,8 +44,9 @@ class Hold:
         if not self.lost:  # a reply that comes after the deadline revives nothing
             self.until = max(self.until, until)
             now = monotonic()
-            self.due = now + (self.until - now) / 3
-            self.slack = min(self.until - now, self.claim.lease) / 12
+            self.due = now + min((self.until - now) / 3, LONGEST_RENEWAL_INTERVAL)
+            self.slack = min(self.due - now, self.claim.lease / 3) / 4
+            self.renewer_delay, self._interval = None, self.due - now
 
     @property
     def deadline(self) -> float:
@@ -50,9 +56,21 @@ class Hold:
     def lost(self) -> bool:
         """Read from the clock, so that it is right whether or not the renewer got to run."""
         if not self.cause and self.ended_at is None and monotonic() >= self.deadline:
-            overran = self.cutoff <= self.until
-            self.lose("it was held for max_hold" if overran else "it was not renewed in time")
+            self.lose(self._why_it_ran_out())
         return bool(self.cause)
+
+    def _why_it_ran_out(self) -> str:
+        if self.cutoff <= self.until:
+            return "it was held for max_hold"
+        now = monotonic()
+        delay = now - self.due if self.renewer_delay is None else self.renewer_delay
+        # The renewer also wakes at the deadline, so any time past that is a delay too.
+        if (delay := max(delay, now - self.until)) < self._interval:
+            return "it was not renewed in time"
+        return (
+            f"it was not renewed in time, because the renewer could not run for {delay:.1f} s. "
+            "The process was frozen, or one long call held the GIL: raise `lease` above that"
+        )
 
     def lose(self, cause: str) -> None:
         if self.ended_at is None:

@@ -1,5 +1,4 @@
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -153,7 +152,7 @@ class Lease:
 
     @property
     def _inherited(self) -> bool:
-        return self._hold.pid != os.getpid()
+        return not self._hold.process.is_current
 
     def _error(self) -> LockLost:
         cause = "it belongs to the parent process" if self._inherited else "it was released"

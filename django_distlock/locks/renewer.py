@@ -4,23 +4,26 @@ It never waits on a server or on a user's callback: those run as errands on shor
 so that a silent backend delays neither another's renewals nor the news of a loss.
 """
 
+import atexit
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty
-from threading import RLock
+from functools import partial
+from threading import current_thread
 
 from django_distlock.backends.base import Backend
+from django_distlock.common import logs
 from django_distlock.common.clock import monotonic
-from django_distlock.common.mailbox import Mailbox
 from django_distlock.common.process import per_process
-from django_distlock.common.threads import OnDemand, spawn
+from django_distlock.common.threads import OnDemand, Workers
+from django_distlock.common.timers import Alarm
+from django_distlock.db import private
 from django_distlock.errors import LockUnavailable
-from django_distlock.locks.hold import Hold
+from django_distlock.locks.hold import LONGEST_RENEWAL_INTERVAL, Hold
 
 logger = logging.getLogger("django_distlock")
+background_logger = logs.BackgroundLogger()
 
 Errand = Callable[[Backend, list[Hold]], None]
 GONE = "its claim was revoked or is gone from the backend"
@@ -31,15 +34,14 @@ class _Renewer:
     def __init__(self) -> None:
         self._holds: dict[Hold, None] = {}
         self._under_way: set[tuple[Errand, Backend]] = set()
-        self._alarm = math.inf
-        # Callers may be hit by a signal at any point, so they take only locks written in C.
-        self._mutex = RLock()
-        self._pokes: Mailbox[None] = Mailbox()
+        self._alarm = Alarm()
         self._thread = OnDemand("renewer", self._sleep_or_act, lambda: True)
+        self._errands = Workers("errand", 64)  # two for each backend, at most
+        self._announcers = Workers("loss", 16)
 
     def watch(self, hold: Hold) -> None:
         self._holds[hold] = None
-        self._wake_at(min(hold.due, hold.deadline))
+        self._alarm.ring_by(min(hold.due, hold.deadline))
         self._thread.start()
 
     def release(self, hold: Hold) -> None:
@@ -47,8 +49,8 @@ class _Renewer:
         try:
             hold.backend.release(hold.claim)
         except LockUnavailable as error:
-            logger.warning("Lock %r will be released later: %s", hold.claim.name, error)
             self.release_later(hold)
+            logger.warning("Lock %r will be released later: %s", hold.claim.name, error)
         else:
             self._holds.pop(hold, None)
 
@@ -56,26 +58,30 @@ class _Renewer:
         hold.due = monotonic() + _RELEASE_RETRY
         self.watch(hold)
 
-    def _wake_at(self, when: float) -> None:
-        with self._mutex:
-            if when < self._alarm:
-                self._pokes.put(None)
-                self._alarm = when
+    def release_all(self) -> None:
+        """Release what the process still holds as it exits, so that nobody waits for a lease."""
+        unreachable = set()
+        for hold in self._holds.copy():
+            # A daemon thread goes on working until the interpreter is torn down.
+            in_use = hold.thread is not current_thread() and hold.thread.is_alive()
+            if (in_use and hold.ended_at is None) or hold.backend in unreachable:
+                continue
+            hold.announced = True  # the exit is no news
+            hold.lose("the process is exiting")
+            try:
+                hold.backend.release(hold.claim)
+            except LockUnavailable as error:
+                unreachable.add(hold.backend)
+                background_logger.warning("Lock %r is left to expire: %s", hold.claim.name, error)
+            self._holds.pop(hold, None)
 
     def _sleep_or_act(self) -> None:
-        with self._mutex:
-            delay = self._alarm - monotonic()
-            if delay <= 0:
-                self._alarm = math.inf
-        if delay > 0:
-            with suppress(Empty):
-                self._pokes.get(timeout=min(delay, 3600))
-            return
         try:
-            self._act()
-        except Exception:  # for one, the process may be out of threads
-            logger.exception("The lock renewer failed, and will try again.")
-            self._wake_at(monotonic() + _RELEASE_RETRY)
+            if self._alarm.wait():
+                self._act()
+        except Exception:
+            background_logger.exception("The lock renewer failed, and will try again.")
+            self._alarm.ring_by(monotonic() + _RELEASE_RETRY)
 
     def _act(self) -> None:
         now, alarm = monotonic(), math.inf
@@ -91,39 +97,44 @@ class _Renewer:
                 if hold.ended_at is None and not hold.noticed:
                     # The holder gets a moment to stop before the lock is handed on.
                     hold.due = now + min(hold.claim.lease / 3, 1)
-                    spawn("loss", self._announce, hold)
                     hold.noticed = True
+                    self._announcers.submit(partial(self._announce, hold))
             if hold.due - early <= now:
                 errands[errand, hold.backend].append(hold)
+                if hold.renewer_delay is None:
+                    hold.renewer_delay = now - hold.due
             elif hold.due < alarm:
                 alarm = hold.due
-        self._wake_at(max(alarm, now + 0.005))
+        self._alarm.ring_by(max(alarm, now + 0.005))
         for key, holds in errands.items():
             if key not in self._under_way:
                 self._under_way.add(key)
-                try:
-                    spawn("errand", self._run_errand, *key, holds)
-                except RuntimeError:
-                    self._under_way.discard(key)
-                    raise
+                self._errands.submit(partial(self._run_errand, *key, holds))
 
     def _run_errand(self, errand: Errand, backend: Backend, holds: list[Hold]) -> None:
+        started = monotonic()
         try:
             errand(backend, holds)
         except Exception as error:
             if isinstance(error, LockUnavailable):
                 level = logging.WARNING if errand == self._renew else logging.DEBUG
-                logger.log(level, "Cannot reach the backend of %d lock(s): %s", len(holds), error)
+                message = "Cannot reach the backend of %d lock(s): %s"
+                background_logger.log(level, message, len(holds), str(error))
             else:
-                logger.exception("%s failed.", backend.config)
+                background_logger.exception("%s failed.", backend.config)
             for hold in holds:
-                hold.due, hold.slack = monotonic() + min(hold.claim.lease / 10, 1), 0
+                hold.due, hold.slack = started + min(hold.claim.lease / 10, 1), 0
         finally:
             self._under_way.discard((errand, backend))
-            self._wake_at(monotonic())
+            self._alarm.ring_by(monotonic())
 
     def _renew(self, backend: Backend, holds: list[Hold]) -> None:
-        timeout = min(hold.claim.lease for hold in holds) / 5
+        # Half of what the shortest lease has left, which leaves time to try a new connection.
+        live = [
+            h for h in self._holds.copy() if h.backend is backend and not (h.ended_at or h.lost)
+        ]
+        time_left = min(hold.until for hold in live or holds) - monotonic()
+        timeout = min(max(time_left / 2, 0.05), max(LONGEST_RENEWAL_INTERVAL, backend.timeout))
         renewed = backend.renew([hold.claim for hold in holds], timeout)
         for hold in holds:
             if hold.claim.id in renewed:
@@ -143,9 +154,19 @@ class _Renewer:
                 self._holds.pop(hold, None)
 
     def _announce(self, hold: Hold) -> None:
-        hold.announce_loss()
+        try:
+            hold.announce_loss()
+        except BaseException:  # such as a callback's SystemExit, which must not end a shared thread
+            background_logger.exception("Cannot announce the loss of %r.", hold.claim.name)
         hold.due = monotonic()
-        self._wake_at(hold.due)
+        self._alarm.ring_by(hold.due)
 
 
 renewer = per_process(_Renewer)
+
+
+@atexit.register
+def _leave_nothing_behind() -> None:
+    renewer().release_all()
+    private.end_abandoned_sessions()
+    logs.flush(timeout=1)

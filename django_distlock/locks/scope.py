@@ -1,13 +1,13 @@
 """What one thread, greenlet or asyncio task holds."""
 
 import asyncio
-import os
 from contextvars import ContextVar
 from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from django_distlock.backends.base import Backend
+from django_distlock.common.process import current_process
 from django_distlock.db import borrowing
 from django_distlock.locks.hold import Hold
 
@@ -23,7 +23,7 @@ class Scope:
         self.holds: dict[tuple[Backend, str], Hold] = {}
         self.leases: dict[Any, None] = {}  # not yet released, innermost last
         self.test: object = None
-        self._pid, self._thread = os.getpid(), get_ident()
+        self._process, self._thread = current_process(), get_ident()
         self._token = _probe.set(None)
 
     def is_current(self) -> bool:
@@ -34,7 +34,7 @@ class Scope:
         except RuntimeError:
             pass  # used already: we were interrupted here last time
         self._token = _probe.set(None)
-        return self._pid == os.getpid()
+        return self._process.is_current
 
 
 def current_scope() -> Scope:
@@ -50,7 +50,7 @@ def current_scope() -> Scope:
 
 def _scope_of_task(task: object) -> Scope:
     scope = _of_task.get(task)
-    if scope is None or scope._pid != os.getpid():
+    if scope is None or not scope._process.is_current:
         scope = _of_task[task] = Scope()
     return scope
 

@@ -16,8 +16,8 @@ from django_distlock.common.clock import micros, monotonic, valid_until
 from django_distlock.common.text import digest
 from django_distlock.db import borrowing
 from django_distlock.db.checks import check_routers
-from django_distlock.db.links import SQLiteLocked
-from django_distlock.db.private import TIMEOUT, private_database
+from django_distlock.db.failures import SQLiteLocked
+from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch
 
 _TEST_LEASE = 365 * 86400
@@ -32,10 +32,11 @@ class DatabaseBackend(Backend):
         self.database = private_database(conf.database(alias, f"{config}['OPTIONS']['DATABASE']"))
         self._space = digest(config.prefix)
         self._sql = Statements(self.database.vendor)
-        self._polling = PollingQueue(self.database, self._sql)
+        self.timeout = self.database.timeout(self.timeout)
+        self._polling = PollingQueue(self.database, self._sql, self.timeout)
         self._queue = self._polling
         if self.database.vendor == "postgresql":
-            self._queue = NotifyingQueue(self.database, self._sql)
+            self._queue = NotifyingQueue(self.database, self._sql, self.timeout)
 
     def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
         seat = self._seat(claim)
@@ -56,23 +57,23 @@ class DatabaseBackend(Backend):
         for batch in batches(claims):
             for lease in {claim.lease for claim in batch}:
                 alike = [claim for claim in batch if claim.lease == lease]
-                renewed.update(self._renew(alike, lease, min(timeout, TIMEOUT)))
+                renewed.update(self._renew(alike, lease, timeout))
         return renewed
 
     def _renew(self, claims: list[Claim], lease: float, timeout: float) -> dict[str, float]:
         update, select = self._sql.renew({c.id: c.state.params["id"] for c in claims})
 
-        def renew(connection: Connection) -> list[str]:
+        def renew(connection: Connection) -> dict[str, float]:
+            until = valid_until(monotonic(), lease)
             if execute(connection, update, {"lease": micros(lease)}) == len(claims):
-                return [claim.id for claim in claims]
-            return [row[0] for row in fetch(connection, select)]
+                return {claim.id: until for claim in claims}
+            return {row[0]: until for row in fetch(connection, select)}
 
-        until = valid_until(monotonic(), lease)
-        return dict.fromkeys(self.database.run(renew, timeout, urgent=True), until)
+        return self.database.run(renew, timeout, urgent=True)
 
     def holds(self, claim: Claim) -> bool:
         params = self._seat(claim).params
-        return bool(self.database.run(lambda db: fetch(db, self._sql.holds, params)))
+        return bool(self.database.run(lambda db: fetch(db, self._sql.holds, params), self.timeout))
 
     def release(self, claim: Claim) -> None:
         seat = self._seat(claim)
@@ -89,12 +90,14 @@ class DatabaseBackend(Backend):
 
     def revoke(self, name: str, claim_id: str) -> bool:
         params = {"id": digest(self._space, name), "claim": claim_id}
-        return bool(self.database.run(lambda db: execute(db, self._sql.revoke, params)))
+        return bool(
+            self.database.run(lambda db: execute(db, self._sql.revoke, params), self.timeout)
+        )
 
     def inspect(self, name: str | None = None) -> list[LockState]:
         sql = self._sql.inspect + ("" if name is None else " AND id = %(id)s")
         params = {"space": self._space, "id": digest(self._space, name)}
-        rows = self.database.run(lambda db: fetch(db, sql, params))
+        rows = self.database.run(lambda db: fetch(db, sql, params), self.timeout)
         return [LockState.from_row(*row) for row in rows]
 
     def prune(self) -> Iterator[int]:

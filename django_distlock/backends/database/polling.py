@@ -12,8 +12,8 @@ from django_distlock.backends.database.statements import Statements
 from django_distlock.backends.doorbell import Place
 from django_distlock.common.clock import monotonic, valid_until
 from django_distlock.db import borrowing
-from django_distlock.db.links import SQLiteLocked
-from django_distlock.db.private import TIMEOUT, PrivateDatabase
+from django_distlock.db.failures import SQLiteLocked
+from django_distlock.db.private import PrivateDatabase
 from django_distlock.db.sql import Connection, execute, fetch
 
 
@@ -47,13 +47,15 @@ class View(NamedTuple):
 
 
 class PollingQueue:
-    def __init__(self, database: PrivateDatabase, sql: Statements) -> None:
-        self.database, self.sql = database, sql
+    def __init__(self, database: PrivateDatabase, sql: Statements, timeout: float) -> None:
+        self.database, self.sql, self.timeout = database, sql, timeout
 
     def claim(self, claim: Claim, queue: bool) -> Grant | Busy:
         seat: Seat = claim.state
-        sent = monotonic()
-        view = self.database.run(lambda db: self._take_if_due(db, claim), TIMEOUT)
+        # Timed from after any login, which may be slower than a short lease.
+        sent, view = self.database.run(
+            lambda db: (monotonic(), self._take_if_due(db, claim)), self.timeout
+        )
         if view.is_held_by(claim):
             return Grant(view.token, valid_until(sent, view.micros_left / 1e6))
         if not seat.test and borrowing.blocks_other_connections(connections[self.database.alias]):
@@ -63,7 +65,7 @@ class PollingQueue:
             seat.queued = True
             # Without a place, a waiter still gets the lock when nobody else is in line.
             with suppress(SQLiteLocked):
-                timeout = 0.25 if self.database.vendor == "sqlite" else None
+                timeout = 0.25 if self.database.vendor == "sqlite" else self.timeout
                 self.database.run(lambda db: execute(db, self.sql.join, seat.params), timeout)
                 seat.refreshed = sent
         return self.busy(claim, view)
@@ -94,7 +96,7 @@ class PollingQueue:
                 execute(connection, self.sql.free, seat.params)
 
         if seat.queued or seat.wrote:
-            self.database.run(release, TIMEOUT)
+            self.database.run(release, self.timeout)
 
     def abandon(self, claim: Claim) -> None:
         pass

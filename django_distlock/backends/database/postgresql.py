@@ -4,6 +4,7 @@ Statements sent together form one transaction on the server, so a frozen client 
 Each script locks the lock's row first, which puts all changes to one queue in a single order.
 """
 
+import math
 import selectors
 from collections.abc import Generator
 from typing import Any
@@ -13,18 +14,22 @@ from django_distlock.backends.database.polling import PollingQueue, Seat, View
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.backends.doorbell import Doorbell
 from django_distlock.common.clock import monotonic, valid_until
-from django_distlock.db.links import disconnect
-from django_distlock.db.prepared import Script, is_pooled
-from django_distlock.db.private import TIMEOUT, PrivateDatabase
-from django_distlock.db.sql import Connection, execute
-from django_distlock.db.watchdog import watchdog
+from django_distlock.db.connection import PostgreSQLConnection
+from django_distlock.db.prepared import Script
+from django_distlock.db.private import PrivateDatabase
+from django_distlock.db.sql import Connection, execute, fetch
+
+# Waiters poll instead of listening when the site needs the server's connections.
+_HAS_ROOM = """SELECT SUM(numbackends) <= current_setting('max_connections')::int * 0.75
+    FROM pg_stat_database"""
+_BEFORE_LISTENING_AGAIN = 5.0
 
 
 class NotifyingQueue(PollingQueue):
-    def __init__(self, database: PrivateDatabase, sql: Statements) -> None:
-        super().__init__(database, sql)
+    def __init__(self, database: PrivateDatabase, sql: Statements, timeout: float) -> None:
+        super().__init__(database, sql, timeout)
         self._doorbell = Doorbell(self._listen)
-        self._pooled = False
+        self._may_listen_at = 0.0
         now = sql.now
         mine = f"EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND claim = %(claim)s)"
         take = f"""
@@ -60,11 +65,13 @@ class NotifyingQueue(PollingQueue):
 
     def claim(self, claim: Claim, queue: bool) -> Grant | Busy:
         seat: Seat = claim.state
-        answer = seat.grant(claim) or self.database.run(lambda db: self._ask(db, claim, queue))
+        answer = seat.grant(claim) or self.database.run(
+            lambda db: self._ask(db, claim, queue), self.timeout
+        )
         if isinstance(answer, Grant):
             seat.queued = False
             self._doorbell.forget(claim)
-        elif queue and not self._pooled:
+        elif queue and monotonic() >= self._may_listen_at:
             self._doorbell.start()
         return answer
 
@@ -99,7 +106,7 @@ class NotifyingQueue(PollingQueue):
         seat: Seat = claim.state
         self._doorbell.forget(claim)
         script = self._leave_and_free if seat.queued else self._free
-        self.database.run(lambda db: script.run(db, seat.params))
+        self.database.run(lambda db: script.run(db, seat.params), self.timeout)
 
     def abandon(self, claim: Claim) -> None:
         self._doorbell.forget(claim)
@@ -114,23 +121,30 @@ class NotifyingQueue(PollingQueue):
         return super().pause(seat, view)
 
     def _listen(self) -> Generator[list[str], None, None]:
-        if self._pooled:
+        if monotonic() < self._may_listen_at:
             return
         connection = self.database.new_connection()
+        assert isinstance(connection, PostgreSQLConnection)
         try:
-            watchdog().watch(connection, monotonic() + TIMEOUT)
-            self._pooled = is_pooled(connection)
-            if self._pooled:
+            self._may_listen_at = monotonic() + _BEFORE_LISTENING_AGAIN  # unless all goes well
+            has_room = connection.run(lambda db: fetch(db, _HAS_ROOM)[0][0], self.timeout)
+            if connection.is_pooled:
+                self._may_listen_at = math.inf
+            if connection.is_pooled or not has_room:
                 return
-            execute(connection, f"LISTEN {self._doorbell.address}")
-            watchdog().dismiss(connection)
+            link = connection.run(self._subscribe, self.timeout)
+            self._may_listen_at = 0
             with selectors.DefaultSelector() as selector:
-                selector.register(connection.connection, selectors.EVENT_READ)
+                selector.register(link, selectors.EVENT_READ)
                 yield []
                 while True:
-                    yield _notifications(connection.connection) if selector.select(0.5) else []
+                    yield _notifications(link) if selector.select(0.5) else []
         finally:
-            disconnect(connection)
+            connection.close()
+
+    def _subscribe(self, connection: Connection) -> Any:
+        execute(connection, f"LISTEN {self._doorbell.address}")
+        return connection.connection
 
 
 def _notifications(link: Any) -> list[str]:

@@ -101,6 +101,8 @@ class RedisBackend(Backend):
         ]
 
     def check_server(self) -> list[checks.CheckMessage]:
+        if problems := super().check_server():
+            return problems
         with suppress(LockUnavailable):  # hosted servers forbid CONFIG
             reply = self._client.command(b"CONFIG", b"GET", b"maxmemory-policy")
             for policy in reply.values() if isinstance(reply, dict) else reply[1:]:

@@ -11,7 +11,7 @@ from django_distlock import conf
 from django_distlock.backends.redis.options import Server, check_url, connection_pool
 from django_distlock.common.pool import Pool
 from django_distlock.common.text import describe
-from django_distlock.errors import LockUnavailable
+from django_distlock.errors import LockUnavailable, Refused
 
 with conf.needs_extra("redis"):
     from redis import exceptions
@@ -47,6 +47,7 @@ class _Link:
             limits = self._timeouts if timeout is None else (timeout, timeout)
             connection.socket_timeout, connection.socket_connect_timeout = limits
             connection.connect()
+            connection._sock.settimeout(self._timeouts[0])
             self.connected = True
         parts = [b"$%d\r\n%b\r\n" % (len(part), part) for part in command]
         request = b"*%d\r\n%b" % (len(parts), b"".join(parts))
@@ -54,7 +55,7 @@ class _Link:
             return reply
         connection.send_packed_command([request], False)
         if timeout is not None and not connection.can_read(timeout):
-            raise exceptions.TimeoutError(f"No answer in {timeout:g} s.")
+            raise exceptions.TimeoutError(f"No answer in {round(timeout, 2):g} s.")
         return connection.read_response(disable_decoding=True)
 
     def _ask_for_line(self, request: bytes) -> int | bytes | None:
@@ -96,10 +97,15 @@ class Client:
             raise conf.SettingError("E006", problem, hint) from None
         self._timeout: float = template.connection_kwargs["socket_timeout"]
         size = (server.options.get("CONNECTION_POOL_KWARGS") or {}).get("max_connections")
-        # Two more connections count towards that limit: one for renewals and one for wake-ups.
+        # Two more count towards that limit: one for a late renewal and one for wake-ups.
         size = max(int(size) - 2, 1) if size else _POOL_SIZE
-        self._pool = Pool(lambda: _Link(template), _Link.disconnect, min(size, 64))
-        self._reserve = Pool(lambda: _Link(template), _Link.disconnect, 1)
+        self._pool = Pool(
+            lambda: _Link(template),
+            _Link.disconnect,
+            min(size, 64),
+            is_open=lambda link: link.connected,
+            server=f"Redis of {config}",
+        )
 
     def run(
         self,
@@ -110,11 +116,11 @@ class Client:
     ) -> Any:
         command = (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
         if urgent_timeout is None:
-            return self._pool.use(self._send, command, script, None)
-        return self._reserve.use(self._send, command, script, min(urgent_timeout, self._timeout))
+            return self._pool.use(self._send, command, script, None, wait=self._timeout)
+        return self._pool.use_urgently(self._send, command, script, timeout=urgent_timeout)
 
     def command(self, *command: bytes) -> Any:
-        return self._pool.use(self._send, command, None, None)
+        return self._pool.use(self._send, command, None, None, wait=self._timeout)
 
     def pop_forever(self, key: bytes) -> Generator[list[str], None, None]:
         link = _Link(self._template)
@@ -130,7 +136,6 @@ class Client:
 
     def close(self) -> None:
         self._pool.close()
-        self._reserve.close()
 
     def _send(
         self, link: _Link, command: Sequence[bytes], script: Script | None, timeout: float | None
@@ -150,4 +155,9 @@ class Client:
                     link.disconnect()  # it may only have gone stale while idle
             return link.retry.call_with_retry(send, lambda _: link.disconnect())
         except (exceptions.RedisError, OSError) as error:
-            raise LockUnavailable(f"Redis of {self._config}: {describe(error)}") from None
+            answered = isinstance(error, exceptions.ResponseError)
+            if not answered:
+                link.disconnect()
+            refused = answered or isinstance(error, exceptions.AuthenticationError)
+            kind = Refused if refused else LockUnavailable
+            raise kind(f"Redis of {self._config}: {describe(error)}") from None

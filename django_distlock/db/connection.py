@@ -1,0 +1,323 @@
+"""One connection outside Django's handler, on which every statement has a time limit.
+
+The server is told the limit, so that it ends a blocked statement itself. If it says nothing at
+all, we hang up, and the next connection ends the session that we left behind.
+"""
+
+import math
+import os
+import re
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from django.db import NotSupportedError, OperationalError, ProgrammingError, connections
+from django.db.utils import load_backend
+
+from django_distlock import conf
+from django_distlock.common import timers
+from django_distlock.common.clock import monotonic
+from django_distlock.common.process import current_process
+from django_distlock.db.sql import Connection, execute, fetch, last_result
+from django_distlock.errors import LockUnavailable
+
+T = TypeVar("T")
+
+APPLICATION_NAME = "django_distlock"
+# The sessions that we hung up on, by name, with the time of our first try to end each.
+Abandoned = dict[str, float | None]
+
+_TIME_TO_END = 1.0  # a session that outlives our order by this long is stuck, as on a dead disk
+_MOST_STUCK = 2
+
+
+class PrivateConnection:
+    """In autocommit, for any one thread at a time. It connects when it is used."""
+
+    def __init__(self, alias: str, abandoned: Abandoned) -> None:
+        self.wrapper: Connection | None = None
+        self.hung_up = False  # on the latest request
+        self._alias, self._abandoned = alias, abandoned
+        self._name = ""  # tells this session from all others on the server
+        self._has_worked = False
+        self._timeout = 0.0
+        self._watchdog = timers.Timer(self._hang_up)
+        self._process = current_process()
+
+    @property
+    def is_open(self) -> bool:
+        return self.wrapper is not None and self.wrapper.connection is not None
+
+    def run(self, work: Callable[[Connection], T], timeout: float) -> T:
+        """Call `work`, and allow each of its statements `timeout` seconds."""
+        try:
+            wrapper = self._start_request(timeout)
+            self._has_worked = True
+            with wrapper.execute_wrapper(self._execute):
+                return work(wrapper)
+        finally:
+            self._watchdog.cancel()
+
+    def end_abandoned_sessions(self, timeout: float) -> None:
+        try:
+            self._start_request(timeout)
+        finally:
+            self._watchdog.cancel()
+
+    def limited(self, sql: str) -> str:
+        """Start the clock for one statement, and return what to send for it."""
+        # A little later than the server's own limit, whose error keeps the connection usable.
+        self._watchdog.set(self._timeout + min(self._timeout / 4, 0.25))
+        return self._prefix() + sql
+
+    def abandon(self) -> None:
+        """Close it, though the server may still be running our last statement."""
+        if self._has_worked:
+            self._abandoned[self._name] = None
+        self.close()
+
+    def close(self) -> None:
+        if not self._process.is_current:
+            return
+        self._watchdog.cancel()
+        wrapper, self.wrapper, self._has_worked = self.wrapper, None, False
+        # Not wrapper.close(), which keeps a connection that is in a transaction.
+        if wrapper and (link := wrapper.connection) is not None:
+            wrapper.connection = None
+            with suppress(wrapper.Database.Error):  # type: ignore[attr-defined]
+                link.close()
+
+    def _start_request(self, timeout: float) -> Connection:
+        self._timeout, self.hung_up = timeout, False
+        # A test runner renames the database under our feet.
+        name = connections.settings[self._alias]["NAME"]
+        if not (self.wrapper and self.is_open and self.wrapper.settings_dict["NAME"] == name):
+            self.close()
+            self._connect()
+        assert self.wrapper
+        if self._abandoned:
+            self._end_abandoned(self.wrapper)
+        return self.wrapper
+
+    def _connect(self) -> None:
+        settings = connections.settings[self._alias]  # read afresh, since credentials rotate
+        wrapper_class = load_backend(settings["ENGINE"]).DatabaseWrapper
+        if CONNECTION_CLASSES.get(wrapper_class.vendor) is not type(self):
+            raise LockUnavailable(f"The ENGINE of database {self._alias!r} has changed.")
+        unwanted = {"pool", "server_side_binding", "isolation_level"}
+        if (plain_class := _without_pooling(wrapper_class)) is not wrapper_class:
+            unwanted |= set(
+                filter(str.isupper, settings["OPTIONS"])
+            )  # the pool's, such as MAX_CONNS
+        options = {key: value for key, value in settings["OPTIONS"].items() if key not in unwanted}
+        login_timeout = self._add_options(options)
+        own = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_HEALTH_CHECKS": False}
+        self._name = f"{APPLICATION_NAME} {os.urandom(5).hex()}"
+        self.wrapper = wrapper = plain_class(settings | own, self._alias)
+        wrapper.inc_thread_sharing()
+        if login_timeout:
+            self._watchdog.set(login_timeout + self._timeout)
+        wrapper.ensure_connection()
+        self._set_up(wrapper)
+
+    def _end_abandoned(self, wrapper: Connection) -> None:
+        tried_at, now = self._abandoned.copy(), monotonic()
+        try:
+            with wrapper.execute_wrapper(self._execute):
+                alive = self._end_sessions(wrapper, list(tried_at))
+        except (ProgrammingError, NotSupportedError):  # a hosted server may forbid it
+            alive = []
+        for name, first_try in tried_at.items():
+            if name in alive:
+                self._abandoned[name] = first_try or now
+            else:
+                self._abandoned.pop(name, None)
+        if sum(now - (tried_at.get(name) or now) > _TIME_TO_END for name in alive) >= _MOST_STUCK:
+            raise LockUnavailable(f"Database {self._alias!r}: our earlier statements are stuck.")
+
+    def _execute(
+        self, send: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]
+    ) -> Any:
+        result = send(self.limited(sql), params, many, context)
+        last_result(context["cursor"].cursor)
+        return result
+
+    def _hang_up(self) -> None:
+        """The drivers wait for ever on a server that says nothing, unless their socket fails."""
+        if not self.is_open:  # it is still logging in, which the driver limits
+            return self._watchdog.set(self._timeout)
+        self.hung_up = True
+        with (
+            suppress(Exception),  # the driver may have closed it already
+            socket.socket(fileno=socket.dup(self._descriptor())) as duplicate,
+        ):
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+    def _descriptor(self) -> int:
+        assert self.wrapper
+        return int(self.wrapper.connection.fileno())
+
+    def _add_options(self, options: dict[str, Any]) -> float:
+        """Add ours to the user's OPTIONS, and return how long a login may take."""
+        # Zero means for ever, to both drivers.
+        given = int(float(options.get("connect_timeout") or 0))
+        options["connect_timeout"] = given if given > 0 else math.ceil(self._timeout)
+        return float(options["connect_timeout"])
+
+    def _set_up(self, wrapper: Connection) -> None:
+        """Prepare a new session."""
+
+    def _prefix(self) -> str:
+        return ""
+
+    def _end_sessions(self, wrapper: Connection, names: list[str]) -> list[str]:
+        """Tell the server to end those sessions, and return the ones that were still there."""
+        return []
+
+
+class PostgreSQLConnection(PrivateConnection):
+    # Behind a pooler such as PgBouncer, the site shares our sessions, so nothing may be left set.
+    is_pooled = False
+
+    def _add_options(self, options: dict[str, Any]) -> float:
+        options.setdefault("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT"))
+        self._site_name = options.get("application_name") or ""
+        options["application_name"] = APPLICATION_NAME
+        return super()._add_options(options)
+
+    def _set_up(self, wrapper: Connection) -> None:
+        # A pooler makes up the process id that it reports at login.
+        real_pid = fetch(wrapper, "SELECT pg_backend_pid()")[0][0]
+        self.is_pooled = real_pid != wrapper.connection.info.backend_pid
+        owner = re.sub(
+            r"[^\w.@ -]", "_", f"{os.getpid()}@{conf.node()} {self._site_name}", flags=re.A
+        )
+        self._name = f"{self._name} {owner}"[:63].strip()  # the server keeps no more
+        self._session_timeout = self._timeout
+        self.prepared: set[str] = set()
+        self.cursor = wrapper.create_cursor()
+        vars(wrapper)["distlock_private"] = self
+        if not self.is_pooled:
+            execute(
+                wrapper,
+                f"SET application_name = '{self._name}'; SET {self._statement_timeout()}; "
+                # A stricter default would fail each statement that had to wait for a row.
+                "SET default_transaction_isolation = 'read committed'; "
+                # A plan made while the tables were nearly empty must suit them when they are full.
+                "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off",
+            )
+
+    def _prefix(self) -> str:
+        if self.is_pooled:
+            return (
+                "SET LOCAL transaction_isolation = 'read committed'; "
+                f"SET LOCAL application_name = '{self._name}'; "
+                f"SET LOCAL {self._statement_timeout()}; "
+            )
+        if self._timeout == self._session_timeout:
+            return ""
+        return f"SET LOCAL {self._statement_timeout()}; "
+
+    def _statement_timeout(self) -> str:
+        return f"statement_timeout = {min(math.ceil(self._timeout * 1000), 2**31 - 1)}"
+
+    def _end_sessions(self, wrapper: Connection, names: list[str]) -> list[str]:
+        # As the user who logged in: a role from `assume_role` may not end that user's sessions.
+        sql = """SET LOCAL ROLE NONE; SELECT application_name, pg_terminate_backend(pid)
+            FROM pg_stat_activity WHERE application_name = ANY(%(names)s)"""
+        return [name for name, _ in fetch(wrapper, sql, {"names": names})]
+
+
+class MySQLConnection(PrivateConnection):
+    _duplicate = -1  # of the socket, since mysqlclient answers no call during a statement
+
+    def close(self) -> None:
+        super().close()
+        duplicate, self._duplicate = self._duplicate, -1
+        if duplicate >= 0:
+            socket.close(duplicate)
+
+    def _descriptor(self) -> int:
+        return self._duplicate
+
+    def _add_options(self, options: dict[str, Any]) -> float:
+        login_timeout = super()._add_options(options)
+        # The watchdog is quicker, but cannot reach the driver's own statements at login.
+        for name in ("read_timeout", "write_timeout"):
+            options[name] = math.ceil(max(options.get(name) or 0, login_timeout, self._timeout, 30))
+        return login_timeout
+
+    def _set_up(self, wrapper: Connection) -> None:
+        link = getattr(wrapper.connection, "_sock", wrapper.connection)  # PyMySQL has no fileno()
+        self._duplicate = socket.dup(link.fileno())
+        wait = max(int(min(self._timeout, conf.ledger_timeout())), 1)  # whole seconds
+        execute(
+            wrapper,
+            f"SET lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}, "
+            # Ends a session whose goodbye was lost. We close an idle one long before.
+            "wait_timeout = LEAST(@@wait_timeout, 120)",
+        )
+
+    def _prefix(self) -> str:
+        # Not the session's id, which a restarted server gives to someone else.
+        return f"/* {self._name} */ "
+
+    def _end_sessions(self, wrapper: Connection, names: list[str]) -> list[str]:
+        sql = "SELECT id, info FROM information_schema.processlist WHERE info LIKE %(ours)s"
+        alive = []
+        for number, statement in fetch(wrapper, sql, {"ours": f"/* {APPLICATION_NAME} %"}):
+            if (name := statement[3:].partition(" */")[0]) in names:
+                alive.append(name)
+                with suppress(OperationalError):  # it has just ended by itself
+                    execute(wrapper, f"KILL {int(number)}")
+        return alive
+
+
+class SQLiteConnection(PrivateConnection):
+    """Closed after each use, since a child must not inherit one, and a fork may come unannounced.
+
+    SQLite tracks its file locks in memory, so the child would believe that it has its parent's.
+    """
+
+    def run(self, work: Callable[[Connection], T], timeout: float) -> T:
+        try:
+            return super().run(work, timeout)
+        finally:
+            self.close()
+
+    def limited(self, sql: str) -> str:
+        return sql
+
+    def _add_options(self, options: dict[str, Any]) -> float:
+        options["timeout"] = self._timeout
+        return 0
+
+    def _set_up(self, wrapper: Connection) -> None:
+        # Again, since the user's init_command may have changed it.
+        execute(wrapper, f"PRAGMA busy_timeout = {math.ceil(self._timeout * 1000)}")
+
+
+CONNECTION_CLASSES: dict[str, type[PrivateConnection]] = {
+    "postgresql": PostgreSQLConnection,
+    "mysql": MySQLConnection,
+    "sqlite": SQLiteConnection,
+}
+
+
+def _without_pooling(wrapper_class: type[Connection]) -> type[Connection]:
+    """The class beneath an ENGINE such as django-db-connection-pool.
+
+    That engine would lend us the site's connections, and take them back with our settings.
+    """
+
+    def pools(cls: type) -> bool:
+        return any(
+            "get_new_connection" in vars(base)
+            and "pool" in f"{base.__module__}.{base.__name__}".lower()
+            for base in cls.__mro__
+        )
+
+    return next(
+        cls for cls in wrapper_class.__mro__ if issubclass(cls, Connection) and not pools(cls)
+    )
