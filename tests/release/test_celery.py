@@ -85,7 +85,6 @@ def cluster(store, project, servers, old_env, release_folder, pytestconfig):
         assert note["package"] == [str(folders[note["node"].split("-")[0]])]
 
 
-@pytest.mark.with_fallback_too
 def test_beats_and_workers_share_a_schedule_and_their_messages(cluster):
     workers = [cluster.start_worker(version) for version in OTHER]
     ticks = cluster.share_a_schedule()
