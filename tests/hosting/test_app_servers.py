@@ -1,0 +1,80 @@
+"""One holder in processes that were forked from one that had already taken a lock."""
+
+import json
+import socket
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+
+import pytest
+
+from tests.support.locks import state
+from tests.support.servers import HOST, free_port
+from tests.support.waiting import TIMEOUT, wait_until
+
+WORKERS, ROUNDS, LEASE = 4, 10, 2
+
+GUNICORN = "gunicorn --preload --no-control-socket --bind {host}:{port} --workers {workers}"
+SERVERS = {
+    "uwsgi": "tests.hosting.run_uwsgi --http-socket {host}:{port} --processes {workers}"
+    " --module tests.hosting.web:wsgi",
+    "gunicorn": f"{GUNICORN} tests.hosting.web:wsgi",
+    "gunicorn-gevent": f"{GUNICORN} --worker-class gevent tests.hosting.web_gevent:wsgi",
+    "uvicorn": "uvicorn --host {host} --port {port} --workers {workers} --lifespan off"
+    " --timeout-worker-healthcheck 60 tests.hosting.web:asgi",
+}
+
+
+def is_listening(port):
+    with socket.socket() as sock:
+        return sock.connect_ex((HOST, port)) == 0
+
+
+@pytest.mark.stores("postgres", "redis", "zookeeper", "redis+table")
+@pytest.mark.parametrize("server", SERVERS)
+def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_path, server):
+    to_stderr = {"class": "logging.StreamHandler"}
+    project.configure(
+        DISTLOCK=store.locks(LEASE=LEASE),
+        ROOT_URLCONF="tests.hosting.web",
+        ALLOWED_HOSTS=[HOST],
+        LOGGING={
+            "version": 1,
+            "disable_existing_loggers": False,
+            "handlers": {"stderr": to_stderr},
+            "root": {"handlers": ["stderr"]},
+        },
+    )
+    port = free_port()
+    command = SERVERS[server].format(host=HOST, port=port, workers=WORKERS)
+    project.start(*command.split(), stdout=None, stderr=None)  # pytest shows them on a failure
+    wait_until(lambda: is_listening(port))
+
+    with ExitStack() as stack:
+        clients = []
+        for _ in range(WORKERS):
+            client = stack.enter_context(closing(HTTPConnection(HOST, port, timeout=TIMEOUT)))
+            client.request("GET", f"/{'async' if server == 'uvicorn' else 'sync'}/{ROUNDS}")
+            clients.append(client)
+            wait_until(lambda: len(list(tmp_path.glob("worker-*"))) == len(clients))
+        (tmp_path / "go").touch()
+        responses = [client.getresponse() for client in clients]
+        assert [response.status for response in responses] == [200] * WORKERS
+        answers = [json.load(response) for response in responses]
+
+    assert len({answer["pid"] for answer in answers}) == WORKERS
+    assert not any(answer["lost"] for answer in answers)
+    tokens = [int(token) for token in (tmp_path / "tokens").read_text().split()]
+    assert len(tokens) == WORKERS * ROUNDS
+    assert tokens == sorted(set(tokens))
+
+
+@pytest.mark.with_fallback_too
+def test_a_child_forked_without_hooks_is_a_rival_that_does_no_harm(project, store):
+    project.configure(DISTLOCK=store.locks(LEASE=LEASE))
+    parent = project.start("tests.hosting.programs", "fork_without_hooks", stderr=None)
+    child_saw = json.loads(parent.stdout.readline())
+    assert child_saw == {"parents_lease_lost": True, "granted": False, "own_lease_lost": False}
+    assert json.loads(parent.stdout.readline()) == {"childs_status": 0, "lost": False}
+    assert state("a").holder.pid == parent.pid
+    parent.communicate("\n", timeout=TIMEOUT)
+    assert (parent.returncode, state("a")) == (0, None)

@@ -1,0 +1,77 @@
+"""A site that takes a lock as it loads. Its workers meet through files in the current folder."""
+
+import asyncio
+import ctypes
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.core.wsgi import get_wsgi_application
+from django.http import JsonResponse
+from django.urls import path
+
+from django_distlock import Lock
+
+wsgi, asgi = get_wsgi_application(), get_asgi_application()
+
+PAST_THE_LEASE = settings.DISTLOCK["default"]["LEASE"] * 1.25
+
+
+def start_up():
+    with Lock("start-up"):
+        pass
+
+
+if "uvicorn" in sys.modules:  # it imports the site in its event loop, where nothing may block
+    with ThreadPoolExecutor() as thread:
+        thread.submit(start_up).result()
+else:
+    start_up()
+
+
+def wait_for_the_other_workers():
+    """Block the whole worker, even under gevent or asyncio, so that it accepts no other request."""
+    Path(f"worker-{os.getpid()}").touch()
+    while not Path("go").exists():
+        ctypes.CDLL(None).usleep(10_000)
+
+
+@contextmanager
+def alone(lease):
+    """Raise FileExistsError if another worker is in here."""
+    Path("inside").touch(exist_ok=False)
+    with Path("tokens").open("a") as tokens:
+        tokens.write(f"{lease.token}\n")
+    yield
+    Path("inside").unlink()
+
+
+def work(request, rounds):
+    wait_for_the_other_workers()
+    with Lock(f"worker-{os.getpid()}") as own:
+        until = time.monotonic() + PAST_THE_LEASE
+        for _ in range(rounds):
+            with Lock("shared", wait=20) as lease, alone(lease):
+                time.sleep(0.005)
+        time.sleep(max(until - time.monotonic(), 0))
+        return JsonResponse({"pid": os.getpid(), "lost": own.lost})
+
+
+async def awork(request, rounds):
+    wait_for_the_other_workers()
+    async with Lock(f"worker-{os.getpid()}") as own:
+        until = time.monotonic() + PAST_THE_LEASE
+        for _ in range(rounds):
+            async with Lock("shared", wait=20) as lease:
+                with alone(lease):
+                    await asyncio.sleep(0.005)
+        await asyncio.sleep(until - time.monotonic())
+        return JsonResponse({"pid": os.getpid(), "lost": own.lost})
+
+
+urlpatterns = [path("sync/<int:rounds>", work), path("async/<int:rounds>", awork)]
