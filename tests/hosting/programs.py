@@ -5,6 +5,7 @@ import asyncio
 import ctypes
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from django.conf import settings
 
 from django_distlock import Lock, single_instance
 from django_distlock.backends import holder
+from tests.support.waiting import TIMEOUT
 
 
 def say(**facts):
@@ -32,6 +34,7 @@ def fork_without_hooks():
     child = ctypes.PyDLL(None).fork()
     sys.setswitchinterval(0.005)
     if not child:
+        signal.alarm(TIMEOUT)  # so that a hang, also at its exit, shows in its status
         lost, granted = lease.lost, Lock("a").try_acquire() is not None
         lease.release()
         with Lock("b") as own:

@@ -85,7 +85,7 @@ def run_async_jobs(count):
     signals.run_started.connect(read)
     signals.run_finished.connect(read)
 
-    @single_instance(name="job", key="job-{number}")
+    @single_instance(name="job", key="job-{number}", on_busy="raise")
     async def job(number):
         pass
 
