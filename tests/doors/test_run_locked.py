@@ -140,11 +140,24 @@ def test_a_full_stderr_does_not_keep_it_from_ending(project, command):
         assert process.wait(TIMEOUT) == 75
 
 
-def test_a_blocked_log_handler_does_not_keep_it_from_ending(project):
+def block_logging(project):
     handlers = {"stuck": {"class": "tests.support.pipes.BlockedHandler"}}
     project.configure(LOGGING={"version": 1, "handlers": handlers, "root": {"handlers": ["stuck"]}})
+
+
+def test_a_blocked_log_handler_does_not_keep_it_from_ending(project):
+    block_logging(project)
     done = project.manage("run_locked", "--max-hold=0.5", "count", "--hang", "plainly")
     assert (done.returncode, done.stdout, Run.objects.get().status) == (75, "n is 1\n", "lost")
+
+
+def test_a_blocked_warning_of_an_outage_does_not_keep_it_from_ending(project, store):
+    block_logging(project)
+    process = project.start("django", "run_locked", "in_threads", "thread", "fail")
+    assert process.stdout.readline() == "working\n"
+    store.server.stop()
+    out, _ = process.communicate("\n", timeout=TIMEOUT)
+    assert (process.returncode, out) == (1, "done\n")
 
 
 def test_an_outage_exits_69(project, store):

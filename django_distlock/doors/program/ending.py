@@ -6,11 +6,13 @@ import select
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from django_distlock.common import logs
 from django_distlock.common.threads import spawn
+from django_distlock.doors.program import exits
 
 _TIME_TO_FLUSH = 0.1
 _BLOCKED_AFTER = 3
@@ -32,21 +34,36 @@ def end_now(code: int) -> NoReturn:
         os._exit(code)
 
 
-def end_if_logging_blocks(code: int, *, keep_output: bool) -> None:
-    """Watch over the normal exit, in which Python waits for stderr and for every log handler.
+class ExitWatch:
+    """Ends the process if logging blocks after the run.
 
-    With `keep_output`, what the command printed waits for its reader, however slow.
+    Recording the run may log, and Python's own exit waits for stderr and for every log handler.
     """
 
-    def watch() -> None:
-        if keep_output:
-            _flush_stdout()
+    def __init__(self) -> None:
+        self._code: int | None = None
+
+    @contextmanager
+    def after(self) -> Iterator[None]:
+        """Watch from the end of this block. The last block to end gives the exit code."""
+        code = 0
+        try:
+            yield
+        except BaseException as error:
+            code = exits.code_for(error)
+            raise
+        finally:
+            earlier, self._code = self._code, code
+            if earlier is None:
+                with suppress(RuntimeError):  # the process is out of threads
+                    spawn("exit", self._watch, code)
+
+    def _watch(self, code: int) -> None:
+        if code != exits.LOST and code < exits.SIGNALLED:
+            _flush_stdout()  # a finished command's output waits for its reader, however slow
         while _can_log():
             time.sleep(0.1)
-        end_now(code)
-
-    with suppress(RuntimeError):  # the process is out of threads
-        spawn("exit", watch)
+        end_now(self._code or 0)
 
 
 def _flush_stdout() -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from django_distlock.errors import LockLost
+
 USAGE, UNAVAILABLE, LOST, NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 2, 69, 75, 126, 127, 128
 
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -25,6 +27,8 @@ def code_for(error: BaseException) -> int:
     """The exit code of a management command that raises `error`."""
     if isinstance(error, KeyboardInterrupt):
         return SIGNALLED + signal.SIGINT
+    if isinstance(error, LockLost):
+        return LOST
     if isinstance(error, CommandError):
         return error.returncode
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):

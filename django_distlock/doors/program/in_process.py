@@ -74,6 +74,8 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
         stopped_with = exits.LOST if is_lost() else stopped_with
         if stopped_with is None or stop_threads(stopped_with):
             ended.set()
+    if is_lost():  # the command caught the interruption
+        raise lease._error()
 
 
 def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread]) -> None:

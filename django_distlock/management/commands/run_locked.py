@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +13,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django_distlock.backends.holder import this_process
 from django_distlock.common.text import printable, suggestion
 from django_distlock.doors.program import exits
-from django_distlock.doors.program.ending import end_if_logging_blocks
+from django_distlock.doors.program.ending import ExitWatch
 from django_distlock.doors.program.group import Group
 from django_distlock.doors.program.in_process import run_until_lost
 from django_distlock.doors.program.lookup import check_program
@@ -24,6 +25,8 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
 from django_distlock.locks.terms import Terms
+
+AtEnd = Callable[[], AbstractContextManager[None]]
 
 
 class Command(BaseCommand):
@@ -51,18 +54,11 @@ class Command(BaseCommand):
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
-        code = 0
-        try:
-            self._handle(args, options)
-        except BaseException as error:
-            code = exits.code_for(error)
-            raise
-        finally:
-            if self._called_from_command_line:
-                stopped = code == exits.LOST or code > exits.SIGNALLED
-                end_if_logging_blocks(code, keep_output=not stopped)
+        at_end = ExitWatch().after if self._called_from_command_line else nullcontext
+        with at_end():
+            self._handle(args, options, at_end)
 
-    def _handle(self, args: tuple[str, ...], options: dict[str, Any]) -> None:
+    def _handle(self, args: tuple[str, ...], options: dict[str, Any], at_end: AtEnd) -> None:
         trigger = Trigger(datetime.now(UTC))
         argv = list(args[1:] if args[:1] == ("--",) else args)
         try:
@@ -71,7 +67,7 @@ class Command(BaseCommand):
             raise CommandError(error, returncode=exits.USAGE) from None
         body = self._program(argv) if options["exec"] else self._management_command(argv)
         try:
-            result = _run(spec, trigger, body)
+            result = _run(spec, trigger, body, at_end)
         except KeyboardInterrupt:
             if not self._called_from_command_line:
                 raise
@@ -108,7 +104,9 @@ class Command(BaseCommand):
         return lambda lease: Group(lease, own_process=self._called_from_command_line).run(argv)
 
 
-def _run(spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None]) -> Skipped | None:
+def _run(
+    spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None], at_end: AtEnd
+) -> Skipped | None:
     """Run the job so that a fatal signal still leaves a record and frees the lock."""
     pid, ended = os.getpid(), False
 
@@ -124,7 +122,8 @@ def _run(spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None]) -> Skip
         lease = current_lease()
         assert lease
         try:
-            body(lease)
+            with at_end():
+                body(lease)
         finally:
             ended = True
 
