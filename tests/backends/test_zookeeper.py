@@ -420,7 +420,7 @@ def test_wrong_password(configure, caplog):
     configure(**LOGIN)
     with pytest.raises(LockUnavailable, match=r"NoAuthError.*PASSWORD") as raised:
         use()
-    assert "Connecting to" in caplog.text
+    wait_until(lambda: "Connecting to" in caplog.text)
     for password in (PASSWORD, "the-right-one"):
         assert password not in f"{raised.value} {caplog.text}"
     # Nothing was created, so there is nothing to retry for ever.

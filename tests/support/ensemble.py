@@ -10,7 +10,7 @@ class _Member(ZooKeeper):
     main_class = "org.apache.zookeeper.server.quorum.QuorumPeerMain"
 
     def config(self):
-        return super().config() | {"initLimit": 50, "syncLimit": 10} | self.peers
+        return super().config() | {"initLimit": 50} | self.shared
 
     def ping(self):
         assert self.ask("ruok") == "imok"  # it cannot serve until it has a quorum
@@ -21,11 +21,12 @@ class _Member(ZooKeeper):
 
 
 class Ensemble:
-    def __init__(self, servers):
+    def __init__(self, servers, sync_limit=10):
+        """Followers give up on a silent leader after `sync_limit` tenths of a second."""
         self.members = [_Member(servers) for _ in range(3)]
         peers = {f"server.{n}": f"{HOST}:{free_port()}:{free_port()}" for n in (1, 2, 3)}
         for number, member in enumerate(self.members, 1):
-            member.peers = peers
+            member.shared = peers | {"syncLimit": sync_limit}
             (member.folder / "data").mkdir()
             (member.folder / "data" / "myid").write_text(str(number))
 

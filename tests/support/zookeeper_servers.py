@@ -11,6 +11,13 @@ from cryptography.hazmat.primitives.serialization import (
 from .servers import HOST, ZooKeeper, free_port
 
 
+class SmallZooKeeper(ZooKeeper):
+    """Takes two connections from a host."""
+
+    def config(self):
+        return super().config() | {"maxClientCnxns": 2}
+
+
 class TlsZooKeeper(ZooKeeper):
     """Speaks TLS on `tls_port`, to clients that have a certificate."""
 

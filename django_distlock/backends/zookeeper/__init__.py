@@ -1,5 +1,6 @@
 """Locks in ZooKeeper: ephemeral sequential nodes, each of which watches the one before it."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +9,16 @@ from threading import RLock
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided, batches
+from django_distlock.backends.base import (
+    Backend,
+    Busy,
+    Claim,
+    Grant,
+    LockState,
+    Refused,
+    Undecided,
+    batches,
+)
 from django_distlock.backends.zookeeper import options
 from django_distlock.backends.zookeeper.session import Denied, Session
 from django_distlock.backends.zookeeper.tree import Tree, claim_id, listed, sequence
@@ -31,6 +41,8 @@ with conf.needs_extra("zookeeper"):
 
 _EPHEMERAL_SEQUENTIAL = 3
 _LAST_SEQUENCE = 2**31 - 1
+# Followers give up on a frozen leader after syncLimit ticks, usually 10 s, and then elect another.
+_FAILOVER_TIME = 20.0
 _IN_DOUBT = "in doubt"  # the state of a claim that may have a node, at a path we do not know
 _LOOK_AGAIN = Undecided("The queue in ZooKeeper kept changing.", 0)
 
@@ -61,6 +73,7 @@ class ZooKeeperBackend(Backend):
         self._tree = Tree(self._session, root, acl)
         self._orphans: dict[Claim, None] = {}
         self._last_asked: dict[Claim, float] = {}  # by each waiter
+        self._first_failure = self._last_failure = -math.inf  # of claims, in the current outage
         self._mutex = RLock()
         self._sweeper = OnDemand(
             "zookeeper-sweeper", self._sweep, lambda: self._orphans or self._last_asked
@@ -69,14 +82,34 @@ class ZooKeeperBackend(Backend):
     def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
         with self._mutex:
             self._last_asked.pop(claim, None)
-        for _ in range(10):
-            answer = self._claim(claim, queue)
-            if answer is not _LOOK_AGAIN:
-                break
+        asked = monotonic()
+        try:
+            for _ in range(10):
+                answer = self._claim(claim, queue)
+                if answer is not _LOOK_AGAIN:
+                    break
+            self._last_failure = -math.inf
+        except Refused:
+            raise
+        except LockUnavailable as error:
+            if not (self._is_failing_over(asked) and queue):
+                raise
+            answer = Undecided(str(error), 0.1)
         if queue and not isinstance(answer, Grant):
             self._last_asked[claim] = monotonic()
             self._sweeper.start()
         return answer
+
+    def _is_failing_over(self, asked: float) -> bool:
+        """Note that a claim failed. True if another server or a new leader may soon answer it."""
+        if asked > self._last_failure + _FAILOVER_TIME:
+            self._first_failure = asked
+        self._last_failure = monotonic()
+        return (
+            self._session.may_fail_over
+            and self._last_failure < self._first_failure + _FAILOVER_TIME
+            and not self.config.fallback  # which must see the failures, to decide on a switch
+        )
 
     def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
         session, folder, node = self._session, self._tree.folder(claim.name), claim.state
@@ -102,18 +135,19 @@ class ZooKeeperBackend(Backend):
         if claim.state is _IN_DOUBT:
             self._delete_by_id(claim)
         self._session.connect()  # a claim that was never sent needs no sweeping
+        acl, stem = self._tree.acl(), f"{folder}/{claim.id}-"
+        self._session.reserve(claim, f"{stem}{_LAST_SEQUENCE}")
         claim.state = _IN_DOUBT
-        label, acl = claim.label.encode(), self._tree.acl
-        create = Create2(f"{folder}/{claim.id}-", label, acl, _EPHEMERAL_SEQUENTIAL)
+        create = Create2(stem, claim.label.encode(), acl, _EPHEMERAL_SEQUENTIAL)
         while True:
             sent = monotonic()
             created, line = self._session.ask(create, GetChildren(folder, None))
             if not isinstance(created, Exception):
                 break
-            self._tree.make(folder)
+            self._tree.make(folder, acl)
         path, stat = created
         if not 0 <= sequence(path.rpartition("/")[2]) < _LAST_SEQUENCE:
-            raise LockUnavailable(f"{folder} is out of sequence numbers: run `distlock prune`.")
+            raise Refused(f"{folder} is out of sequence numbers: run `distlock prune`.")
         claim.state = node = _Node(claim, path, stat.czxid, stat.ephemeralOwner)
         self._session.confirm(node.session, sent)
         return node, line
@@ -146,16 +180,14 @@ class ZooKeeperBackend(Backend):
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         session, renewed = self._session, {}
-        # `timeout` may come from a `lease=`, which means nothing here.
-        limit = min(max(timeout, session.granted / 10), session.granted / 5)
+        # At most half of a whole lease, so that there is time left to move to another host.
+        limit = min(timeout, session.granted / 3)
         for batch in batches(() if session.closed else claims):
             nodes = [claim.state for claim in batch if isinstance(claim.state, _Node)]
             while nodes:
                 sent = monotonic()
-                checks, revoked = session.ask(
-                    _check(nodes),
-                    GetChildren(self._tree.revoked, None),
-                    urgent_timeout=limit,
+                checks, revoked = session.ask_to_renew(
+                    _check(nodes), GetChildren(self._tree.revoked, None), timeout=limit
                 )
                 gone = [i for i, check in enumerate(checks) if isinstance(check, NoNodeError)]
                 nodes = [
@@ -189,12 +221,15 @@ class ZooKeeperBackend(Backend):
             self._session.ask(Transaction([SetData(node.path, b"", -1), Delete(node.path, -1)]))
         else:
             self._session.ask(Delete(node.path, -1))
+        self._session.unreserve(claim)
 
     def abandon(self, claim: Claim) -> None:
         # A node lasts as long as the session, which other locks keep alive.
         if claim.state is not None:
             self._orphans[claim] = None
             self._sweeper.start()
+        else:
+            self._session.unreserve(claim)
 
     def revoke(self, name: str, claim_id: str) -> bool:
         if not any(state.claim_id == claim_id for state in self.inspect(name)):
@@ -202,7 +237,7 @@ class ZooKeeperBackend(Backend):
         paths = self._tree.find(self._tree.folder(name), claim_id)
         for path in paths:
             # Not a change to the node itself, which would read as a release.
-            self._tree.make(f"{self._tree.revoked}/{claim_id}", path.encode())
+            self._tree.make(f"{self._tree.revoked}/{claim_id}", self._tree.acl(), path.encode())
         return bool(paths)
 
     def inspect(self, name: str | None = None) -> list[LockState]:
@@ -226,7 +261,9 @@ class ZooKeeperBackend(Backend):
             for claim, asked in self._last_asked.copy().items():
                 # A waiter whose event loop has stopped would keep its place with the session.
                 if monotonic() > asked + self._session.granted and self._last_asked.pop(claim, 0):
-                    self._orphans[replace(claim)] = None
+                    orphan = replace(claim)
+                    self._session.unreserve(claim, heir=orphan)
+                    self._orphans[orphan] = None
                     claim.state = _IN_DOUBT
         with suppress(LockUnavailable):
             for claim in self._orphans.copy():

@@ -4,43 +4,74 @@ kazoo's own calls take Python-level locks and swallow exceptions, so a signal in
 can wedge the client for every lock. Requests therefore go straight onto its queue.
 """
 
+import logging
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from ssl import SSLEOFError
 from types import SimpleNamespace
 from typing import Any
 
 from django_distlock import conf
+from django_distlock.common.logs import BackgroundLogger
 from django_distlock.common.mailbox import Mailbox
+from django_distlock.common.process import current_process
 from django_distlock.common.text import describe
+from django_distlock.common.threads import spawn
 
 with conf.needs_extra("zookeeper"):
     from kazoo.client import KazooClient
+    from kazoo.exceptions import ConnectionDropped
+    from kazoo.protocol.serialization import CloseInstance
+
+_SILENT = "no answer"
+_TURNED_AWAY = (
+    "the server closed the connection: it has no leader, "
+    "or this host has as many connections as its maxClientCnxns allows"
+)
+
+
+class _Logger(BackgroundLogger):
+    """kazoo logs on the thread that keeps the session alive, which must never block."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        # At DEBUG, kazoo logs each request, the one with the password among them.
+        return level > logging.DEBUG and super().isEnabledFor(level)
+
+
+class _Forked(BaseException):
+    """Ends a child's copy of kazoo's greenlet. kazoo would catch an Exception."""
 
 
 class Client(KazooClient):  # type: ignore[misc]
-    def prepare(
-        self, timeout: float, on_grant: Callable[[float], None], on_failure: Callable[[str], None]
+    """One session at a time, on one thread. Once ended, it cannot start again."""
+
+    def __init__(
+        self, arguments: dict[str, Any], timeout: float, on_grant: Callable[[float], None]
     ) -> None:
-        """Each handshake ends in the session timeout that was granted, or in a cause of failure."""
-        # Our watches never block, so a wake-up need not pass through another thread.
+        """`timeout` limits handshakes. `on_grant` is told each session timeout that is granted."""
+        super().__init__(**arguments, logger=_Logger("django_distlock.kazoo"))
+        self._process = current_process()
+        self._timeout, self._on_grant = timeout, on_grant
+        self._granted: float = arguments["timeout"]
+        self._handshake_limit, self._is_patient = timeout, False
+        self.is_running = True
+        self._address_count = 0
+        self._failures: dict[tuple[str, int], str] = {}  # by address, since the last handshake
+        # Our watches never block, so kazoo needs none of its worker threads.
         self.handler.dispatch_callback = lambda callback: callback.func(*callback.args)
-        self._limit_handshakes(timeout / min(len(self.hosts), 3))
+        self.handler.start = self.handler.stop = lambda: None
+        self.handler.spawn = partial(spawn, "kazoo")
+        connection = self._connection
+        _wrap(connection, "zk_loop", self._run)
+        _wrap(connection, "_expand_client_hosts", self._begin_round)
+        _wrap(connection, "_connect", self._shake_hands)
+        _wrap(connection, "_invoke", self._invoke_in_time)
+        _wrap(self.handler, "create_connection", self._dial)
+        _wrap(self.handler, "select", self._select)
         if self.use_ssl:
-            self._drain_tls_records()
-        connect = self._connection._connect
-
-        def connect_and_report(*args: Any) -> Any:
-            try:
-                timeouts = connect(*args)
-            except Exception as error:
-                silent = isinstance(error, self.handler.timeout_exception)
-                on_failure("" if silent else describe(error))
-                raise
-            on_grant(timeouts[0] * 1.5 / 1000)  # kazoo keeps only two thirds of it
-            return timeouts
-
-        self._connection._connect = connect_and_report
+            _wrap(connection, "_read_socket", self._drain_tls_record)
 
     @property
     def session_id(self) -> int | None:
@@ -51,14 +82,21 @@ class Client(KazooClient):  # type: ignore[misc]
         return self._connection._socket  # type: ignore[no-any-return]
 
     @property
-    def is_running(self) -> bool:
-        thread = self._connection._connection_routine
-        return bool(thread and thread.is_alive())
+    def failure(self) -> str:
+        """Why there is no connection."""
+        return "; ".join(sorted(set(self._failures.copy().values()))) or _SILENT
+
+    @property
+    def may_fail_over(self) -> bool:
+        """Whether there are several servers, and one of them may be up."""
+        failures = self._failures.copy().values()
+        down = sum(failure not in (_SILENT, _TURNED_AWAY) for failure in failures)
+        return self._address_count > max(down, 1)
 
     def enqueue(self, requests: Sequence[Any]) -> Mailbox[Any]:
         """Where the results or errors will come, in the order of the requests."""
         doorbell, rings = self._connection._write_sock, b"\0" * len(requests)
-        if doorbell is None:
+        if doorbell is None or not self._process.is_current:
             raise OSError("the client was closed")
         replies: Mailbox[Any] = Mailbox()
         async_result = SimpleNamespace(set=replies.put, set_exception=replies.put)
@@ -71,27 +109,94 @@ class Client(KazooClient):  # type: ignore[misc]
             raise
         return replies
 
-    def _limit_handshakes(self, limit: float) -> None:
-        """kazoo would give a silent host most of the session timeout before it tried the next."""
-        dial, invoke = self.handler.create_connection, self._connection._invoke
-        self.handler.create_connection = lambda **options: dial(**options | {"timeout": limit})
-        self._connection._invoke = lambda _, *args, **options: invoke(limit, *args, **options)
+    def hang_up(self, link: socket.socket | None) -> None:
+        """Move on from a silent host. kazoo would notice it only after the leases had run out."""
+        if link and self._process.is_current:
+            with suppress(OSError):
+                socket.socket.shutdown(link, socket.SHUT_RDWR)  # TLS itself is not thread-safe
 
-    def _drain_tls_records(self) -> None:
-        """One record can hold several replies, and kazoo's select() sees only the first."""
-        connection = self._connection
-        read = connection._read_socket
-
-        def read_all(timeout: float) -> Any:
-            while not (closing := read(timeout)) and connection._socket.pending():
-                pass
-            return closing
-
-        connection._read_socket = read_all
-
-
-def hang_up(link: socket.socket | None) -> None:
-    """Move on from a silent host. kazoo would notice it only after the leases had run out."""
-    if link:
+    def end(self) -> None:
+        """Tell the thread to close the session and end. Unlike kazoo's `stop`, do not wait."""
+        self._stopped.set()
         with suppress(OSError):
-            socket.socket.shutdown(link, socket.SHUT_RDWR)  # beneath TLS, which is not thread-safe
+            self.enqueue([CloseInstance])
+
+    # The rest runs on kazoo's thread. Each method is given the one of kazoo's that it wraps.
+
+    def _run(self, loop: Callable[[], None]) -> None:
+        try:
+            with suppress(_Forked):
+                loop()
+        finally:
+            self.is_running = False
+            self.close()
+
+    def _begin_round(self, resolve: Callable[[], list[Any]]) -> list[Any]:
+        """kazoo would give a silent address most of the session timeout before the next one."""
+        addresses = resolve()
+        current = {address[1:] for address in addresses}
+        self._address_count = len(current)
+        self._failures = {at: why for at, why in self._failures.items() if at in current}
+        # Servers that are all silent may only be slow, so every other round waits longer.
+        self._is_patient = not self._is_patient and set(self._failures.values()) == {_SILENT}
+        if not self._is_patient:
+            self._handshake_limit = self._short_limit
+        elif self.session_id:  # leases may depend on it, and a renewal is not held to TIMEOUT
+            self._handshake_limit = max(self._timeout, self._granted / 5)
+        else:
+            self._handshake_limit = self._timeout
+        return addresses
+
+    @property
+    def _short_limit(self) -> float:
+        return self._timeout / min(self._address_count or 1, 3)
+
+    def _shake_hands(self, connect: Callable[..., Any], host: str, ip: str, port: int) -> Any:
+        try:
+            timeouts = connect(host, ip, port)
+        except Exception as error:
+            self._note_failure((ip, port), error)
+            raise
+        self._failures, self._is_patient = {}, False
+        self._handshake_limit = self._short_limit
+        self._granted = timeouts[0] * 1.5 / 1000  # kazoo keeps only two thirds of it
+        self._on_grant(self._granted)
+        return timeouts
+
+    def _note_failure(self, address: tuple[str, int], error: Exception) -> None:
+        cause = error.__context__  # kazoo wraps a socket's errors
+        if isinstance(error, self.handler.timeout_exception) or isinstance(cause, TimeoutError):
+            failure = _SILENT
+        elif isinstance(cause, (ConnectionResetError, BrokenPipeError, SSLEOFError)) or (
+            isinstance(error, ConnectionDropped) and self.link
+        ):
+            failure = _TURNED_AWAY
+        else:
+            failure = describe(error)
+        self._failures[address] = failure
+
+    def _invoke_in_time(self, invoke: Callable[..., Any], _: float, *args: Any, **xid: Any) -> Any:
+        return invoke(self._handshake_limit, *args, **xid)
+
+    def _dial(self, dial: Callable[..., Any], **options: Any) -> Any:
+        self._end_if_forked()
+        return dial(**options | {"timeout": self._handshake_limit})
+
+    def _select(self, select: Callable[..., Any], *args: Any) -> Any:
+        ready = select(*args)
+        self._end_if_forked()  # kazoo selects before each read and write
+        return ready
+
+    def _end_if_forked(self) -> None:
+        if not self._process.is_current:
+            raise _Forked
+
+    def _drain_tls_record(self, read: Callable[[float], Any], timeout: float) -> Any:
+        """One record can hold several replies, and kazoo's select() sees only the first."""
+        while not (closing := read(timeout)) and self._connection._socket.pending():
+            pass
+        return closing
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    setattr(owner, name, partial(wrapper, getattr(owner, name)))

@@ -1,6 +1,5 @@
 """A ZooKeeper backend's OPTIONS, as kazoo's arguments."""
 
-import logging
 import os
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -14,10 +13,6 @@ with conf.needs_extra("zookeeper"):
 NAMES = ("HOSTS", "CHROOT", "USERNAME", "PASSWORD", "TLS", "RETRY")
 _TLS = {"CA": "ca", "CERT": "certfile", "KEY": "keyfile", "KEY_PASSWORD": "keyfile_password"}
 _RETRY = {"DELAY": 0.05, "BACKOFF": 2, "MAX_DELAY": 1}
-
-# At DEBUG, kazoo logs each request, the one with the password among them.
-_kazoo_logger = logging.getLogger("django_distlock.kazoo")
-_kazoo_logger.addFilter(lambda record: record.levelno > logging.DEBUG)
 
 
 class Options(NamedTuple):
@@ -38,7 +33,6 @@ def parse(config: conf.AliasConfig, options: dict[str, Any]) -> Options:
     client = {
         "hosts": hosts,
         "timeout": config.lease,
-        "logger": _kazoo_logger,
         "connection_retry": _retry(options.get("RETRY", {}), f"{where}['RETRY']", config.lease),
         **_tls(options.get("TLS"), f"{where}['TLS']"),
     }

@@ -2,27 +2,40 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from queue import Empty
+from threading import RLock
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.backends.zookeeper.client import Client, hang_up
+from django_distlock.backends.base import Claim, Refused
+from django_distlock.backends.zookeeper.client import Client
+from django_distlock.common import timers
 from django_distlock.common.clock import monotonic, valid_until
 from django_distlock.common.pool import Pool
 from django_distlock.common.text import describe
-from django_distlock.common.threads import OnDemand, spawn
+from django_distlock.common.threads import OnDemand
 from django_distlock.errors import LockUnavailable
 
 with conf.needs_extra("zookeeper"):
     from kazoo import exceptions
 
+# The server logs the end of a session as one record, which lists the path of each of its nodes.
+# A record over jute.maxbuffer (1 MB) can stop the ensemble for good: ZOOKEEPER-4306.
+# This limit also keeps a renewal, which lists the same paths, below that size.
+MAX_PATH_BYTES = 512 * 1024
+_CLOSE_TIMEOUT = 1.0
 _IN_FLIGHT = 16  # kazoo is woken through a socket, whose buffer a crowd would overflow
 # Outcomes of a request, as opposed to faults.
 _ANSWERS = (exceptions.NoNodeError, exceptions.NodeExistsError, exceptions.NotEmptyError)
 
 
-class Denied(LockUnavailable):
+class Denied(Refused):
     """An ACL forbids the request."""
+
+
+class TooManyClaims(Refused):
+    """This process refuses the claim, since it has too many. The server is not at fault."""
 
 
 class Session:
@@ -31,16 +44,44 @@ class Session:
         self._client: Client | None = None
         self.closed = False
         self._last_alive = 0.0
-        self._connect_failure = ""
+        self._renewing_until = 0.0
         self.granted = config.lease  # the session timeout that the server granted
         self._confirmed = (0, 0.0)
         self._gate = Pool(object, lambda _: None, _IN_FLIGHT)
         self._starter = OnDemand("zookeeper", self._start, lambda: False)
+        self._claims: set[Claim] = set()  # each has a node, or may have
+        self._mutex = RLock()
+        self._idle_timer = timers.Timer(self._end_if_idle)
 
     @property
     def id(self) -> int | None:
         client = self._client
         return client.session_id if client else None
+
+    @property
+    def may_fail_over(self) -> bool:
+        client = self._client
+        return bool(client and client.may_fail_over)
+
+    def reserve(self, claim: Claim, path: str) -> None:
+        """Count the claim's node, before it is made. Raise TooManyClaims if there is no room."""
+        # An alias's paths are equally long, but for a digit or two of a fallback's epoch.
+        most = MAX_PATH_BYTES // (len(path.encode()) + 4)  # each is stored with its length
+        with self._mutex:
+            if claim not in self._claims and len(self._claims) >= most:
+                raise TooManyClaims(
+                    f"This process already holds or waits for {most} locks of {self._config}, "
+                    "which is all that one ZooKeeper session can safely have. Take fewer at once, "
+                    "or shorten CHROOT and PREFIX."
+                )
+            self._claims.add(claim)
+
+    def unreserve(self, claim: Claim, *, heir: Claim | None = None) -> None:
+        """The claim's node is gone, or belongs to `heir` from now on."""
+        with self._mutex:
+            if heir and claim in self._claims:
+                self._claims.add(heir)
+            self._claims.discard(claim)
 
     def confirm(self, session_id: int, sent: float) -> None:
         """Note that a write, which only a quorum can answer, succeeded in that session."""
@@ -56,28 +97,58 @@ class Session:
         # last. The one before is at most a third of the timeout older, since kazoo pings.
         return valid_until(sent, self.granted * 2 / 3)
 
-    def ask(self, *requests: Any, urgent_timeout: float | None = None) -> list[Any]:
+    def ask(self, *requests: Any) -> list[Any]:
         """Send the requests in one round trip. "No such node" and the like are returned."""
-        if urgent_timeout is not None:
-            return self._ask(None, requests, min(urgent_timeout, self._timeout))
         replies: list[Any] = self._gate.use(self._ask, requests, self._timeout)
         return replies
 
+    def ask_to_renew(self, *requests: Any, timeout: float) -> list[Any]:
+        """Like `ask`, but with a timeout of its own, and never queued behind other callers."""
+        try:
+            self._renewing_until = monotonic() + timeout
+            return self._ask(None, requests, timeout, is_renewal=True)
+        finally:
+            self._renewing_until = 0
+
     def connect(self) -> None:
-        if not (self._client and self._client.connected):
+        client = self._client
+        if not (client and client.connected):
             self.ask()
 
     def close(self) -> None:
+        """End the session, waiting a moment for the server to confirm. This starts no thread."""
         self.closed = True
-        self._replace_client(None)
+        self._idle_timer.cancel()
+        if client := self._replace_client(None):
+            deadline = monotonic() + min(self._timeout, _CLOSE_TIMEOUT)
+            while client.connected and client.is_running and monotonic() < deadline:
+                time.sleep(0.002)
+            client.hang_up(client.link)
 
-    def _replace_client(self, new: Client | None) -> None:
-        client, self._client = self._client, new
-        if client:
-            spawn("zookeeper", _stop, client)
+    def _replace_client(self, new: Client | None) -> Client | None:
+        with self._mutex:
+            old, self._client = self._client, new
+        if old:
+            old.end()
+        return old
 
-    def _ask(self, _: object, requests: Sequence[Any], timeout: float) -> list[Any]:
+    def _postpone_idle_end(self) -> None:
+        if not self.closed:
+            with suppress(RuntimeError):  # no thread can start, which must not stop a release
+                # Never sooner than the request that is about to be sent can end.
+                self._idle_timer.set(max(timers.IDLE_TIMEOUT, self._timeout))
+
+    def _end_if_idle(self) -> None:
+        if self._claims or monotonic() < self._renewing_until:
+            self._postpone_idle_end()
+        else:
+            self._replace_client(None)
+
+    def _ask(
+        self, _: object, requests: Sequence[Any], timeout: float, is_renewal: bool = False
+    ) -> list[Any]:
         deadline = monotonic() + timeout
+        self._postpone_idle_end()
         client = self._connected_client(deadline, timeout)
         link, sent = client.link, monotonic()
         try:
@@ -89,8 +160,11 @@ class Session:
             try:
                 result = replies.get(timeout=deadline - monotonic())
             except Empty:
-                if self._last_alive < sent:
-                    hang_up(link)
+                # A host that we reached only at the last moment has had no fair chance.
+                is_silent = self._last_alive < sent <= deadline - timeout / 2
+                # A renewal may wait longer than we do, and would be lost with the connection.
+                if is_silent and (is_renewal or monotonic() > self._renewing_until):
+                    client.hang_up(link)
                 raise self._unavailable(f"no answer in {timeout:g} s") from None
             for part in result if isinstance(result, list) else (result,):
                 _raise_fault(part, part is not result, self._unavailable)
@@ -108,7 +182,7 @@ class Session:
             if self._is_hopeless(client):
                 self._starter.start()
             if monotonic() >= deadline:
-                hosts, cause = self._arguments["hosts"], self._connect_failure or "no answer"
+                hosts, cause = self._arguments["hosts"], client.failure if client else "no answer"
                 raise self._unavailable(f"no session with {hosts} in {timeout:g} s ({cause})")
             time.sleep(0.005)
 
@@ -124,20 +198,17 @@ class Session:
         old = self._client
         if self.closed or (old and old.connected) or not self._is_hopeless(old):
             return
-        client = Client(**self._arguments)
-        client.prepare(self._timeout, self._note_grant, self._note_failure)
+        client = Client(self._arguments, self._timeout, self._note_grant)
         client.add_listener(self._note_life)
         client.start_async()
         self._last_alive = monotonic()
         self._replace_client(client)
+        self._postpone_idle_end()
         if self.closed:  # meanwhile
             self.close()
 
     def _note_grant(self, timeout: float) -> None:
-        self._connect_failure, self.granted = "", timeout
-
-    def _note_failure(self, cause: str) -> None:
-        self._connect_failure = cause
+        self.granted = timeout
 
     def _note_life(self, state: str) -> None:
         self._last_alive = monotonic()
@@ -158,8 +229,3 @@ def _raise_fault(
     hint = " (check USERNAME and PASSWORD)" if "Auth" in type(result).__name__ else ""
     error = unavailable(type(result).__name__ + hint)
     raise Denied(*error.args) if isinstance(result, exceptions.NoAuthError) else error
-
-
-def _stop(client: Client) -> None:
-    client.stop()
-    client.close()

@@ -12,11 +12,23 @@ from django_distlock import conf
 from django_distlock.backends.base import LockState, batches
 from django_distlock.backends.holder import read_label
 from django_distlock.backends.zookeeper.session import Session
+from django_distlock.common.logs import BackgroundLogger
 from django_distlock.common.text import digest
 
 with conf.needs_extra("zookeeper"):
     from kazoo.exceptions import NoNodeError
-    from kazoo.protocol.serialization import Create, Delete, Exists, GetChildren, GetData, Sync
+    from kazoo.protocol.serialization import (
+        Create,
+        Delete,
+        Exists,
+        GetACL,
+        GetChildren,
+        GetData,
+        Sync,
+    )
+    from kazoo.security import ANYONE_ID_UNSAFE, OPEN_ACL_UNSAFE, Permissions
+
+logger = BackgroundLogger()
 
 
 def sequence(child: str) -> int:
@@ -31,18 +43,41 @@ def listed(reply: Any) -> list[str]:
     return [] if isinstance(reply, NoNodeError) else reply
 
 
+def _lets_anyone_write(entry: Any) -> bool:
+    return bool(entry.id == ANYONE_ID_UNSAFE and entry.perms & ~Permissions.READ)
+
+
 class Tree:
     def __init__(self, session: Session, root: str, acl: list[Any]) -> None:
-        self._session, self.acl = session, acl
+        self._session, self._own_acl = session, acl
+        self._has_warned = False
         self.locks, self.revoked = f"{root}/locks", f"{root}/revoked"
 
     def folder(self, name: str) -> str:
         return f"{self.locks}/{digest(name)}"
 
-    def make(self, path: str, data: bytes = b"") -> None:
+    def acl(self) -> list[Any]:
+        """The ACL for a new node: our own login, and whoever else may use the `locks` folder.
+
+        So processes with two passwords can share locks, for as long as that folder admits both.
+        """
+        if self._own_acl == OPEN_ACL_UNSAFE:
+            return self._own_acl
+        (reply,) = self._session.ask(GetACL(self.locks))
+        shared = [] if isinstance(reply, NoNodeError) else reply[0]
+        if not self._has_warned and any(map(_lets_anyone_write, shared)):
+            self._has_warned = True
+            logger.warning(
+                "ZooKeeper's %s is open to clients with no password. "
+                "Once every process has the PASSWORD, close it with `setAcl -R`.",
+                self.locks,
+            )
+        return [*self._own_acl, *(entry for entry in shared if entry not in self._own_acl)]
+
+    def make(self, path: str, acl: list[Any], data: bytes = b"") -> None:
         # From the bottom up, since we may lack the right to write to a parent that exists.
-        while isinstance(self._session.ask(Create(path, data, self.acl, 0))[0], NoNodeError):
-            self.make(path.rpartition("/")[0])
+        while isinstance(self._session.ask(Create(path, data, acl, 0))[0], NoNodeError):
+            self.make(path.rpartition("/")[0], acl)
 
     def find(self, folder: str, wanted_id: str) -> list[str]:
         """A claim's nodes, including one whose creation was never answered."""
