@@ -391,9 +391,12 @@ def test_close_gives_up_on_a_silent_server(node):
 
 PRELOADED = """
 from gevent import monkey; monkey.patch_all()
-import gc, os, sys, time
+import gc, os, time
 import django, greenlet; django.setup()
 from django_distlock import Lock
+from django_distlock.backends import get_backend
+from django_distlock.backends.base import Claim
+from django_distlock.backends.holder import this_process, write_label
 
 def kazoo_greenlets():
     count = 0
@@ -404,20 +407,20 @@ def kazoo_greenlets():
             frame = frame.f_back
     return count
 
-with Lock("parent") as lease:
-    assert kazoo_greenlets() == 1
-    if not (pid := os.fork()):
-        deadline = time.monotonic() + 10
-        while kazoo_greenlets() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        print("inherited", kazoo_greenlets(), flush=True)
-        with Lock("child"):
-            print("parent's is", Lock("parent").try_acquire(), flush=True)
-        os._exit(0)
-    while not os.waitpid(pid, os.WNOHANG)[0]:
-        with Lock("other", wait=0):
-            time.sleep(0.05)
-    lease.check()
+# A bare claim is never renewed. A reply to a renewal could crash the child's copy, and so end it.
+claim = Claim("parent", write_label("parent", this_process()))
+get_backend().claim(claim, queue=False)
+assert kazoo_greenlets() == 1
+if not (pid := os.fork()):
+    deadline = time.monotonic() + 10
+    while kazoo_greenlets() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    print("inherited", kazoo_greenlets(), flush=True)
+    with Lock("child"):
+        print("parent's is", Lock("parent").try_acquire(), flush=True)
+    os._exit(0)
+os.waitpid(pid, 0)
+assert get_backend().holds(claim)
 """
 
 
