@@ -140,8 +140,9 @@ def test_waiting_and_unanswered_claims_count_until_they_are_gone(store, configur
     relay.heal()
     wait_until(lambda: unless_unavailable(backend.inspect))
 
-    with pytest.raises(LockUnavailable, match="already holds or waits"):
+    with pytest.raises(LockUnavailable, match="already holds or waits") as refusal:
         use("b")
+    assert type(refusal.value).__name__ == "OverLimit"  # on which a fallback does not switch
     backend.abandon(unanswered)
     assert wait_until(lambda: unless_unavailable(use, "b"))
 

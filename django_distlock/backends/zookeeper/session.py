@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from queue import Empty
 from threading import RLock
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.backends.base import Claim, Refused
+from django_distlock.backends.base import Claim, OverLimit, Refused
 from django_distlock.backends.zookeeper.client import Client
 from django_distlock.common import timers
 from django_distlock.common.clock import monotonic, valid_until
@@ -34,10 +33,6 @@ class Denied(Refused):
     """An ACL forbids the request."""
 
 
-class TooManyClaims(Refused):
-    """This process refuses the claim, since it has too many. The server is not at fault."""
-
-
 class Session:
     def __init__(self, config: conf.AliasConfig, arguments: dict[str, Any], timeout: float) -> None:
         self._config, self._arguments, self._timeout = config, arguments, timeout
@@ -47,7 +42,7 @@ class Session:
         self._renewing_until = 0.0
         self.granted = config.lease  # the session timeout that the server granted
         self._confirmed = (0, 0.0)
-        self._gate = Pool(object, lambda _: None, _IN_FLIGHT)
+        self._gate = Pool(object, lambda _: None, _IN_FLIGHT, server=f"ZooKeeper of {config}")
         self._starter = OnDemand("zookeeper", self._start, lambda: False)
         self._claims: set[Claim] = set()  # each has a node, or may have
         self._mutex = RLock()
@@ -64,12 +59,12 @@ class Session:
         return bool(client and client.may_fail_over)
 
     def reserve(self, claim: Claim, path: str) -> None:
-        """Count the claim's node, before it is made. Raise TooManyClaims if there is no room."""
+        """Count the claim's node, before it is made. Raise OverLimit if there is no room."""
         # An alias's paths are equally long, but for a digit or two of a fallback's epoch.
         most = MAX_PATH_BYTES // (len(path.encode()) + 4)  # each is stored with its length
         with self._mutex:
             if claim not in self._claims and len(self._claims) >= most:
-                raise TooManyClaims(
+                raise OverLimit(
                     f"This process already holds or waits for {most} locks of {self._config}, "
                     "which is all that one ZooKeeper session can safely have. Take fewer at once, "
                     "or shorten CHROOT and PREFIX."
@@ -99,7 +94,7 @@ class Session:
 
     def ask(self, *requests: Any) -> list[Any]:
         """Send the requests in one round trip. "No such node" and the like are returned."""
-        replies: list[Any] = self._gate.use(self._ask, requests, self._timeout)
+        replies: list[Any] = self._gate.use(self._ask, requests, self._timeout, wait=self._timeout)
         return replies
 
     def ask_to_renew(self, *requests: Any, timeout: float) -> list[Any]:
@@ -124,6 +119,7 @@ class Session:
             while client.connected and client.is_running and monotonic() < deadline:
                 time.sleep(0.002)
             client.hang_up(client.link)
+        self._gate.close()
 
     def _replace_client(self, new: Client | None) -> Client | None:
         with self._mutex:
@@ -134,9 +130,8 @@ class Session:
 
     def _postpone_idle_end(self) -> None:
         if not self.closed:
-            with suppress(RuntimeError):  # no thread can start, which must not stop a release
-                # Never sooner than the request that is about to be sent can end.
-                self._idle_timer.set(max(timers.IDLE_TIMEOUT, self._timeout))
+            # Never sooner than the request that is about to be sent can end.
+            self._idle_timer.set(max(timers.IDLE_TIMEOUT, self._timeout))
 
     def _end_if_idle(self) -> None:
         if self._claims or monotonic() < self._renewing_until:
