@@ -84,7 +84,8 @@ class Record:
         recording = self.recording  # this write does not depend on the private connection
         self.run.status, self.run.finished_at = Run.Status.SUCCEEDED, self.now()
         if recording:
-            self._committing = bool(run_rows.end(connections[conf.ledger_database()], self.run))
+            own = connections[conf.ledger_database()]
+            self._committing = bool(run_rows.end_in_transaction(own, self.run))
 
     def end(self, status: str, error: BaseException | None) -> None:
         run = self.run

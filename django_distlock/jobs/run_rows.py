@@ -11,6 +11,11 @@ _TABLE = Run._meta.db_table
 _COLUMNS = [field.attname for field in Run._meta.concrete_fields if not field.primary_key]
 _TIMES = ("tick", "started_at", "finished_at", "keep_until")
 _VALUES = ", ".join(f"%({column})s" for column in _COLUMNS)
+_ENDED = """status = %(status)s, reason = %(reason)s, error = %(error)s,
+    finished_at = %(finished_at)s, running_under = NULL"""
+# A success that was committed with the job's writes stands, whatever is raised afterwards.
+_OURS = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(claim)s
+    AND {_TABLE}.status <> 'succeeded'"""
 
 
 class Rival(NamedTuple):
@@ -54,12 +59,23 @@ def add(connection: Connection, run: Run) -> Rival | None:
 
 
 def end(connection: Connection, run: Run) -> int:
-    # A success that was committed with the job's writes stands, whatever is raised afterwards.
-    sql = f"""
-        UPDATE {_TABLE} SET status = %(status)s, reason = %(reason)s, error = %(error)s,
-            finished_at = %(finished_at)s, running_under = NULL
-        WHERE attempt = %(attempt)s AND claim = %(claim)s AND status <> 'succeeded'"""
+    sql = f"UPDATE {_TABLE} SET {_ENDED} WHERE {_OURS}"
     return execute(connection, sql, _values(connection, run))
+
+
+def end_in_transaction(connection: Connection, run: Run) -> int:
+    """Like `end`, in the job's own transaction."""
+    if connection.vendor != "postgresql":
+        return end(connection, run)
+    # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
+    # overlapping jobs would fail to commit. An upsert reads nothing.
+    columns = ", ".join(map(connection.ops.quote_name, _COLUMNS))
+    sql = f"""
+        INSERT INTO {_TABLE} (id, {columns}) VALUES (%(id)s, {_VALUES})
+        ON CONFLICT (id) DO UPDATE SET {_ENDED} WHERE {_OURS}"""
+    return execute(
+        connection, sql, _values(connection, run) | {"id": run.pk, "running_under": None}
+    )
 
 
 def _insert(connection: Connection, run: Run) -> int:

@@ -1,8 +1,10 @@
 """Transactions that hold a row lock on a name."""
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from django.db import (
     DEFAULT_DB_ALIAS,
@@ -18,13 +20,16 @@ from django_distlock.common.clock import monotonic
 from django_distlock.common.durations import Duration, optional_seconds
 from django_distlock.common.text import checked_name, describe, digest
 from django_distlock.db.checks import check_supported
-from django_distlock.db.sql import Connection, execute, fetch, on_conflict
-from django_distlock.errors import LockBusy, LockUnavailable
+from django_distlock.db.sql import Connection, Params, execute, fetch, on_conflict
+from django_distlock.errors import LockBusy, LockError, LockUnavailable
 
 _TABLE = "django_distlock_guard"
+_SELECT = f"SELECT id FROM {_TABLE} WHERE id = %(id)s FOR UPDATE"
 _LONGEST_WAIT = 2_000_000  # seconds; about the most that fits every server's setting
-_MYSQL_TIMEOUT, _MYSQL_DEADLOCK = 1205, 1213
-_POSTGRESQL_BUSY = ("55P03", "40P01")
+_POLL = 0.05  # seconds between tries, where a read_timeout leaves no time to wait on the server
+_MYSQL_ROW_CHANGED, _MYSQL_TIMEOUT, _MYSQL_DEADLOCK, _MYSQL_NOWAIT = 1020, 1205, 1213, 3572
+_BUSY = ("55P03", "40P01", _MYSQL_TIMEOUT, _MYSQL_DEADLOCK, _MYSQL_NOWAIT)
+_STALE_SNAPSHOT = ("40001", _MYSQL_ROW_CHANGED)
 
 
 @contextmanager
@@ -45,18 +50,16 @@ def guarded_transaction(
     except conf.SettingError as error:
         raise ValueError(str(error)) from None
     give_up_at = monotonic() + (_LONGEST_WAIT if wait is None else min(wait, _LONGEST_WAIT))
-    outermost = not connection.in_atomic_block
     while True:
+        this_wait = min(max(give_up_at - monotonic(), 0), _longest_silence(connection))
         try:
-            opened = _begin(connection, digest(name), max(give_up_at - monotonic(), 0), durable)
+            opened = _begin(connection, digest(name), this_wait, durable)
             break
         except (OperationalError, InterfaceError) as error:
-            # On MySQL, those who wait for a new row deadlock if its creator rolls back.
-            if outermost and error.args[:1] == (_MYSQL_DEADLOCK,) and monotonic() < give_up_at:
-                continue
-            if _is_busy(error):
-                raise LockBusy(f"Another transaction holds the row lock on {name!r}.") from None
-            raise LockUnavailable(f"Database {connection.alias!r}: {describe(error)}") from None
+            if not (monotonic() < give_up_at and _can_try_again(connection, error)):
+                raise _lock_error(connection, name, error) from None
+            if not this_wait:
+                time.sleep(_POLL)
     with opened:
         yield
 
@@ -75,43 +78,105 @@ def _begin(connection: Connection, row: str, wait: float, durable: bool) -> Exit
                 stack.enter_context(atomic)
                 execute(connection, upsert, params)
         else:
+            if not wait and _is_mysql_proper(connection):  # its shortest timeout is a second
+                fetch(connection, f"{_SELECT} NOWAIT", params)
             stack.enter_context(atomic)
-            select = f"SELECT 1 FROM {_TABLE} WHERE id = %(id)s FOR UPDATE SKIP LOCKED"
-            features = connection.features
-            if not (
-                features.has_select_for_update_skip_locked and fetch(connection, select, params)
-            ):
+            if not _lock_if_free(connection, params):
                 with _waiting(connection, wait):
                     execute(connection, upsert, params)
         return stack.pop_all()
 
 
+def _lock_if_free(connection: Connection, params: Params) -> bool:
+    """The quick way, in one statement, to lock a row that exists."""
+    if connection.vendor == "postgresql":
+        # Each holder writes the row, so that PostgreSQL refuses it to an older snapshot. Under
+        # SERIALIZABLE this search would put the holders of different names in conflict.
+        update = f"""
+            UPDATE {_TABLE} SET id = id WHERE id = ({_SELECT} SKIP LOCKED)
+            AND current_setting('transaction_isolation') <> 'serializable'"""
+        return bool(execute(connection, update, params))
+    if _may_have_mysql_snapshot(connection):
+        return False  # a search for a missing row would lock the gap, and so other names
+    can_skip = connection.features.has_select_for_update_skip_locked
+    return can_skip and bool(fetch(connection, f"{_SELECT} SKIP LOCKED", params))
+
+
 @contextmanager
 def _waiting(connection: Connection, wait: float) -> Iterator[None]:
-    """Limit the wait for the row, then leave the caller's own limit as it was."""
+    """Let `wait` alone limit the wait for the row, then leave the caller's limits as they were."""
     milliseconds = max(round(wait * 1000), 1)
-    read, write, limit = {
-        "sqlite": ("PRAGMA busy_timeout", "PRAGMA busy_timeout = {}", milliseconds),
-        "postgresql": ("SHOW lock_timeout", "SET LOCAL lock_timeout = '{}'", milliseconds),
-        "mysql": (
-            "SELECT @@innodb_lock_wait_timeout",
-            "SET innodb_lock_wait_timeout = {}",
-            math.ceil(wait),
-        ),
-    }[connection.vendor]
-    before = fetch(connection, read)[0][0]
+    limits: tuple[int, ...]
+    if connection.vendor == "sqlite":
+        read, write, limits = "PRAGMA busy_timeout", "PRAGMA busy_timeout = {}", (milliseconds,)
+    elif connection.vendor == "postgresql":
+        read = "SELECT current_setting('lock_timeout'), current_setting('statement_timeout')"
+        write = (
+            "SELECT set_config('lock_timeout', '{}', true), "
+            "set_config('statement_timeout', '{}', true)"
+        )
+        limits = milliseconds, 0
+    elif _is_mysql_proper(connection):  # its max_execution_time applies only to SELECT
+        read, write = "SELECT @@innodb_lock_wait_timeout", "SET innodb_lock_wait_timeout = {}"
+        limits = (max(math.ceil(wait), 1),)
+    else:
+        read = "SELECT @@innodb_lock_wait_timeout, @@max_statement_time"
+        write = "SET innodb_lock_wait_timeout = {}, max_statement_time = {}"
+        limits = math.ceil(wait), 0
+    before = fetch(connection, read)[0]
     try:
-        execute(connection, write.format(limit))
+        execute(connection, write.format(*limits))
         yield
     finally:
         with suppress(Error):  # PostgreSQL refuses after an error, and its rollback does the same
-            execute(connection, write.format(before))
+            execute(connection, write.format(*before))
 
 
-def _is_busy(error: Error) -> bool:
-    cause = error.__cause__
-    return (
-        (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in _POSTGRESQL_BUSY
-        or error.args[:1] in ((_MYSQL_TIMEOUT,), (_MYSQL_DEADLOCK,))
-        or "is locked" in str(error)
-    )
+def _longest_silence(connection: Connection) -> float:
+    """How long one statement may wait before MySQL's client hangs up."""
+    read_timeout = connection.settings_dict["OPTIONS"].get("read_timeout")
+    # The server rounds a wait up to whole seconds, and may notice its end a second late.
+    return max(int(read_timeout) - 2, 0) if read_timeout else math.inf
+
+
+def _can_try_again(connection: Connection, error: Error) -> bool:
+    code = _code(error)
+    if code == _MYSQL_DEADLOCK or code in _STALE_SNAPSHOT:
+        # Both need a new transaction. On MySQL, those who wait for a new row deadlock if its
+        # creator rolls back.
+        return not _in_transaction(connection)
+    return code in (_MYSQL_TIMEOUT, _MYSQL_NOWAIT) and not connection.needs_rollback
+
+
+def _lock_error(connection: Connection, name: str, error: Error) -> LockError:
+    code = _code(error)
+    if code in _STALE_SNAPSHOT and _in_transaction(connection):
+        return LockUnavailable(
+            f"The transaction that is open on {connection.alias!r} cannot see what the last holder "
+            f"of {name!r} wrote, because its snapshot is older. Take the lock outside that "
+            "transaction, retry the whole transaction, or use READ COMMITTED."
+        )
+    if code in _BUSY or code in _STALE_SNAPSHOT or "is locked" in str(error):
+        return LockBusy(f"Another transaction holds the row lock on {name!r}.")
+    return LockUnavailable(f"Database {connection.alias!r}: {describe(error)}")
+
+
+def _code(error: Error) -> object:
+    """PostgreSQL's SQLSTATE, or MySQL's error number."""
+    if error.args and isinstance(error.args[0], int):
+        return error.args[0]
+    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+
+
+def _in_transaction(connection: Connection) -> bool:
+    return connection.in_atomic_block or not connection.get_autocommit()
+
+
+def _is_mysql_proper(connection: Any) -> bool:
+    return connection.vendor == "mysql" and not connection.mysql_is_mariadb
+
+
+def _may_have_mysql_snapshot(connection: Connection) -> bool:
+    # Django's default is READ COMMITTED. None leaves the server's, which is REPEATABLE READ.
+    level = connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+    return connection.vendor == "mysql" and str(level).lower() != "read committed"

@@ -1,0 +1,347 @@
+"""Character sets, isolation levels, statement timeouts, SQL modes and pooling engines."""
+
+import contextlib
+
+import pytest
+from django.conf import settings
+from django.db import OperationalError, connection, connections, transaction
+from django.test import override_settings
+
+from django_distlock import (
+    Lock,
+    LockBusy,
+    LockLost,
+    single_instance,
+    transaction_lock,
+)
+from django_distlock.backends import get_backend
+from django_distlock.models import Run
+from django_distlock.operations.pruning import prune
+from tests.support.app.models import Counter
+from tests.support.databases import configured, databases, sql
+from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.nodes import acquire
+from tests.support.servers import PASSWORD, USER
+from tests.support.waiting import stays_true, wait_until
+
+on_servers = pytest.mark.stores("postgres", "mariadb")
+
+
+def hold_row_lock(inside, finish, name="a"):
+    with transaction_lock(name):
+        Counter.objects.create(name=f"by {name}")
+        inside.set()
+        finish.wait()
+
+
+def count_under_row_lock():
+    with transaction_lock("a"):
+        return Counter.objects.count(), isolation_level()
+
+
+def count_under_lease():
+    with Lock("a") as lease, lease.atomic():
+        return Counter.objects.count(), isolation_level()
+
+
+@single_instance(name="a", atomic=True)
+def count_in_atomic_job():
+    return Counter.objects.count(), isolation_level()
+
+
+def isolation_level():
+    if connection.vendor == "postgresql":
+        return sql("SHOW transaction_isolation")[0]
+    row = sql("SHOW VARIABLES WHERE variable_name IN ('tx_isolation', 'transaction_isolation')")
+    return row[1].lower().replace("-", " ")
+
+
+def is_waiting_for_a_row():
+    if connection.vendor == "postgresql":
+        return sql("SELECT 1 FROM pg_locks WHERE NOT granted")
+    return sql("SHOW STATUS LIKE 'Innodb_row_lock_current_waits'")[1] != "0"
+
+
+def run_atomic_job(name, inside, finish):
+    @single_instance(name=name, atomic=True)
+    def job():
+        inside.set()
+        finish.wait()
+
+    job()
+
+
+class Isolation:
+    @pytest.fixture
+    def options(self, store, level):
+        if store.name == "mariadb":
+            return {"isolation_level": level}
+        if level == "serializable":  # by the server's default, of which Django knows nothing
+            return {"options": "-c default_transaction_isolation=serializable"}
+        from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+        return {"isolation_level": IsolationLevel.REPEATABLE_READ}
+
+    @pytest.fixture
+    def strict_node(self, store, node, options):
+        return lambda: node(settings=databases(store, options=options))
+
+    @pytest.mark.parametrize(
+        "count", [count_under_row_lock, count_under_lease, count_in_atomic_job]
+    )
+    def test_the_second_holder_sees_the_first_ones_insert(self, strict_node, flag, level, count):
+        first, second, inside, finish = strict_node(), strict_node(), flag(), flag()
+        assert second.call(count) == (0, level)  # from here on, the lock's row exists
+        first.start(hold_row_lock, inside, finish)
+        inside.wait()
+        counting = second.start(count)
+        wait_until(is_waiting_for_a_row)
+        finish.set()
+        assert counting.result() == (1, level)
+
+    def test_jobs_with_different_names_overlap_and_commit(self, strict_node, flag):
+        nodes = {"a": strict_node(), "b": strict_node()}
+        for _ in range(2):  # without the locks' rows, and with them
+            calls, finish = [], flag()
+            for name, each in nodes.items():
+                inside = flag()
+                calls.append(each.start(run_atomic_job, name, inside, finish))
+                inside.wait()
+            finish.set()
+            for call in calls:
+                call.result()
+            if connection.vendor == "postgresql":
+                sql("ANALYZE django_distlock_run, django_distlock_guard")  # so it scans them whole
+        assert [run.status for run in Run.objects.all()] == ["succeeded"] * 4
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+class TestPostgreSQLIsolation(Isolation):
+    pass
+
+
+@pytest.mark.stores("mariadb")
+@pytest.mark.parametrize("level", ["repeatable read"])
+class TestMySQLIsolation(Isolation):
+    pass
+
+
+def take_in_turn(times):
+    for _ in range(times):
+        single_instance(name="a", on_busy="raise", wait=30)(
+            lambda: Counter.write(Counter.read() + 1)
+        )()
+
+
+def renew(lease):
+    return len(get_backend().renew([lease._hold.claim], 5))
+
+
+@pytest.mark.stores("pgbouncer")
+def test_a_stricter_default_isolation_behind_pgbouncer(store, node):
+    def reconnect():
+        connection.close()
+        store.server.restart()
+
+    logged = len(store.server.postgres._log())
+    sql("ALTER DATABASE postgres SET default_transaction_isolation = serializable")
+    try:
+        reconnect()
+        a = node()
+        lease = a.acquire("a")
+        with transaction.atomic():
+            assert isolation_level() == "serializable"
+        # Under that default, a statement fails if it had to wait for a row.
+        with transaction.atomic():
+            sql("UPDATE django_distlock_lockrow SET label = label")
+            renewing = a.start(renew, lease)
+            wait_until(is_waiting_for_a_row)
+        assert renewing.result() == 1
+        lease.release()
+        for call in [each.start(take_in_turn, 5) for each in (a, node(), node())]:
+            call.result()
+        assert Counter.read() == 15
+        assert "could not serialize" not in store.server.postgres._log()[logged:]
+    finally:
+        sql("ALTER DATABASE postgres RESET default_transaction_isolation")
+        reconnect()
+
+
+def statement_limit(store):
+    """A query for the limit on a statement's time, and OPTIONS that set it to 0.3 s."""
+    if store.name == "postgres":
+        return "SHOW statement_timeout", {"options": "-c statement_timeout=300"}
+    name, value = (
+        ("max_statement_time", 0.3) if connection.mysql_is_mariadb else ("max_execution_time", 300)
+    )
+    return f"SELECT @@{name}", {"init_command": f"SET {name} = {value}"}
+
+
+def read_under_row_lock(query, wait):
+    before = sql(query)
+    with transaction_lock("a", wait=wait):
+        return before, sql(query), Counter.objects.count()
+
+
+@on_servers
+def test_a_wait_outlasts_the_statement_timeout_which_then_applies_again(store, node, flag):
+    query, options = statement_limit(store)
+    inside, finish = flag(), flag()
+    waiter = node(settings=databases(store, options=options))
+    node().start(hold_row_lock, inside, finish)
+    inside.wait()
+
+    with pytest.raises(LockBusy):
+        waiter.call(read_under_row_lock, query, 0.6)
+    waiting = waiter.start_on_main_thread(read_under_row_lock, query, 10)
+    wait_until(is_waiting_for_a_row)
+    stays_true(lambda: not waiting.done(), 0.6)
+    finish.set()
+    before, within, count = waiting.result()
+    assert before == within != sql(query)
+    assert count == 1
+
+
+@pytest.mark.stores("mariadb")
+def test_a_wait_outlasts_the_read_timeout(store, node, flag):
+    inside, finish = flag(), flag()
+    waiter = node(settings=databases(store, options={"read_timeout": 1}))
+    node().start(hold_row_lock, inside, finish)
+    inside.wait()
+
+    with pytest.raises(LockBusy):
+        waiter.call(read_under_row_lock, "SELECT 1", 0.1)
+    waiting = waiter.start(read_under_row_lock, "SELECT 1", 10)
+    stays_true(lambda: not waiting.done(), 1.5)
+    finish.set()
+    assert waiting.result()[2] == 1
+
+
+@pytest.mark.stores("mariadb")
+@pytest.mark.parametrize("level", ["read committed", "repeatable read"])
+def test_no_wait_is_granted_or_busy_at_once_in_traditional_mode(store, node, flag, level):
+    def waits():
+        return int(sql("SHOW STATUS LIKE 'Innodb_row_lock_time'")[1])  # milliseconds
+
+    inside = flag()
+    node().start(hold_row_lock, inside, flag())
+    inside.wait()
+    with configured(store, options={"sql_mode": "TRADITIONAL", "isolation_level": level}):
+        before = waits()
+        with pytest.raises(LockBusy), transaction_lock("a", wait=0):
+            pytest.fail("the body ran")
+        assert waits() - before < 1000
+        for _ in range(2):
+            with transaction_lock("b", wait=0):
+                Counter.write(Counter.read() + 1)
+    assert Counter.read() == 2
+
+
+@pytest.mark.stores("mariadb")
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "",
+        "TRADITIONAL,ONLY_FULL_GROUP_BY,NO_UNSIGNED_SUBTRACTION",
+        "ANSI,HIGH_NOT_PRECEDENCE,NO_AUTO_VALUE_ON_ZERO",
+        "NO_BACKSLASH_ESCAPES,PAD_CHAR_TO_FULL_LENGTH",
+    ],
+)
+def test_locks_and_jobs_work_in_any_sql_mode(store, node, mode):
+    name, options = 'it\'s \\ "é" 100%', {"init_command": f"SET sql_mode = '{mode}'"}
+    rival = node("rival", settings=databases(store, options=options))
+    with configured(store, options=options):
+        with Lock(name) as lease, lease.atomic():
+            waiting = rival.start(acquire, name)
+            wait_for_waiters(name, 1)
+            assert renew(lease) == 1
+        waiting.result()
+        assert holder(name) == "rival"
+        assert get_backend().revoke(name, state(name).claim_id)
+
+        job = single_instance(name=f"{name}!", once_per="36500d", atomic=True)(lambda: "ran")
+        assert [job(), job()] == ["ran", None]
+        list(prune())
+        runs = Run.objects.filter(job=f"{name}!").order_by("pk")
+        assert [run.status for run in runs] == ["succeeded", "skipped"]
+
+
+@on_servers
+def test_in_an_outer_transaction_the_last_check_is_at_the_end_of_lease_atomic(store, node):
+    successor = node("successor")
+    lease = Lock("a", lease=600).acquire()
+    with transaction.atomic():
+        with lease.atomic():
+            Counter.objects.create(name="late")
+        get_backend().release(lease._hold.claim)  # as if it had run out
+        counting = successor.start(count_under_lease)
+        wait_until(lambda: holder("a") == "successor")
+        wait_until(is_waiting_for_a_row)
+    assert counting.result()[0] == 1
+    with pytest.raises(LockLost), lease.atomic():
+        pytest.fail("the body ran")
+    lease.release()
+
+
+def rotate_password(password):
+    connections.settings["default"]["PASSWORD"] = password
+    connection.close()
+
+
+@pytest.mark.stores("mariadb")
+def test_a_password_that_is_changed_in_place_is_used(store, node):
+    a = node()
+    a.call(take_in_turn, 1)
+    sql(f"ALTER USER {USER} IDENTIFIED BY 'rotated'")
+    try:
+        a.call(rotate_password, "rotated")
+        others = f"""SELECT id FROM information_schema.processlist
+            WHERE user = '{USER}' AND id <> CONNECTION_ID()"""
+        while session := sql(others):
+            with contextlib.suppress(OperationalError):  # it was already ending
+                sql(f"KILL {session[0]}")
+        a.call(take_in_turn, 1)
+    finally:
+        sql(f"ALTER USER {USER} IDENTIFIED BY '{PASSWORD}'")
+    assert Counter.read() == 2
+
+
+def sessions_of_the_sites_pool(query):
+    """What `query` gives on each pooled connection, before and after the pool's process locks."""
+    from dj_db_conn_pool.core import pool_container
+
+    def read_all():
+        held = [connections.create_connection("default") for _ in range(3)]
+        found = set()
+        for each in held:
+            with each.cursor() as cursor:
+                cursor.execute(query)
+                found.add(cursor.fetchone())
+        for each in held:
+            each.close()
+        return found
+
+    before = read_all()
+    single_instance(name="a", atomic=True)(lambda: None)()
+    connection.close()
+    borrowed = pool_container.get("default").checkedout()
+    with override_settings(DISTLOCK=settings.DISTLOCK):  # closes our connections
+        return before, read_all(), borrowed
+
+
+@on_servers
+def test_a_pooling_engines_connections_are_left_alone(store, node):
+    query = {
+        "postgresql": """SELECT current_setting('enable_seqscan'), current_setting('jit'),
+            current_setting('statement_timeout'), current_setting('application_name'),
+            (SELECT COUNT(*) FROM pg_prepared_statements)""",
+        "mysql": "SELECT @@innodb_lock_wait_timeout, @@lock_wait_timeout, @@wait_timeout",
+    }[connection.vendor]
+    engine = f"dj_db_conn_pool.backends.{connection.vendor}"
+    a = node(settings=databases(store, ENGINE=engine, POOL_OPTIONS={"POOL_SIZE": 3}))
+
+    before, after, borrowed = a.call(sessions_of_the_sites_pool, query)
+    assert before == after == {sql(query)}
+    assert borrowed == 0
+    assert Run.objects.get().status == "succeeded"
