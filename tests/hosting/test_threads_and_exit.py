@@ -151,4 +151,4 @@ def test_a_full_stderr_and_a_short_cut_do_not_cost_the_lease(node, flag):
     time.sleep(0.2)
     holder.relay.heal()
     stays_true(lambda: not lease.lost, 3)
-    assert Lock("a").try_acquire() is None
+    assert state("a").holder.node == holder.name
