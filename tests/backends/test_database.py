@@ -108,37 +108,24 @@ def test_a_slow_network_still_works(node):
     assert state("a") is None
 
 
-def open_connections():
-    with connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            cursor.execute("SELECT count(*) FROM pg_stat_activity WHERE client_port > 0")
-        else:
-            cursor.execute("SELECT count(*) FROM information_schema.processlist")
-        return cursor.fetchone()[0]
+def take_locks_at_once(count):
+    together = threading.Barrier(count, timeout=NO_HANG)
+
+    def work(number):
+        together.wait()
+        with Lock(f"lock-{number}"):
+            together.wait()
+
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(work, range(count)))
 
 
-@pytest.mark.stores("postgres", "postgres-pool", "mariadb")
-def test_connections_do_not_pile_up_with_threads(store):
-    tokens = []
-    finish = threading.Event()
-
-    def work():
-        with Lock("a") as lease:
-            pass
-        tokens.append(lease.token)
-        finish.wait(30)
-
-    before = open_connections()
-    threads = [threading.Thread(target=work) for _ in range(25)]
-    try:
-        for done, thread in enumerate(threads, 1):
-            thread.start()
-            wait_until(lambda done=done: len(tokens) == done)
-        assert open_connections() - before < 10
-    finally:
-        finish.set()
-        for thread in threads[: len(tokens)]:
-            thread.join()
+@networked
+def test_connections_do_not_pile_up_with_threads(node):
+    a = node(relay=True)
+    a.relay.slow(0.005)  # so that the threads' requests overlap
+    a.call(take_locks_at_once, 25)
+    assert 1 < a.relay.connections <= 4
 
 
 @each_driver

@@ -17,6 +17,7 @@ class Relay:
         self._sockets = set()
         self._closed = False
         self.replies_to_lose = 0
+        self.connections = 0  # all that clients have opened
         self.requests = 0  # packets from clients, which is round trips if they wait for each reply
         self.heal()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -55,6 +56,7 @@ class Relay:
             while not self._closed:
                 with contextlib.suppress(TimeoutError):
                     client, _ = self._listener.accept()
+                    self.connections += 1
                     threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client):

@@ -30,10 +30,11 @@ from .sabotage import SABOTAGE
 
 LEASE = 2
 SHOWS = ("matinee", "evening")
+SPARE_LOCK = "spare"  # which the sellers leave alone
 
 app = Celery("torture", set_as_current=False)
 this = SimpleNamespace(
-    stop=False, interrupts_until=0, armed=False, clock=None, history=None, gap_at=0
+    stop=False, interrupts_until=0, armed=False, clock=None, history=None, gap_at=0, spare=None
 )
 
 
@@ -178,13 +179,37 @@ def hold_for(name, seconds):
     return False
 
 
+def take_spare_lock(wait):
+    """Return the time until which its lease is valid."""
+    asked, me = monotonic(), uuid.uuid4().hex[:12]
+    lease = Lock(SPARE_LOCK, wait=wait).acquire()
+    this.spare, until = (lease, me), lease._hold.deadline
+    _note_grant(lease, me, SPARE_LOCK, asked)
+    this.history.note("valid", lease=me, until=until)
+    return until
+
+
+def release_spare_lock():
+    lease, me = this.spare
+    this.history.note("ended", lease=me, lost=lease.lost)
+    lease.release()
+
+
+def try_spare_lock():
+    with suppress(LockError):
+        take_spare_lock(wait=0)
+        release_spare_lock()
+
+
+def _note_grant(lease, me, lock, asked):
+    this.history.note("granted", lease=me, lock=lock, asked=asked, order=(lease.epoch, lease.token))
+
+
 def _sell(dice):
     show, asked, me = dice.choice(SHOWS), monotonic(), uuid.uuid4().hex[:12]
     with _noting_busy(show), Lock(show, wait=dice.choice([0, 0.3, 3, 3])) as lease:
         this.armed = False
-        this.history.note(
-            "granted", lease=me, lock=show, asked=asked, order=(lease.epoch, lease.token)
-        )
+        _note_grant(lease, me, show, asked)
         try:
             _watch(lease, me, 0)
             for sale in range(2):

@@ -6,7 +6,11 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from .actors import LEASE, SHOWS
+from .actors import LEASE, SHOWS, SPARE_LOCK
+from .cluster import ROLES
+
+# A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
+MOST_SESSIONS = 4 * sum(ROLES.values())
 
 
 class Span(NamedTuple):
@@ -29,9 +33,11 @@ class Verdict:
             self._one_holder(show)
             self._never_stuck(show)
             self._safe_writes(show)
+        self._one_holder(SPARE_LOCK)
         self._once_per_tick()
         self._no_missed_tick(shared_file)
         self._nothing_silent()
+        self._few_sessions()
         for error in events["error"]:
             self.fail("unexpected error", error.trace)
         self.counts.update(
@@ -156,6 +162,14 @@ class Verdict:
         for event in (*self._events["started"], *self._events["skipped"]):
             if event.claim not in recorded and not event.logged_gap:
                 self.fail("a run or skip left no record", event)
+
+    def _few_sessions(self):
+        for sample in self._events["sessions"]:
+            if sample.count > MOST_SESSIONS:
+                self.fail("too many sessions on the database", sample)
+        self.counts["sessions at most"] = max(
+            (sample.count for sample in self._events["sessions"]), default=0
+        )
 
 
 def failed_then_killed(events, runs):

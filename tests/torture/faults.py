@@ -15,6 +15,7 @@ from django.db import Error, connection
 from django_distlock import LockUnavailable
 from django_distlock.backends import get_backend
 from django_distlock.common.clock import monotonic
+from tests.support.database_faults import commits_stalled, server_full, tables_locked
 from tests.support.ensemble import Ensemble
 from tests.support.redis_servers import SentinelGroup
 from tests.support.relay import Relay
@@ -72,7 +73,12 @@ def all_faults(setup, members, history):
             (database, database.postgres) if isinstance(database, PgBouncer) else [database]
         ):
             faults += _server_faults(server, "database", 1)
-        faults.append(Fault("kill connections", "database", 6, _kill_connections))
+        faults += [
+            Fault("kill connections", "database", 6, _kill_connections),
+            Fault("our tables locked", "database", 3, partial(_block, tables_locked, database)),
+            Fault("commits stalled", "database", 3, partial(_block, commits_stalled, database)),
+            Fault("server full", "database", 3, partial(_block, server_full, database)),
+        ]
     if setup.kind is SentinelGroup:
         faults += [
             Fault("failover", "locks", 6, partial(_fail_over, setup.locks), True),
@@ -177,6 +183,11 @@ def _harm(links, harm, reset, seconds):
         link.heal()
 
 
+def _block(fault, database, seconds):
+    with fault(database):
+        time.sleep(LEASE + seconds)  # long enough for the nodes to give up on their statements
+
+
 def _kill_connections(_):
     with connection.cursor() as cursor:
         if connection.vendor == "mysql":
@@ -231,3 +242,23 @@ def _switch(_):
     with suppress(LockUnavailable):
         backend = get_backend()
         backend.switch.flip(backend.mode()[0], "The schedule of faults asked.")
+
+
+def switch_behind_a_holder(holder, rival):
+    """Have `rival` ask the new store for a lock that the frozen `holder` still has on the old one.
+
+    Only the pause after a switch keeps them apart. Random faults seldom line up like this.
+    """
+    for _ in range(10):
+        valid_until = holder.ask(actors.take_spare_lock, 10 * LEASE)
+        holder.node.freeze()
+        try:
+            _switch(0)
+            rival.ask(actors.try_spare_lock)
+            in_time = monotonic() < valid_until
+        finally:
+            holder.node.thaw()
+        holder.ask(actors.release_spare_lock)
+        if in_time:
+            return
+    raise AssertionError("The machine is too busy to switch stores within a lease.")

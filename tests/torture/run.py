@@ -4,6 +4,7 @@ import random
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 from django.core.management import call_command
 from django.db import connection
@@ -13,6 +14,7 @@ from django_distlock.backends import get_backend
 from django_distlock.common.clock import monotonic
 from django_distlock.models import Event, LockRow, Run, Waiter
 from tests.support.app.models import Counter
+from tests.support.database_faults import watching_sessions
 from tests.support.stores import use_settings
 from tests.support.waiting import wait_until
 
@@ -34,6 +36,8 @@ def run(name, folder, broker, options):
         setup.start()
         setup.enter_context(use_settings(setup.settings()))
         call_command("migrate", run_syncdb=True, verbosity=0)
+        if setup.database:
+            setup.enter_context(watching_sessions(setup.database, partial(_note_sessions, history)))
         members = start_members(setup, broker, options.sabotage, options.seed)
         wait_until(lambda: Counter.objects.filter(name__startswith="tick").exists(), 90)
         connection.close()
@@ -41,6 +45,8 @@ def run(name, folder, broker, options):
         if options.soak:
             problems += _soak(members, options.soak * 60, name)
         else:
+            if setup.has_fallback:
+                faults.switch_behind_a_holder(*members[:2])
             known = faults.all_faults(setup, members, history)
             chosen = [fault for fault in known if options.only in fault.kind]
             plan = faults.schedule(chosen, random.Random(f"{options.seed} {name}"), options.faults)
@@ -52,6 +58,12 @@ def run(name, folder, broker, options):
         verdict.counts["switches"] = Event.objects.count()
         verdict.violations += problems
         return verdict
+
+
+def _note_sessions(history, sessions):
+    ours = sum(session.name.startswith("django_distlock") for session in sessions)
+    running = sum(bool(session.running) for session in sessions)
+    history.note("sessions", count=len(sessions), ours=ours, running=running)
 
 
 def _runs():

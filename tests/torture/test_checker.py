@@ -6,7 +6,7 @@ from types import SimpleNamespace as Fact
 
 import pytest
 
-from .checker import Verdict
+from .checker import MOST_SESSIONS, Verdict
 
 SHOW = "matinee"
 
@@ -56,6 +56,8 @@ TICK_1 = {"tick task-1 write": 0}
         ([sent(1)], TICK_1 | {"tick task-1 again": 0}, "a tick's write landed twice"),
         ([sent(3), fault(1, "database")], {"tick task-3 write": 0}, None),
         ([sent(30), fault(1, "database")], {"tick task-30 write": 0}, "a tick was missed"),
+        ([("sessions", {"count": MOST_SESSIONS})], {}, None),
+        ([("sessions", {"count": n}) for n in (9, MOST_SESSIONS + 1, 9)], {}, "too many sessions"),
     ],
 )
 def test_the_verdict(events, rows, found):

@@ -34,7 +34,7 @@ def test_a_minute_of_faults_breaks_no_promise(torture):
     [
         ("renewal", ("redis", "--faults", 0), "a lease was lost with no fault"),
         ("owner-check", ("redis", "--only", "clock", "--faults", 12), "two holders"),
-        ("pause", ("redis+table", "--only", "switch", "--faults", 16), "two holders"),
+        ("pause", ("redis+table", "--faults", 0), "two holders"),
     ],
 )
 def test_the_checker_finds_a_missing_safeguard(torture, safeguard, arguments, found):

@@ -1,0 +1,222 @@
+"""How many connections we take from the site's servers, in good times and in bad."""
+
+import os
+import time
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
+
+import psutil
+import pytest
+
+from django_distlock import Lock, LockUnavailable, single_instance
+from django_distlock.common import timers
+from django_distlock.models import Run
+from tests.support import database_faults as faults
+from tests.support.locks import holder, wait_for_waiters
+from tests.support.nodes import acquire
+from tests.support.waiting import stays_true, wait_until
+
+on_postgres = pytest.mark.stores("postgres", "postgres-pool", "pgbouncer")
+each_server = pytest.mark.stores("postgres", "pgbouncer", "mariadb")
+each_blockage = pytest.mark.parametrize(
+    "blockage",
+    [faults.tables_locked, faults.alter_table_waiting, faults.rows_locked, faults.commits_stalled],
+)
+
+
+@pytest.fixture
+def sessions(store):
+    """Lists the sessions on the database server, but for those that were idle before the test."""
+    with closing(faults.Admin(store.database_server)) as admin:
+        earlier = {session.id for session in admin.sessions()}
+        # PgBouncer lends us the sessions that it already has.
+        yield lambda: [s for s in admin.sessions() if s.running or s.id not in earlier]
+
+
+def connections_of(node, store):
+    """How many the node has open, by the server's port or the SQLite file."""
+    process = psutil.Process(node.pid)
+    if not store.database_server:
+        return Counter(file.path for file in process.open_files() if file.path.endswith("sqlite3"))
+    return Counter(link.raddr.port for link in process.net_connections("tcp") if link.raddr)
+
+
+def run_job(name="job", seconds=0, **options):
+    single_instance(name=name, on_busy="raise", **options)(lambda: time.sleep(seconds))()
+
+
+def set_idle_timeout(seconds):
+    timers.IDLE_TIMEOUT = seconds
+
+
+@pytest.mark.with_fallback_too
+@pytest.mark.stores(exclude=["sqlite"])
+def test_jobs_and_their_renewals_share_one_connection(store, node):
+    a = node(lease=6)
+    a.call(run_job, once_per=60)
+    a.call(run_job, seconds=2.5)  # past its first renewal
+    a.call(run_job)
+
+    assert [run.status for run in Run.objects.all()] == ["succeeded"] * 3
+    assert connections_of(a, store)[store.database_server.port] == 1
+
+
+@each_server
+def test_that_connection_is_opened_once(node):
+    a = node(lease=6, relay=True)
+    a.call(run_job, seconds=2.5)
+    a.call(run_job)
+    assert a.relay.connections == 1
+
+
+@pytest.mark.stores("postgres", "postgres-pool", "pgbouncer", "mariadb")
+def test_a_second_connection_lasts_only_as_long_as_a_wait(store, node):
+    def count():
+        return connections_of(a, store).total()
+
+    a, listens = node(), store.name.startswith("postgres")
+    with Lock("a"):
+        turn = a.start_on_main_thread(acquire, "a", lease=6)
+        wait_for_waiters("a", 1)
+        if listens:
+            wait_until(lambda: count() == 2)
+        stays_true(lambda: count() <= 2, 0.5)
+    lease = turn.result()
+
+    wait_until(lambda: count() == 1, timeout=10)
+    stays_true(lambda: count() == 1, 2.5)  # through a renewal
+    assert not lease.lost
+
+
+def fail_to_run_jobs(name, times):
+    for _ in range(times):
+        with pytest.raises(LockUnavailable):
+            run_job(name)
+
+
+@each_server
+@each_blockage
+def test_a_blocked_database_collects_no_sessions(store, node, sessions, blockage):
+    nodes, counts = [node(), node()], []
+    for each in nodes:
+        each.call(run_job, each.name)
+
+    with blockage(store.server):
+        calls = [each.start_on_main_thread(fail_to_run_jobs, each.name, 3) for each in nodes]
+        wait_until(lambda: counts.append(len(sessions())) or all(c.done() for c in calls), 90)
+        for call in calls:
+            call.result()
+        # For a moment, a process has both a session that hangs and the one that ends it.
+        assert 0 < max(counts) <= 2 * len(nodes)
+        wait_until(lambda: not any(session.running for session in sessions()), timeout=15)
+
+    for each in nodes:
+        each.call(run_job, f"{each.name} afterwards")
+
+
+@each_server
+@each_blockage
+def test_a_command_that_gives_up_leaves_no_statement_behind(store, project, sessions, blockage):
+    Lock("count").acquire().release()  # so that there is a row to lock
+    with blockage(store.server):
+        done = project.manage("run_locked", "count")
+        assert done.returncode == os.EX_UNAVAILABLE, done.stderr
+        wait_until(lambda: not any(session.running for session in sessions()), timeout=5)
+
+
+@contextmanager
+def redis_full(server):
+    with server.client() as client:
+        usual = client.config_get("maxclients")["maxclients"]
+        client.config_set("maxclients", 1)
+        try:
+            yield
+        finally:
+            client.config_set("maxclients", usual)
+
+
+@pytest.mark.stores("postgres", "postgres-pool", "pgbouncer", "mariadb", "redis", "redis+table")
+def test_a_holder_keeps_its_lease_while_the_servers_are_full(store, node):
+    a, newcomer = node("a", lease=3), node(lease=3)
+    a.acquire("a").release()  # it is connected, but has never renewed
+    with ExitStack() as stack:
+        stack.enter_context(faults.server_full(store.database_server))
+        if store.server is not store.database_server:
+            stack.enter_context(redis_full(store.server))
+        lease = a.acquire("a")
+        stays_true(lambda: not lease.lost, 4)
+        lease.check()
+        if store.name != "pgbouncer":  # which still has sessions to lend
+            with pytest.raises(LockUnavailable):
+                newcomer.try_acquire("b")
+    assert holder("a") == "a"
+
+
+def take_a_turn():
+    with Lock("a", wait=120) as lease:
+        return lease.token
+
+
+@pytest.mark.stores("postgres")
+def test_a_crowd_of_waiters_leaves_room_for_the_holder_and_the_site(store, node):
+    """At two connections each, they would need more than PostgreSQL's default 100."""
+    a, crowd = node("a", lease=9), [node() for _ in range(60)]
+    lease, turns = a.acquire("a"), []
+    for each in crowd:
+        turns.append(each.start_on_main_thread(take_a_turn))
+        wait_for_waiters("a", len(turns))
+
+    stays_true(lambda: faults.has_room(store.server), 2)
+    lease.check()
+    lease.release()
+    tokens = [turn.result() for turn in turns]
+    assert tokens == sorted(set(tokens))
+
+
+@pytest.mark.with_fallback_too
+def test_an_idle_process_closes_its_connections_and_opens_them_again(store, node):
+    a = node()
+    a.call(set_idle_timeout, 1)
+    for _ in range(2):
+        with Lock("job"):
+            job = a.start_on_main_thread(run_job, wait=30)
+            wait_for_waiters("job", 1)
+            assert connections_of(a, store)
+        job.result()
+        wait_until(lambda: not connections_of(a, store), timeout=15)
+    assert [run.status for run in Run.objects.all()] == ["succeeded"] * 2
+
+
+@pytest.mark.stores("postgres")
+def test_idle_connections_close_within_a_minute(node, sessions):
+    node().call(run_job)
+    stays_true(sessions, 5)  # a process that runs a job now and then does not reconnect for each
+    wait_until(lambda: time.sleep(0.5) or not sessions(), timeout=55)
+
+
+@pytest.mark.with_fallback_too
+@pytest.mark.stores(exclude=["sqlite"])
+def test_a_holder_keeps_its_connection_between_renewals(store, node):
+    """It might not get another, if the server filled up meanwhile."""
+    a = node(lease=60)
+    a.call(set_idle_timeout, 0.5)
+    lease = a.acquire("a")
+    needed = {store.server.port}
+    if "+table" in store.name:
+        needed.add(store.database_server.port)
+
+    stays_true(lambda: needed <= set(connections_of(a, store)), 2)
+    lease.release()
+    wait_until(lambda: not connections_of(a, store), timeout=15)
+
+
+@on_postgres
+def test_our_sessions_say_whose_they_are(store, node):
+    def named():
+        return [s for s in admin.sessions() if s.name.startswith("django_distlock")]
+
+    with closing(faults.Admin(store.server)) as admin:
+        node().acquire("a")
+        node().start(acquire, "a")
+        # The holder's, the waiter's and its LISTEN. PgBouncer may serve them all with one.
+        wait_until(lambda: len(named()) >= (1 if store.name == "pgbouncer" else 3), timeout=10)
