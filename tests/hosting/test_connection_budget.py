@@ -4,12 +4,12 @@ import os
 import time
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
+from unittest import mock
 
 import psutil
 import pytest
 
 from django_distlock import Lock, LockUnavailable, single_instance
-from django_distlock.common import timers
 from django_distlock.models import Run
 from tests.support import database_faults as faults
 from tests.support.locks import holder, wait_for_waiters
@@ -46,7 +46,7 @@ def run_job(name="job", seconds=0, **options):
 
 
 def set_idle_timeout(seconds):
-    timers.IDLE_TIMEOUT = seconds
+    mock.patch("django_distlock.common.timers.IDLE_TIMEOUT", seconds).start()
 
 
 @pytest.mark.with_fallback_too
