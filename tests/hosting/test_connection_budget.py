@@ -88,8 +88,8 @@ def test_a_second_connection_lasts_only_as_long_as_a_wait(store, node):
     assert not lease.lost
 
 
-def fail_to_run_jobs(name, times):
-    for _ in range(times):
+def fail_to_run_jobs(names):
+    for name in names:
         with pytest.raises(LockUnavailable):
             run_job(name)
 
@@ -97,21 +97,20 @@ def fail_to_run_jobs(name, times):
 @each_server
 @each_blockage
 def test_a_blocked_database_collects_no_sessions(store, node, sessions, blockage):
-    nodes, counts = [node(), node()], []
-    for each in nodes:
-        each.call(run_job, each.name)
+    a, jobs, counts = node(), ["one", "two", "three"], []
+    for name in jobs:
+        a.call(run_job, name)
 
     with blockage(store.server):
-        calls = [each.start_on_main_thread(fail_to_run_jobs, each.name, 3) for each in nodes]
-        wait_until(lambda: counts.append(len(sessions())) or all(c.done() for c in calls), 90)
-        for call in calls:
-            call.result()
+        call = a.start_on_main_thread(fail_to_run_jobs, jobs)
+        wait_until(lambda: counts.append(len(sessions())) or call.done(), 90)
+        call.result()
         # For a moment, a process has both a session that hangs and the one that ends it.
-        assert 0 < max(counts) <= 2 * len(nodes)
-        wait_until(lambda: not any(session.running for session in sessions()), timeout=15)
+        assert 1 <= max(counts) <= 2
+        # It goes on trying to release its claims, so a young statement may be running.
+        wait_until(lambda: not any(s.running and s.seconds >= 3 for s in sessions()), timeout=10)
 
-    for each in nodes:
-        each.call(run_job, f"{each.name} afterwards")
+    a.call(run_job, "afterwards")
 
 
 @each_server

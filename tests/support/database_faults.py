@@ -22,6 +22,7 @@ class Session(NamedTuple):
     id: int
     name: str  # its application_name, on PostgreSQL
     running: bool  # whether it is in a statement or a commit
+    seconds: float | None  # since that statement began
     statement: str | None
 
 
@@ -49,10 +50,12 @@ class Admin:
 
     def sessions(self):
         if self.is_postgres:
-            sql = """SELECT pid, application_name, state = 'active', query FROM pg_stat_activity
+            sql = """SELECT pid, application_name, state = 'active',
+                    EXTRACT(epoch FROM clock_timestamp() - query_start), query
+                FROM pg_stat_activity
                 WHERE backend_type = 'client backend' AND application_name <> 'admin'"""
         else:
-            sql = f"""SELECT id, '', command <> 'Sleep', info FROM processlist
+            sql = f"""SELECT id, '', command <> 'Sleep', time, info FROM processlist
                 WHERE db = '{self._database}'"""
         return [Session(*row) for row in self.run(sql)]
 
@@ -80,7 +83,7 @@ def watching_sessions(server, report):
 def tables_locked(server):
     """Nobody can read or write our tables, as during a migration."""
     with closing(Admin(server)) as admin:
-        tables = map(admin.table, apps.get_app_config("django_distlock").get_models())
+        tables = sorted({*map(admin.table, apps.get_app_config("django_distlock").get_models())})
         if admin.is_postgres:
             sql = f"BEGIN; LOCK TABLE {', '.join(tables)}"
         else:
@@ -89,7 +92,9 @@ def tables_locked(server):
         def lock():
             try:
                 admin.run(sql)
-            except OperationalError:  # it lost a deadlock
+            except OperationalError as error:
+                if "deadlock" not in str(error).lower():
+                    raise
                 admin.close()
                 return False
             return True
