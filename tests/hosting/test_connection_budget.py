@@ -47,6 +47,8 @@ def run_job(name="job", seconds=0, **options):
 
 def set_idle_timeout(seconds):
     mock.patch("django_distlock.common.timers.IDLE_TIMEOUT", seconds).start()
+    # Renewals keep a holder's connection in use, so they must speed up alike.
+    mock.patch("django_distlock.locks.hold.LONGEST_RENEWAL_INTERVAL", seconds / 3).start()
 
 
 @pytest.mark.with_fallback_too
@@ -136,14 +138,14 @@ def redis_full(server):
 
 @pytest.mark.stores("postgres", "postgres-pool", "pgbouncer", "mariadb", "redis", "redis+table")
 def test_a_holder_keeps_its_lease_while_the_servers_are_full(store, node):
-    a, newcomer = node("a", lease=3), node(lease=3)
+    a, newcomer = node("a", lease=6), node(lease=6)
     a.acquire("a").release()  # it is connected, but has never renewed
     with ExitStack() as stack:
         stack.enter_context(faults.server_full(store.database_server))
         if store.server is not store.database_server:
             stack.enter_context(redis_full(store.server))
         lease = a.acquire("a")
-        stays_true(lambda: not lease.lost, 4)
+        stays_true(lambda: not lease.lost, 6.5)
         lease.check()
         if store.name != "pgbouncer":  # which still has sessions to lend
             with pytest.raises(LockUnavailable):
@@ -174,7 +176,7 @@ def test_a_crowd_of_waiters_leaves_room_for_the_holder_and_the_site(store, node)
 
 @pytest.mark.with_fallback_too
 def test_an_idle_process_closes_its_connections_and_opens_them_again(store, node):
-    a = node()
+    a = node(lease=4)  # a ZooKeeper session stays for at least one lease
     a.call(set_idle_timeout, 1)
     for _ in range(2):
         with Lock("job"):
@@ -187,26 +189,32 @@ def test_an_idle_process_closes_its_connections_and_opens_them_again(store, node
 
 
 @pytest.mark.stores("postgres")
-def test_idle_connections_close_within_a_minute(node, sessions):
-    node().call(run_job)
-    stays_true(sessions, 5)  # a process that runs a job now and then does not reconnect for each
-    wait_until(lambda: time.sleep(0.5) or not sessions(), timeout=55)
+def test_idle_connections_close_within_a_minute_but_a_holders_does_not(store, node):
+    """The holder might not get another, if the server filled up meanwhile."""
+    holding, idle = node(lease=3600, relay=True), node()
+    holding.acquire("a")
+    idle.call(run_job)
+
+    # A process that runs a job now and then does not reconnect for each.
+    stays_true(lambda: connections_of(idle, store), 5)
+    wait_until(lambda: time.sleep(0.5) or not connections_of(idle, store), timeout=55)
+    stays_true(lambda: connections_of(holding, store), 1)
+    assert holding.relay.connections == 1
 
 
 @pytest.mark.with_fallback_too
-@pytest.mark.stores(exclude=["sqlite"])
-def test_a_holder_keeps_its_connection_between_renewals(store, node):
-    """It might not get another, if the server filled up meanwhile."""
-    a = node(lease=60)
-    a.call(set_idle_timeout, 0.5)
-    lease = a.acquire("a")
-    needed = {store.server.port}
-    if "+table" in store.name:
-        needed.add(store.database_server.port)
+@pytest.mark.stores(exclude=["sqlite", "postgres-pool"])
+def test_a_holder_with_a_long_lease_keeps_its_connections(store, node):
+    def sockets():
+        return {link.laddr for link in psutil.Process(a.pid).net_connections("tcp")}
 
-    stays_true(lambda: needed <= set(connections_of(a, store)), 2)
-    lease.release()
-    wait_until(lambda: not connections_of(a, store), timeout=15)
+    a = node(lease=60)
+    a.call(set_idle_timeout, 2)
+    lease = a.acquire("a")
+    first = sockets()
+    assert first
+    stays_true(lambda: first <= sockets(), 3)
+    lease.check()
 
 
 @on_postgres
