@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.conf import settings
@@ -12,6 +13,7 @@ from django_distlock import conf
 from django_distlock.backends import get_backend
 from django_distlock.common.text import suggestion
 from django_distlock.db.checks import check_routers, check_supported
+from django_distlock.errors import LockUnavailable
 
 
 @checks.register("distlock")
@@ -30,7 +32,26 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
 def check_servers(**kwargs: object) -> list[checks.CheckMessage]:
     if any(message.is_serious() for message in check_settings()):
         return []
-    return [message for alias in conf.aliases() for message in get_backend(alias).check_server()]
+    messages = []  # a fallback's table is also tried through the alias that names it
+    for alias in conf.aliases():
+        for message in (*get_backend(alias).check_server(), *_check_left_behind(alias)):
+            if message not in messages:
+                messages.append(message)
+    return messages
+
+
+def _check_left_behind(alias: str) -> Iterator[checks.CheckMessage]:
+    # Imported late, since it needs the models.
+    from django_distlock.backends.fallback import left_behind
+
+    backend = get_backend(alias)
+    with suppress(LockUnavailable):  # for one, `migrate` has yet to run
+        if not backend.config.fallback and (problem := left_behind(backend)):
+            hint = (
+                "Put FALLBACK back. If no node has it any more, delete this alias's events of "
+                "the kind 'switched'."
+            )
+            yield checks.Error(problem, hint, id="django_distlock.E012")
 
 
 def _check_ledger() -> list[checks.CheckMessage]:

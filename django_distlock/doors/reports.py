@@ -43,11 +43,11 @@ def run_row(run: Run) -> Row:
     return {name: _aware(getattr(run, name)) for name in names} | {"duration": duration(run)}
 
 
-def backend_row(survey: Survey) -> Row:
+def backend_row(survey: Survey, problem: str) -> Row:
     return {
         "alias": survey.alias,
         "backend": survey.backend,
-        "healthy": survey.healthy,
+        "healthy": not problem,
         "mode": survey.mode,
         "fallen_back": survey.fallen_back,
         "epoch": survey.epoch,

@@ -19,6 +19,7 @@ from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.turn import Turn
 from django_distlock.locks import transactions
+from django_distlock.locks.contender import Paused
 from django_distlock.locks.lease import Lease
 from django_distlock.models import Run
 
@@ -33,6 +34,7 @@ class Execution:
         self.terms = spec.terms._replace(
             holder=spec.terms.holder or this_process(trigger.task_id),
             wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
+            leaves_in_pause=bool(trigger.delivery),  # a requeue frees the worker for other tasks
         )
         self._record = Record(spec, key, trigger)
         self.run = self._record.run
@@ -139,7 +141,7 @@ class Execution:
             return False
         if isinstance(refusal, LockUnavailable) and self._needs_ledger:
             return True
-        if self._is_own_task(refusal):
+        if isinstance(refusal, Paused) or self._is_own_task(refusal) or self._is_late_tick():
             return True
         started = bool(self._record.attempts.first)
         if not self._record.recording and on_busy != "raise":  # then we can only guess
@@ -160,6 +162,12 @@ class Execution:
 
     def _is_own_task(self, refusal: Exception) -> bool:
         return isinstance(refusal, LockBusy) and refusal._holder_task_id == self.trigger.task_id
+
+    def _is_late_tick(self) -> bool:
+        """The ticks that a fallback's pause requeued come back together, and must take turns."""
+        spec, delivery = self.spec, self.trigger.delivery
+        requeued_tick = spec.once_per and delivery and delivery.requeues
+        return bool(requeued_tick and conf.alias_config(spec.terms.backend).fallback)
 
     def _put_off(self, cause: Exception) -> PutOff:
         unused = self.run.claim if self.run.attempt else ""

@@ -18,6 +18,10 @@ _OUTAGE_TOLERANCE = 2.0  # a waiter sits out a restart of the server, but not an
 _PULSE_CHECK = 0.1
 
 
+class Paused(LockUnavailable):
+    """An alias with a FALLBACK grants nothing for now, and that will end by itself."""
+
+
 class Contender:
     """Never sleeps, so that threads and asyncio tasks can both drive it."""
 
@@ -36,6 +40,7 @@ class Contender:
         self._watched: Holder | None = None
         self._failing_since: float | None = None
         self._cleared: set[str] = set()
+        self._clearing_failed = False
         self._orphan: Hold | None = None
 
     def reenter(self) -> Lease | None:
@@ -85,8 +90,7 @@ class Contender:
         if isinstance(answer, Busy):
             rival = read_label(answer.label)[1]
             if answer.claim_id not in self._cleared and rival.is_dead:
-                self._backend.release(Claim(self._claim.name, id=answer.claim_id))
-                self._cleared.add(answer.claim_id)
+                self._clear(answer.claim_id)
                 self._ask_at = 0
                 return None
             if over and self._queue and answer.ahead and not self._ask_at:
@@ -98,6 +102,8 @@ class Contender:
                 raise busy
             if answer.ahead == 0 and rival.is_neighbour and answer.claim_id not in self._cleared:
                 self._watched = rival
+        elif answer.paused and self._terms.leaves_in_pause:
+            raise Paused(answer.reason)
         elif answer.paused and self._terms.wait_after_pause is not None:
             wait = max(self._terms.wait or 0, self._terms.wait_after_pause)
             self._give_up_at = max(self._give_up_at, monotonic() + answer.retry_in + wait)
@@ -106,6 +112,17 @@ class Contender:
             raise LockUnavailable(answer.reason)
         self._ask_at = min(monotonic() + answer.retry_in, self._give_up_at)
         return None
+
+    def _clear(self, claim_id: str) -> None:
+        """Release a dead neighbour's claim. If that fails once, the next claim meets the outage."""
+        try:
+            self._backend.release(Claim(self._claim.name, id=claim_id))
+        except LockUnavailable:
+            if self._clearing_failed:
+                raise
+            self._clearing_failed = True
+        else:
+            self._cleared.add(claim_id)
 
     def _answer(self) -> Grant | Busy | Undecided:
         try:

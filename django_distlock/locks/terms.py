@@ -16,6 +16,7 @@ class Terms(NamedTuple):
     reentrant: bool = True  # if not, it is a rival even to its own thread
     # If set, it sits out a fallback's pause, and then waits afresh for at least this long.
     wait_after_pause: float | None = None
+    leaves_in_pause: bool = False  # a pause raises Paused at once, whatever the wait
 
     @classmethod
     def parse(

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import LockState
-from django_distlock.backends.fallback import FallbackBackend
+from django_distlock.backends.fallback import FallbackBackend, left_behind
 from django_distlock.backends.fallback.switch import is_fallback
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import Run
@@ -65,6 +66,23 @@ def _survey(name: str | None, alias: str) -> Survey:
     except (LockUnavailable, conf.SettingError) as error:
         found.error = str(error)
     return found
+
+
+def problem_of(found: Survey) -> str:
+    """What `status` has to say against an alias, or ""."""
+    if found.error and not found.fallen_back:
+        return found.error
+    backend, details = get_backend(found.alias), ""
+    with suppress(LockUnavailable):  # `status` reports a ledger that is down by itself
+        if not isinstance(backend, FallbackBackend):
+            return left_behind(backend)
+        if found.fallen_back:
+            details = backend.why_on_the_table()
+    if found.healthy:
+        return ""
+    return " ".join(
+        filter(None, (f"The alias {found.alias!r} is {found.mode}.", found.error, details))
+    )
 
 
 def show_crashes(runs: Iterable[Run]) -> list[Run]:

@@ -20,7 +20,11 @@ from django_distlock.db.private import private_database
 from django_distlock.signals import lease_lost
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
+from tests.support.stores import STORES
 from tests.support.waiting import stays_true, wait_until
+
+# The fallback treats both primaries alike, and tests/fallback runs on each.
+pytestmark = pytest.mark.stores(*(name for name in STORES if name != "zookeeper+table"))
 
 LEASE = 2
 networked = pytest.mark.stores(exclude=["sqlite"])

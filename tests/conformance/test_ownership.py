@@ -11,12 +11,10 @@ from django.db import connection, transaction
 from django_distlock import Lock
 from tests.support.app.models import Counter
 from tests.support.locks import holder
+from tests.support.stores import FALLBACK_STORES, VENDORS
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.with_fallback_too
-
-
-pytestmark = pytest.mark.each_vendor
+pytestmark = pytest.mark.stores(*VENDORS, *FALLBACK_STORES)
 
 
 def take_and_release(name):

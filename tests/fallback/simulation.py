@@ -78,7 +78,8 @@ class SharedBoard:
 
     def read(self):
         now = self.world.now
-        return Row(self.decided, self.epoch, now - self.switched, now - self.failed)
+        ages = now - self.switched, now - self.failed
+        return Row(self.decided, self.epoch, *ages, self.failed > self.switched)
 
     def decide(self, epoch):
         self.decided = max(self.decided, epoch)
@@ -89,6 +90,14 @@ class SharedBoard:
 
     def report_failure(self):
         self.failed = self.world.now
+
+    def begin_outage(self, epoch):
+        if self.epoch == epoch and self.failed <= self.switched:
+            self.report_failure()
+
+    def end_outage(self, epoch):
+        if self.epoch == epoch:
+            self.failed = self.switched
 
 
 class Link:
@@ -141,7 +150,10 @@ class RemoteBoard:
         self.read = lambda timeout: link(board.read)
         self.decide = lambda epoch, cause: link(board.decide, epoch)
         self.post = lambda epoch: link(board.post, epoch)
-        self.report_failure = lambda: link(board.report_failure)
+        self.report_failure = lambda cause: link(board.report_failure)
+        self.begin_outage = lambda epoch: link(board.begin_outage, epoch)
+        self.end_outage = lambda epoch: link(board.end_outage, epoch)
+        self.is_inert = lambda: False
 
 
 class Process:
@@ -210,15 +222,18 @@ class Process:
         self.until = grant.until
         if self.is_valid():
             self.world.grants.append((grant.epoch, grant.token))
+        retry_in = math.inf
         while self.is_valid() and not self.letting_go:
-            self.sleep((self.until - self.clock()) / 3)
+            self.sleep(min((self.until - self.clock()) / 3, retry_in))
+            retry_in, timeout = min(self.lease / 10, 1), max(self.until - self.clock(), 0.1) / 2
             with suppress(LockUnavailable):
                 # Unlike a real holder, it believes a late reply, so the protocol must refuse it.
-                self.until = self.protocol.renew([claim], self.lease / 5).get(claim.id, -math.inf)
+                self.until = self.protocol.renew([claim], timeout).get(claim.id, -math.inf)
+                retry_in = math.inf
 
     def _probe(self):
         while True:
             self.sleep(LEASE / 3)
-            if is_fallback(self.switch.epoch):
+            if is_fallback(self.switch.epoch) or self.protocol.outage:
                 with suppress(LockUnavailable):
                     self.protocol.probe(Claim("probe", "label", LEASE / 3))

@@ -3,57 +3,72 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from django.core.checks import CheckMessage
+from django.core import checks
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided
 from django_distlock.backends.fallback.board import DatabaseBoard
+from django_distlock.backends.fallback.prober import PROBE, Prober
 from django_distlock.backends.fallback.protocol import Protocol
 from django_distlock.backends.fallback.seats import name_in, seat_in, split_id
 from django_distlock.backends.fallback.switch import Switch, is_fallback
-from django_distlock.backends.holder import this_process, write_label
 from django_distlock.common.clock import monotonic
 from django_distlock.common.pool import queued_at
-from django_distlock.common.threads import OnDemand
+from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable
 
 logger = logging.getLogger("django_distlock")
 
-_PROBE = "\0probe"
+_MOST_NODES_NAMED = 5
 
 
 class FallbackBackend(Backend):
     def __init__(self, config: conf.AliasConfig, primary: Backend, table: Backend) -> None:
-        self.config, self.primary, self.table = config, primary, table
+        super().__init__(replace(config, options={}))  # the OPTIONS are the primary's
+        self.primary, self.table = primary, table
         self._board = DatabaseBoard(config)
         self.switch = Switch(self._board, config.lease, monotonic)
         self._protocol = Protocol(primary, table, self.switch, _sleep)
-        self._prober = OnDemand("prober", self._probe, self._must_probe)
+        self._prober = Prober(config, self._protocol, self.switch, self._board)
+        self._warned_of_long_lease = False
 
     def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+        if claim.lease > self.config.lease and not self._warned_of_long_lease:
+            self._warned_of_long_lease = True
+            logger.warning(
+                "Lock %r has lease=%g, but %s has a FALLBACK, so a holder that stalls for its "
+                "LEASE (%g s) loses the lock. Raise LEASE, or use an alias with no FALLBACK.",
+                *(claim.name, claim.lease, self.config, self.config.lease),
+            )
         try:
             return self._protocol.claim(claim, queue)
         finally:
-            self._start_probing()
+            self._prober.note_use()
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         try:
             return self._protocol.renew(claims, timeout)
         finally:
-            self._start_probing()
+            self._prober.note_use()
 
     def holds(self, claim: Claim) -> bool:
         try:
             return self._protocol.holds(claim)
         finally:
-            self._start_probing()
+            self._prober.note_use()
 
     def release(self, claim: Claim) -> None:
         self._protocol.release(claim)
 
     def abandon(self, claim: Claim) -> None:
         self._protocol.abandon(claim)
+
+    def is_blocked_by(self, connection: Connection) -> bool:
+        # Only the store in use: a lock on the primary must not be released before the commit.
+        return self._protocol.store(self.switch.epoch).is_blocked_by(connection)
 
     def revoke(self, name: str, claim_id: str) -> bool:
         epoch, _ = self.mode()
@@ -69,7 +84,7 @@ class FallbackBackend(Backend):
         return [
             state._replace(claim_id=split_id(state.claim_id)[0])
             for state in self._protocol.store(epoch).inspect(name and name_in(epoch, name))
-            if split_id(state.claim_id)[1] == epoch and state.name != _PROBE
+            if split_id(state.claim_id)[1] == epoch and state.name != PROBE
         ]
 
     def mode(self) -> tuple[int, bool]:
@@ -78,35 +93,49 @@ class FallbackBackend(Backend):
         unposted = row.decided > row.epoch
         return max(row.decided, row.epoch), unposted or self.switch.pause_left(row) > 0
 
+    def why_on_the_table(self) -> str:
+        """Which nodes keep the cluster on the table, and why. This writes nothing."""
+        reports = self._board.reports()
+        lines = [f"{str(report).rstrip('.')}." for report in reports[:_MOST_NODES_NAMED]]
+        if len(reports) > len(lines):
+            lines.append(f"Nor could {len(reports) - len(lines)} more node(s).")
+        return " ".join(lines) or "No node has reported a failure in the last three leases."
+
     def prune(self) -> Iterator[int]:
         yield from self.table.prune()
         yield from self.primary.prune()
 
-    def check(self) -> list[CheckMessage]:
+    def check(self) -> list[checks.CheckMessage]:
         return self.primary.check()
 
-    def check_server(self) -> list[CheckMessage]:
-        return self.primary.check_server()
+    def check_server(self) -> list[checks.CheckMessage]:
+        # Each store is tried directly, so that a failure causes no switch.
+        messages = [*self.primary.check_server(), *self.table.check_server()]
+        with suppress(LockUnavailable):
+            if is_fallback(self.mode()[0]):
+                problem = f"{self.config} is on its fallback. {self.why_on_the_table()}"
+                hint = "It returns once every node has been able to use the primary for 3 leases."
+                messages.append(checks.Warning(problem, hint, id="django_distlock.W007"))
+        return messages
 
     def close(self) -> None:
         self._board.closed = True
         self.primary.close()
         self.table.close()
 
-    def _must_probe(self) -> bool:
-        return is_fallback(self.switch.epoch) and not self._board.closed
 
-    def _start_probing(self) -> None:
-        if self._must_probe():
-            self._prober.start()
-
-    def _probe(self) -> None:
-        lease, started = self.config.lease, monotonic()
-        try:
-            self._protocol.probe(Claim(_PROBE, write_label(_PROBE, this_process()), lease / 3))
-        except LockUnavailable as error:
-            logger.debug("Cannot report on the primary of %s: %s", self.config, error)
-        time.sleep(max(started + lease / 3 - monotonic(), 0))
+def left_behind(backend: Backend) -> str:
+    """For an alias with no FALLBACK: how other nodes' switches have left it out, or ""."""
+    config = backend.config
+    epoch = DatabaseBoard(config).read(None).decided
+    if is_fallback(epoch):
+        others = "the cluster has switched to its fallback"
+    # After a return, claims still carry their epoch, and those without one do not meet them.
+    elif epoch and (locks := [lock for lock in backend.inspect() if split_id(lock.claim_id)[1]]):
+        others = f"{locks[0].holder} has one and has switched"
+    else:
+        return ""
+    return f"{config} has no FALLBACK on {conf.node()}, but {others}. A lock can have two holders."
 
 
 def _sleep(seconds: float) -> None:

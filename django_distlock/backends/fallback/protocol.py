@@ -1,23 +1,34 @@
 """The fallback's decisions. The stores, the board and time itself are handed in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, Undecided
+from django_distlock.backends.base import Backend, Busy, Claim, Grant, OverLimit, Undecided
 from django_distlock.backends.fallback.seats import Seat, Seats, seat_in, split_id
 from django_distlock.backends.fallback.switch import Reading, Switch, is_fallback
 from django_distlock.errors import LockUnavailable
 
 T = TypeVar("T")
 
-_LEAST_PATIENCE = 0.3  # a shorter lease is lost, rather than pause the cluster for a hiccup
+_HICCUP = 0.3  # a lease too short to sit this out is lost, rather than pause the cluster
+_RENEWER_RETURNS = 1.5  # the renewer repeats a failed renewal within this many seconds
 
 
 class _NoAnswer(Exception):
     def __init__(self, epoch: int, cause: str) -> None:
         self.epoch, self.cause = epoch, cause
+
+
+class Outage(NamedTuple):
+    """An unbroken run of this process's requests that the primary failed."""
+
+    epoch: int
+    first: float  # when the first was sent
+    last: float  # when the last was sent: its timeout may have outlasted the outage
+    seen: float  # when the last one failed
 
 
 class Protocol:
@@ -26,7 +37,9 @@ class Protocol:
     ) -> None:
         self._primary, self._table, self._switch = primary, table, switch
         self._clock, self._sleep = switch.clock, sleep
-        self._patience = min(switch.lease / 10, 2)
+        self._patience = switch.lease / 3  # a shorter outage costs less than two pauses
+        self._retry_in = min(switch.lease / 100, 0.25)
+        self.outage: Outage | None = None
         self._fresh = min(switch.lease / 3, 1)  # how old a reading a waiter makes do with
         self._failing: set[int] = set()  # epochs whose store did not answer our last request
 
@@ -34,24 +47,57 @@ class Protocol:
         return self._table if is_fallback(epoch) else self._primary
 
     def claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
-        claim.state = claim.state or Seats()
-        return self._insist(lambda _: self._claim(claim, queue), self._patience)
+        """In an outage this returns Undecided, so that the caller's `wait` decides."""
+        seats = claim.state = claim.state or Seats()
+        # One lost reply is no outage, so the first failure gets another try at once.
+        try_again = not self._outage_at(self._clock())
+        while True:
+            sent = self._clock()
+            try:
+                answer = self._claim(claim, queue)
+            except _NoAnswer as failure:
+                seats.failing_since = min(seats.failing_since, sent)
+                overdue = sent >= seats.failing_since + self._patience
+                if try_again and not is_fallback(failure.epoch):
+                    try_again = False
+                    self._sleep(0)
+                elif not self._has_switched(failure, overdue, share=True):
+                    return Undecided(failure.cause, self._retry_in, paused=True)
+            else:
+                seats.failing_since = math.inf
+                return answer
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
-        # Two failures, the switch and the move must all fit into what is left of a lease.
-        first = min(timeout, self._switch.lease / 5)
-        return self._insist(
-            lambda again: self._renew(claims, first / 2 if again else first),
-            min(self._patience, max(first / 2, _LEAST_PATIENCE)),
-            first,
-        )
+        started, again = self._clock(), False
+        while True:
+            try:
+                return self._renew(claims, timeout)
+            except _NoAnswer as failure:
+                spare = self._time_to_spare(claims)
+                overdue = again and spare <= 0 and self._clock() >= started + _HICCUP
+                if self._has_switched(failure, overdue, timeout):
+                    continue
+                # Other leases are falling due, and the renewer brings them along next time.
+                if again and spare > _RENEWER_RETURNS:
+                    raise LockUnavailable(failure.cause) from None
+            again = True
+            self._sleep(self._retry_in)
 
     def holds(self, claim: Claim) -> bool:
-        return self._insist(lambda _: self._holds(claim), self._patience)
+        switch_at = self._clock() + self._patience
+        while True:
+            overdue = self._clock() >= switch_at
+            try:
+                return self._holds(claim)
+            except _NoAnswer as failure:
+                if not self._has_switched(failure, overdue):
+                    self._sleep(self._retry_in)
 
     def release(self, claim: Claim) -> None:
+        """This never causes a switch: it is repeated later, or the claim lapses."""
         if not claim.label:  # a dead neighbour's, which stands in a contender's way
-            self._insist(lambda _: self._clear(claim), self._patience)
+            seat = seat_in(self._switch.epoch, claim)
+            self.store(seat.epoch).release(seat.claim)
         elif seats := claim.state:
             seats.released = True
             self._leave_before(self._switch.epoch, seats)
@@ -63,18 +109,27 @@ class Protocol:
             seats.released = True
             self._leave_before(self._switch.epoch + 1, seats)
 
-    def probe(self, claim: Claim) -> None:
-        """On the table: try the primary with `claim`, and go back once it is well for everyone."""
+    def probe(self, claim: Claim) -> str:
+        """Try the primary with `claim`. Return why that failed, or "" if it worked.
+
+        On the table, report a failure, and go back once the primary is well for everyone.
+        """
         try:
-            self._primary.claim(claim, queue=False)
+            answer = self._primary.claim(claim, queue=False)
+            if isinstance(answer, Undecided):
+                raise LockUnavailable(answer.reason)
             self._primary.release(claim)
-        except LockUnavailable:
+        except LockUnavailable as error:
             self._primary.abandon(claim)
             if is_fallback(self._switch.read().epoch):
-                self._switch.board.report_failure()
-        else:
-            if (reading := self._switch.read()).may_return:
-                self._switch.flip(reading.epoch, "No node has seen it fail for three leases.")
+                self._switch.board.report_failure(str(error))
+            return str(error)
+        self.outage = None
+        reading = self._switch.read()
+        self._end_shared_outage(reading)
+        if reading.may_return:
+            self._switch.flip(reading.epoch, "No node has seen it fail for three leases.")
+        return ""
 
     def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
         seats: Seats = claim.state
@@ -92,8 +147,10 @@ class Protocol:
             after = self.confirmation(answer, queue)
             if after.epoch != seat.epoch:
                 continue
+            self._end_shared_outage(after)
             if isinstance(answer, Grant):
                 seats.held, seats.until = seat, min(answer.until, after.permit)
+                seats.span = seats.until - self._clock()
                 return Grant(answer.token, seats.until, seat.epoch)
             if isinstance(answer, Busy):
                 return answer._replace(claim_id=split_id(answer.claim_id)[0])
@@ -105,17 +162,18 @@ class Protocol:
             return self._switch.read()
         return self._switch.recent(self._fresh)
 
-    def _clear(self, claim: Claim) -> None:
-        seat = seat_in(self._switch.epoch, claim)
-        self._ask(seat.epoch, self.store(seat.epoch).release, seat.claim)
-
     def _renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         held: dict[Claim, Seat] = {claim: claim.state.held for claim in claims}
         by_epoch = defaultdict(list)
         for seat in held.values():
             by_epoch[seat.epoch].append(seat.claim)
+        # The primary gets over half of the time to spare, which leaves room for another try.
+        least = max(min((claim.state.span for claim in claims), default=0) / 10, 0.01)
+        cut = min(timeout, max(self._time_to_spare(claims) * 0.6, least))
         answers = {
-            epoch: self._ask(epoch, self.store(epoch).renew, batch, timeout)
+            epoch: self._ask(
+                epoch, self.store(epoch).renew, batch, timeout if is_fallback(epoch) else cut
+            )
             for epoch, batch in by_epoch.items()
             if not self._is_given_up(epoch)
         }
@@ -174,6 +232,7 @@ class Protocol:
         if self._clock() >= seats.until:
             return False
         seats.until = max(seats.until, until)
+        seats.span = seats.until - self._clock()
         return True
 
     def _seat(self, claim: Claim, epoch: int) -> Seat:
@@ -191,33 +250,74 @@ class Protocol:
         return epoch < self._switch.epoch and epoch in self._failing
 
     def _ask(self, epoch: int, request: Callable[..., T], *args: object, **options: object) -> T:
+        sent, on_primary = self._clock(), not is_fallback(epoch)
         try:
             answer = request(*args, **options)
+            if on_primary and isinstance(answer, Undecided):  # for one, it is still connecting
+                raise LockUnavailable(answer.reason)
+        except OverLimit:
+            raise  # the store is well, and the limit is this process's own
         except LockUnavailable as error:
             self._failing.add(epoch)
+            if on_primary:
+                known = self._outage_at(sent)
+                first = known.first if known and known.epoch == epoch else sent
+                self.outage = Outage(epoch, first, sent, self._clock())
             raise _NoAnswer(epoch, str(error)) from None
         self._failing.discard(epoch)
+        if on_primary:
+            self.outage = None
         return answer
 
-    def _insist(
-        self, step: Callable[[bool], T], patience: float, timeout: float | None = None
-    ) -> T:
-        """Repeat `step`. Switch if the primary fails it twice or more, for `patience` seconds."""
-        switch_at: dict[int, float] = {}
-        while True:
-            try:
-                return step(bool(switch_at))
-            except _NoAnswer as failure:
-                epoch, cause = failure.epoch, failure.cause
-            overdue = epoch in switch_at and self._clock() >= switch_at[epoch]
-            switch_at.setdefault(epoch, self._clock() + patience)
-            try:
-                reading = self._switch.read(timeout)
-                if overdue and reading.epoch == epoch:
-                    reading = self._switch.flip(epoch, cause)
-            except LockUnavailable as error:
-                raise LockUnavailable(cause if is_fallback(epoch) else f"{cause} {error}") from None
-            if reading.epoch == epoch:
-                if overdue or is_fallback(epoch):
-                    raise LockUnavailable(cause)
-                self._sleep(patience / 10)
+    def _outage_at(self, time: float) -> Outage | None:
+        """A failure that ended over a lease ago says nothing about the time since."""
+        outage = self.outage
+        return outage if outage and time < outage.seen + self._switch.lease else None
+
+    def _time_to_spare(self, claims: Sequence[Claim]) -> float:
+        """How long until the first of these leases has only enough left to switch and move."""
+        now, spare = self._clock(), math.inf
+        for claim in claims:
+            seats: Seats = claim.state
+            if now < seats.until and not seats.released:
+                needed = max(seats.span / 4, min(seats.span * 0.45, 1))
+                spare = min(spare, seats.until - needed - now)
+        return spare
+
+    def _has_switched(
+        self, failure: _NoAnswer, overdue: bool, timeout: float | None = None, share: bool = False
+    ) -> bool:
+        """Switch if this request is `overdue`, or the outage is long. False if it is too early.
+
+        Raise LockUnavailable if no switch can help.
+        """
+        epoch = failure.epoch
+        try:
+            reading = self._switch.read(timeout)
+            if reading.epoch == epoch and not (is_fallback(epoch) or self._switch.board.is_inert()):
+                if not overdue and self._outage_length(reading, share) < self._patience:
+                    return False
+                reading = self._switch.flip(epoch, failure.cause)
+        except LockUnavailable as error:
+            both = failure.cause if is_fallback(epoch) else f"{failure.cause} {error}"
+            raise LockUnavailable(both) from None
+        if reading.epoch == epoch:
+            raise LockUnavailable(failure.cause) from None
+        return True
+
+    def _outage_length(self, reading: Reading, share: bool) -> float:
+        """With `share`, it is also timed on the board, for processes that do not outlast it."""
+        outage = self.outage
+        if not outage or outage.epoch != reading.epoch:  # another thread has had an answer
+            return 0
+        length = outage.last - outage.first
+        if share and reading.outage is not None:
+            return max(length, reading.outage - (self._clock() - outage.last))
+        if share:
+            self._switch.board.begin_outage(reading.epoch)
+        return length
+
+    def _end_shared_outage(self, reading: Reading) -> None:
+        if reading.outage is not None:
+            with suppress(LockUnavailable):  # the next answer tries again
+                self._switch.board.end_outage(reading.epoch)

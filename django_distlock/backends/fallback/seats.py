@@ -22,6 +22,8 @@ class Seats:
     taken: dict[int, Seat] = field(default_factory=dict)
     held: Seat | None = None
     until: float = math.inf
+    span: float = 0  # how long the last grant or renewal was good for
+    failing_since: float = math.inf  # when the primary began to fail this claim
     released: bool = False
     moving: Lock = field(default_factory=Lock)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from django_distlock.common.clock import valid_until
 
-_QUIET_LEASES = 3
+QUIET_LEASES = 3  # how long a node's report of a failure keeps the cluster on the table
 
 
 def is_fallback(epoch: int) -> bool:
@@ -21,6 +21,7 @@ class Row(NamedTuple):
     epoch: int  # the row's, or 0 if there is none
     age: float
     quiet_for: float  # since the switch, or the last report of a failure
+    has_failure: bool = False  # whether one is on record since the switch
 
 
 class Board(Protocol):
@@ -29,7 +30,10 @@ class Board(Protocol):
     def read(self, timeout: float | None) -> Row: ...
     def decide(self, epoch: int, cause: str) -> None: ...
     def post(self, epoch: int) -> None: ...
-    def report_failure(self) -> None: ...
+    def report_failure(self, cause: str) -> None: ...
+    def begin_outage(self, epoch: int) -> None: ...
+    def end_outage(self, epoch: int) -> None: ...
+    def is_inert(self) -> bool: ...
 
 
 class Reading(NamedTuple):
@@ -38,6 +42,7 @@ class Reading(NamedTuple):
     permit: float  # no later epoch grants anything before then
     pause_left: float
     may_return: bool
+    outage: float | None  # on the primary: for how long claims have failed, with none answered
 
 
 class Switch:
@@ -68,10 +73,11 @@ class Switch:
             sent,
             valid_until(sent, self.lease),
             self.pause_left(row),
-            is_fallback(row.epoch) and row.quiet_for >= _QUIET_LEASES * self.lease,
+            is_fallback(row.epoch) and row.quiet_for >= QUIET_LEASES * self.lease,
+            None if is_fallback(row.epoch) or not row.has_failure else row.quiet_for,
         )
         with self._mutex:
-            self.last = max(self.last or reading, reading)
+            self.last = max(self.last or reading, reading, key=lambda each: (each.epoch, each.sent))
         return reading
 
     def recent(self, age: float) -> Reading:

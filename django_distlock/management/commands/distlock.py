@@ -102,12 +102,10 @@ class Command(BaseCommand):
 
     def _status(self) -> None:
         """Report on backends and jobs. Exits 1 if any is down, has fallen back or is overdue."""
-        backends = [reports.backend_row(survey) for survey in locks.survey(locks.NO_LOCK)]
-        problems = [
-            row["error"] or f"The alias {row['alias']!r} is {row['mode']}."
-            for row in backends
-            if not row["healthy"]
-        ]
+        surveys = locks.survey(locks.NO_LOCK)
+        found = [locks.problem_of(survey) for survey in surveys]
+        backends = list(map(reports.backend_row, surveys, found))
+        problems = list(filter(None, found))
         summaries, entries = [], []
         try:
             summaries = [reports.job_row(each) for each in jobs.summaries(list(jobs.all_jobs()))]

@@ -1,0 +1,286 @@
+"""Short outages cause no switch, and a cluster that stays on the table says why."""
+
+import contextlib
+import io
+import logging
+import threading
+import time
+from unittest import mock
+
+import psutil
+import pytest
+from django.core.checks import run_checks
+from django.core.management import CommandError, call_command
+from django.test import override_settings
+
+from django_distlock import Lock, LockUnavailable, single_instance
+from django_distlock.backends import base, get_backend
+from django_distlock.models import Event
+from tests.support.locks import holder
+from tests.support.nodes import acquire
+from tests.support.relay import Relay
+from tests.support.stores import FALLBACK_STORES
+from tests.support.waiting import stays_true, wait_until
+
+from .test_cluster import epochs, flip, wait_for_epoch
+
+pytestmark = pytest.mark.stores(*FALLBACK_STORES)
+on_redis = pytest.mark.stores("redis+table")
+
+
+@single_instance(name="job")
+def job():
+    return "ran"
+
+
+def test_a_short_outage_causes_no_switch(node):
+    a = node(relay=True)
+    kept, dropped = a.acquire("kept"), a.acquire("dropped")
+    a.relay.cut()
+    waiter, call = a.start(acquire, "a", wait=20), a.start(job)
+    dropped.release()
+    stays_true(lambda: epochs() == [], 4)
+    a.relay.heal()
+
+    assert (waiter.result().epoch, call.result(), kept.lost, epochs()) == (0, "ran", False, [])
+    wait_until(lambda: holder("dropped") is None)
+
+
+@on_redis
+def test_a_renewal_that_fails_with_time_to_spare_causes_no_switch(node):
+    a = node(relay=True, lease=9)
+    lease = a.acquire("a")
+    a.relay.cut()
+    wait_until(lambda: get_backend().inspect("a")[0].expires_in < 4.7)  # a renewal was due at 6
+    a.relay.heal()
+
+    wait_until(lambda: epochs() or get_backend().inspect("a")[0].expires_in > 6)
+    assert (lease.lost, epochs()) == (False, [])
+
+
+@on_redis
+@pytest.mark.parametrize("fault", [Relay.cut, Relay.silence], ids=["cut", "silent"])
+def test_a_lease_that_would_not_outlast_the_outage_causes_the_switch(node, fault):
+    a = node(relay=True, lease=600)
+    lease = a.acquire("a", lease=3)
+    fault(a.relay)
+    wait_until(epochs)
+    stays_true(lambda: not lease.lost, 3)
+
+
+@on_redis
+def test_a_slow_primary_is_not_taken_for_dead(node):
+    a = node(relay=True, lease=6)
+    lease = a.acquire("a")
+    a.relay.slow(0.25)
+    stays_true(lambda: not lease.lost and epochs() == [], 6)
+
+
+@on_redis
+@pytest.mark.parametrize("wait", [0, 0.5])
+def test_a_lock_keeps_its_wait_in_an_outage(node, wait):
+    a = node(relay=True, lease=600)
+    a.relay.cut()
+    with pytest.raises(LockUnavailable, match="Redis"):
+        a.acquire("a", wait=wait)
+    assert epochs() == []
+
+
+@on_redis
+def test_a_restart_that_loses_the_data_costs_its_leases_and_no_switch(store, node):
+    a = node(lease=9)
+    lease = a.acquire("a")
+    store.server.kill()
+    waiter = a.start(acquire, "b", wait=20)
+    stays_true(lambda: not waiter.done(), 1.5)
+    store.server.start()
+
+    assert waiter.result().epoch == 0
+    wait_until(lambda: lease.lost)
+    assert epochs() == []
+
+
+def try_once_in_a_new_process(node, *, cut):
+    script = node(relay=True, lease=3)
+    if cut:
+        script.relay.cut()
+    with contextlib.suppress(LockUnavailable):
+        script.acquire("a", wait=0).release()
+    script.kill()
+
+
+@on_redis
+def test_short_lived_processes_time_an_outage_together(node):
+    for cut in (True, False, True):  # an answer ends the outage
+        try_once_in_a_new_process(node, cut=cut)
+        stays_true(lambda: epochs() == [], 1.1 if cut else 0)
+    try_once_in_a_new_process(node, cut=True)
+    assert epochs() == [1]
+
+
+@on_redis
+def test_two_short_outages_do_not_add_up(node):
+    a = node(relay=True, lease=3)
+    for _ in range(2):
+        a.relay.cut()
+        with pytest.raises(LockUnavailable, match="Redis"):
+            a.acquire("a", wait=0)
+        a.relay.heal()
+        stays_true(lambda: epochs() == [], 1.2)
+
+
+@on_redis
+def test_a_cron_line_causes_the_switch_and_runs(store, project):
+    project.configure(DISTLOCK=store.locks(LEASE=2))
+    store.server.kill()
+    done = project.manage("run_locked", "--name", "a", "--exec", "--", "echo", "ran")
+    assert (done.returncode, done.stdout, epochs()) == (0, "ran\n", [1])
+
+
+@on_redis
+def test_a_limit_of_this_process_causes_no_switch(store):
+    refusal = base.OverLimit("Too many claims.")
+    refusing = mock.patch.object(get_backend().primary, "claim", side_effect=refusal)
+    with refusing, pytest.raises(base.OverLimit):
+        Lock("a", wait=None).acquire()
+    assert epochs() == []
+
+
+@on_redis
+def test_a_lease_longer_than_the_aliases_is_warned_of_once(store, caplog):
+    Lock("a", lease=30).acquire().release()
+    assert not caplog.records
+    for name in "ab":
+        Lock(name, lease=300).acquire().release()
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert "lease=300" in record.getMessage()
+    assert "LEASE (30 s)" in record.getMessage()
+
+
+def problems():
+    out = io.StringIO()
+    try:
+        call_command("distlock", "status", stdout=out)
+    except CommandError:
+        return out.getvalue()
+    return ""
+
+
+def deploy_checks(check_id):
+    found = run_checks(tags=["distlock"], include_deployment_checks=True)
+    return [message.msg for message in found if message.id == f"django_distlock.{check_id}"]
+
+
+def log_to(path):
+    logging.getLogger("django_distlock").addHandler(logging.FileHandler(path))
+
+
+@on_redis
+def test_a_node_that_keeps_the_cluster_on_the_table_is_named(store, node, settings, tmp_path):
+    settings.DISTLOCK, wrong = store.locks(LEASE=2), store.locks(LEASE=2)
+    options = wrong["default"]["OPTIONS"]
+    options["URL"] = options["URL"].replace("//", "//nobody:hunter2@")
+    a, log = node("web-7", settings={"DISTLOCK": wrong}), tmp_path / "log"
+    a.call(log_to, log)
+    a.acquire("a")
+
+    def logged():
+        return [line for line in log.read_text().splitlines() if "web-7" in line]
+
+    wait_until(logged, timeout=10)
+    stays_true(lambda: len(logged()) == 1, 1.5)
+    for text in (*logged(), problems(), "".join(deploy_checks("W007"))):
+        assert f"web-7 (pid {a.pid})" in text
+        assert "invalid username-password" in text
+        assert "hunter2" not in text
+
+
+@on_redis
+def test_the_deploy_check_causes_no_switch(store, settings):
+    settings.DISTLOCK = store.locks(LEASE=0.5)
+    store.server.kill()
+    assert deploy_checks("W007") == []
+    stays_true(lambda: epochs() == [], 0.5)
+
+
+def without_fallback(store):
+    return override_settings(DISTLOCK={"default": store.locks()["default"] | {"FALLBACK": None}})
+
+
+def test_a_node_without_the_setting_notices_that_the_cluster_is_on_the_table(store):
+    with without_fallback(store):
+        assert (problems(), deploy_checks("E012")) == ("", [])
+    flip()
+    with without_fallback(store):
+        assert "has no FALLBACK" in problems()
+        assert len(deploy_checks("E012")) == 1
+        Event.objects.filter(kind="switched", subject="default").delete()  # as the hint says
+        assert (problems(), deploy_checks("E012")) == ("", [])
+
+
+@on_redis
+def test_a_node_without_the_setting_notices_holders_that_have_returned(store, node):
+    flip(0)
+    flip(1)
+    lease = node("web-2", lease=2).acquire("a")
+    with without_fallback(store):
+        assert "web-2" in problems()
+        assert len(deploy_checks("E012")) == 1
+        lease.release()
+        assert (problems(), deploy_checks("E012")) == ("", [])
+
+
+def go_idle_at_once():
+    from django_distlock.backends.fallback import prober
+
+    prober._IDLE_AFTER = 0
+
+
+def is_probing():
+    return any(thread.name == "distlock-prober" for thread in threading.enumerate())
+
+
+def links_to(port, pid):
+    return [c for c in psutil.Process(pid).net_connections() if c.raddr and c.raddr.port == port]
+
+
+def test_an_idle_process_brings_the_cluster_back_and_keeps_no_connection_for_it(
+    store, node, settings
+):
+    settings.DISTLOCK = store.locks(LEASE=1)
+    a = node(lease=1)
+    a.call(go_idle_at_once)
+    flip()
+    a.acquire("a").release()
+
+    wait_for_epoch(2)
+    wait_until(lambda: not a.call(is_probing))
+    assert links_to(store.server.port, a.pid) == []
+
+
+@on_redis
+def test_an_idle_process_gives_up_probing(store, node):
+    store.server.kill()
+    a = node(lease=0.5)
+    a.acquire("a").release()
+    assert a.call(is_probing)
+    wait_until(lambda: not a.call(is_probing), timeout=15)
+
+
+def block_the_log():
+    class Blocked(logging.Handler):
+        def emit(self, record):
+            time.sleep(600)
+
+    logging.getLogger("django_distlock").addHandler(Blocked())
+
+
+@on_redis
+def test_a_blocked_log_handler_does_not_hold_up_a_switch(node):
+    a = node(relay=True, lease=3)
+    lease = a.acquire("a")
+    a.call(block_the_log)
+    a.relay.cut()
+    wait_until(epochs)
+    stays_true(lambda: not lease.lost, 3)
