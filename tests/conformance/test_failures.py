@@ -20,7 +20,7 @@ from django_distlock.db.private import private_database
 from django_distlock.signals import lease_lost
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
-from tests.support.stores import STORES
+from tests.support.stores import FALLBACK_STORES, STORES
 from tests.support.waiting import stays_true, wait_until
 
 # The fallback treats both primaries alike, and tests/fallback runs on each.
@@ -223,6 +223,7 @@ def test_a_revoked_lock_moves_on_only_after_its_holder_knows(store, node):
 
 
 @networked
+@pytest.mark.stores(exclude=FALLBACK_STORES)  # there, the holder moves to the table with its lock
 @pytest.mark.parametrize("fault", ["cut", "silence"])
 def test_a_holder_that_is_cut_off_knows_before_its_successor_starts(node, fault):
     a = node(relay=True, lease=LEASE)
