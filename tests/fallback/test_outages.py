@@ -200,7 +200,8 @@ def test_a_node_that_keeps_the_cluster_on_the_table_is_named(store, node, settin
 def test_the_deploy_check_causes_no_switch(store, settings):
     settings.DISTLOCK = store.locks(LEASE=0.5)
     store.server.kill()
-    assert deploy_checks("W007") == []
+    (unreachable,) = deploy_checks("W006")
+    assert "Redis" in unreachable
     stays_true(lambda: epochs() == [], 0.5)
 
 

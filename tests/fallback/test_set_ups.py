@@ -12,6 +12,7 @@ from django_distlock.testing import held
 from tests.support.app.models import Counter
 from tests.support.servers import Redis, free_port
 from tests.support.stores import redis_locks, with_fallback
+from tests.support.waiting import wait_until
 
 REDIS = redis_locks(1)["default"]
 
@@ -53,6 +54,7 @@ def test_each_database_can_be_the_fallback_for_async_code_too(store):
 
     with locks(free_port()):
         assert asyncio.run(main()) == 1
+        wait_until(lambda: "could not use the primary" in get_backend().why_on_the_table())
     assert Event.objects.get().epoch == 1
 
 

@@ -99,7 +99,10 @@ class FallbackBackend(Backend):
         lines = [f"{str(report).rstrip('.')}." for report in reports[:_MOST_NODES_NAMED]]
         if len(reports) > len(lines):
             lines.append(f"Nor could {len(reports) - len(lines)} more node(s).")
-        return " ".join(lines) or "No node has reported a failure in the last three leases."
+        if not lines and (row := self._board.read(None)).has_failure:
+            # An older version of this package reports a failure without its name or its cause.
+            return f"A node last reported a failure of the primary {row.quiet_for:.0f} s ago."
+        return " ".join(lines) or "No node has reported a failure since the switch."
 
     def prune(self) -> Iterator[int]:
         yield from self.table.prune()
