@@ -12,7 +12,6 @@ from django.test import override_settings
 from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.backends.fallback.board import DatabaseBoard
-from django_distlock.common import logs
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.jobs.pipeline import run_job
 from django_distlock.jobs.spec import JobSpec, Trigger
@@ -273,7 +272,7 @@ def test_a_switch_is_logged_signalled_and_kept_with_its_cause(store, caplog):
     assert store.name.partition("+")[0] in event.reason.lower()
     assert heard.get(timeout=30) == (event.pk, True)
     assert heard.empty()
-    logs.flush(30)
+    wait_until(lambda: "switched" in caplog.text)  # it is logged in the background
     (line,) = [r for r in caplog.records if r.levelno == logging.WARNING and "switched" in r.msg]
     assert event.reason in line.getMessage()
 
