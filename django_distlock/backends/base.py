@@ -27,10 +27,6 @@ class OverLimit(Refused):
     """This process has reached a cap of ours. The server is well, so a fallback must not switch."""
 
 
-class OverLimit(Refused):
-    """This process has reached a cap of ours. The server is well, so a fallback must not switch."""
-
-
 @dataclass(slots=True, eq=False)
 class Claim:
     name: str
