@@ -1,8 +1,15 @@
 """The ledger (`Run`, `Job`, `Event`), which is public, and the locks' own tables, which are not."""
 
+from typing import TYPE_CHECKING
+
 from django.db import models
 
 from django_distlock.db.fields import ExactCharField
+
+if TYPE_CHECKING:  # type checkers know the values of Django's own fields
+    from django.db.models import CharField, JSONField, TextField
+else:
+    from django_distlock.db.fields import CharField, JSONField, TextField
 
 
 class Run(models.Model):
@@ -17,32 +24,32 @@ class Run(models.Model):
         LOST = "lost"
         CRASHED = "crashed"
 
-    job = models.CharField(max_length=255)
-    key = models.TextField()
+    job = CharField(max_length=255)
+    key = TextField()
     tick = models.DateTimeField(null=True, blank=True)
-    status = models.CharField(max_length=10, choices=Status.choices)
-    reason = models.TextField(blank=True)
-    node = models.CharField(max_length=255)
+    status = CharField(max_length=10, choices=Status.choices)
+    reason = TextField(blank=True)
+    node = CharField(max_length=255)
     pid = models.IntegerField(default=0)
-    task_id = models.CharField(max_length=255, blank=True)
+    task_id = CharField(max_length=255, blank=True)
     retries = models.IntegerField(default=0)
     token = models.BigIntegerField(null=True, blank=True)
     started_at = models.DateTimeField()
     finished_at = models.DateTimeField(null=True, blank=True)
-    error = models.TextField(blank=True)
+    error = TextField(blank=True)
 
     # The rest is bookkeeping. Digests stand in for text, which MySQL neither indexes whole nor
     # compares exactly, and NULL stands in for the partial indexes that it lacks.
-    backend = models.CharField(max_length=255, editable=False)
-    claim = models.CharField(max_length=40, editable=False)
+    backend = CharField(max_length=255, editable=False)
+    claim = CharField(max_length=40, editable=False)
     # Decides between two copies of one message, and finds the row again after a lost reply.
-    attempt = models.CharField(max_length=64, null=True, editable=False)
+    attempt = CharField(max_length=64, null=True, editable=False)
     # Decides who runs a tick.
-    tick_claim = models.CharField(max_length=40, null=True, editable=False)
+    tick_claim = CharField(max_length=40, null=True, editable=False)
     # (job, key), on runs that started.
-    series = models.CharField(max_length=40, null=True, editable=False)
+    series = CharField(max_length=40, null=True, editable=False)
     # (backend, key), until the run's end is recorded.
-    running_under = models.CharField(max_length=40, null=True, editable=False)
+    running_under = CharField(max_length=40, null=True, editable=False)
     keep_until = models.DateTimeField(null=True, editable=False)
 
     class Meta:
@@ -69,9 +76,9 @@ class Job(models.Model):
 
     name = ExactCharField(max_length=255, unique=True)
     paused = models.BooleanField(default=False)
-    nodes = models.JSONField(default=list, blank=True)
+    nodes = JSONField(default=list, blank=True)
     # As the code last declared it. It only tells operators whether the job is overdue.
-    once_per = models.TextField(blank=True, editable=False)
+    once_per = TextField(blank=True, editable=False)
 
     class Meta:
         default_permissions = ("view",)
@@ -95,17 +102,17 @@ class Event(models.Model):
         PINNED = "pinned"
         SWITCHED = "switched"
 
-    kind = models.CharField(max_length=10, choices=Kind.choices)
-    subject = models.TextField()  # the name of a lock, a job or an alias
-    detail = models.TextField(blank=True)
-    actor = models.TextField()
-    reason = models.TextField(blank=True)
+    kind = CharField(max_length=10, choices=Kind.choices)
+    subject = TextField()  # the name of a lock, a job or an alias
+    detail = TextField(blank=True)
+    actor = TextField()
+    reason = TextField(blank=True)
     created_at = models.DateTimeField()
 
     # Finds the row again after a lost reply.
-    nonce = models.CharField(max_length=40, null=True, editable=False)
+    nonce = CharField(max_length=40, null=True, editable=False)
     # Whoever stores a switch's next epoch has made that switch.
-    switch = models.CharField(max_length=40, null=True, editable=False)
+    switch = CharField(max_length=40, null=True, editable=False)
     epoch = models.BigIntegerField(null=True, editable=False)
 
     class Meta:
@@ -125,8 +132,8 @@ class BeatEntry(models.Model):
 
     HEARTBEAT = 20  # seconds between a beat's updates of `seen_at`
 
-    id = models.CharField(max_length=40, primary_key=True)
-    name = models.TextField()
+    id = CharField(max_length=40, primary_key=True)
+    name = TextField()
     # The last tick that was claimed or, until `fired`, the time that the entry counts from.
     tick = models.BigIntegerField()
     fired = models.BooleanField(default=False)
@@ -208,6 +215,8 @@ class Guard(models.Model):
     """The row that `transaction_lock` locks. Not the `LockRow`, or renewals would wait on it."""
 
     id = models.CharField(max_length=40, primary_key=True)
+    # Changed by each holder under MySQL's REPEATABLE READ, so that an older snapshot shows.
+    version = models.BigIntegerField(null=True)
 
     class Meta:
         default_permissions = ()

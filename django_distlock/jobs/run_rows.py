@@ -4,12 +4,15 @@ from typing import Any, NamedTuple
 
 from django.db import IntegrityError
 
+from django_distlock.db.charsets import unescape
+from django_distlock.db.fields import CharField, TextField
 from django_distlock.db.sql import Connection, execute, fetch
 from django_distlock.models import Run
 
 _TABLE = Run._meta.db_table
 _COLUMNS = [field.attname for field in Run._meta.concrete_fields if not field.primary_key]
 _TIMES = ("tick", "started_at", "finished_at", "keep_until")
+_TEXTS = [field for field in Run._meta.concrete_fields if isinstance(field, (CharField, TextField))]
 _VALUES = ", ".join(f"%({column})s" for column in _COLUMNS)
 _ENDED = """status = %(status)s, reason = %(reason)s, error = %(error)s,
     finished_at = %(finished_at)s, running_under = NULL"""
@@ -34,7 +37,9 @@ def unfinished(connection: Connection, running_under: str) -> list[tuple[int, st
 
 def find(connection: Connection, column: str, value: str | None) -> Rival | None:
     sql = f"SELECT id, node, pid, task_id, attempt, claim FROM {_TABLE} WHERE {column} = %(value)s"
-    return next((Rival(*row) for row in fetch(connection, sql, {"value": value})), None)
+    for pk, node, pid, task_id, *rest in fetch(connection, sql, {"value": value}):
+        return Rival(pk, unescape(node, connection), pid, unescape(task_id, connection), *rest)
+    return None
 
 
 def add(connection: Connection, run: Run) -> Rival | None:
@@ -90,4 +95,6 @@ def _insert(connection: Connection, run: Run) -> int:
 def _values(connection: Connection, run: Run) -> dict[str, Any]:
     adapt = connection.ops.adapt_datetimefield_value
     values = {column: getattr(run, column) for column in _COLUMNS}
+    for field in _TEXTS:
+        values[field.attname] = field.get_db_prep_value(values[field.attname], connection, True)
     return values | {name: adapt(values[name]) for name in _TIMES} | {"status": str(run.status)}

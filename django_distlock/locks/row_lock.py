@@ -1,6 +1,7 @@
 """Transactions that hold a row lock on a name."""
 
 import math
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -80,10 +81,13 @@ def _begin(connection: Connection, row: str, wait: float, durable: bool) -> Exit
         else:
             if not wait and _is_mysql_proper(connection):  # its shortest timeout is a second
                 fetch(connection, f"{_SELECT} NOWAIT", params)
+            nested = _in_transaction(connection)
             stack.enter_context(atomic)
             if not _lock_if_free(connection, params):
                 with _waiting(connection, wait):
                     execute(connection, upsert, params)
+            if _may_have_mysql_snapshot(connection):
+                _replace_version(connection, params, check=nested)
         return stack.pop_all()
 
 
@@ -100,6 +104,17 @@ def _lock_if_free(connection: Connection, params: Params) -> bool:
         return False  # a search for a missing row would lock the gap, and so other names
     can_skip = connection.features.has_select_for_update_skip_locked
     return can_skip and bool(fetch(connection, f"{_SELECT} SKIP LOCKED", params))
+
+
+def _replace_version(connection: Connection, params: Params, *, check: bool) -> None:
+    """Do on MySQL what PostgreSQL does itself: refuse a snapshot that misses the last holder."""
+    update = f"UPDATE {_TABLE} SET version = %(version)s WHERE id = %(id)s"
+    if check:
+        # A plain SELECT reads the snapshot, and one FOR UPDATE reads the latest commit.
+        select = f"SELECT version FROM {_TABLE} WHERE id = %(id)s"
+        if fetch(connection, select, params) != fetch(connection, f"{select} FOR UPDATE", params):
+            raise OperationalError(_MYSQL_ROW_CHANGED, "The row has changed since the snapshot.")
+    execute(connection, update, {**params, "version": secrets.randbits(63)})
 
 
 @contextmanager

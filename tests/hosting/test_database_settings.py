@@ -1,6 +1,8 @@
 """Character sets, isolation levels, statement timeouts, SQL modes and pooling engines."""
 
 import contextlib
+import pickle
+from unittest import mock
 
 import pytest
 from django.conf import settings
@@ -11,20 +13,138 @@ from django_distlock import (
     Lock,
     LockBusy,
     LockLost,
+    LockUnavailable,
     single_instance,
     transaction_lock,
 )
 from django_distlock.backends import get_backend
-from django_distlock.models import Run
+from django_distlock.beat import Scheduler
+from django_distlock.jobs import ledger
+from django_distlock.models import BeatEntry, Event, Job, Run
+from django_distlock.operations import actions
 from django_distlock.operations.pruning import prune
+from tests.admin.conftest import admin_site, operator  # noqa: F401
+from tests.admin.pages import EVENTS, JOBS, RUNS, listed, text
+from tests.beat.turns import Turns
 from tests.support.app.models import Counter
-from tests.support.databases import configured, databases, sql
+from tests.support.databases import configured, databases, in_character_set, sql
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.servers import PASSWORD, USER
 from tests.support.waiting import stays_true, wait_until
 
 on_servers = pytest.mark.stores("postgres", "mariadb")
+
+
+class CharacterSets:
+    @pytest.fixture(autouse=True)
+    def _database(self, store, charset):
+        name, _, of_connection = charset.partition(" through ")
+        with in_character_set(store, name, **{"charset": of_connection} if of_connection else {}):
+            yield
+
+    def test_a_run_is_recorded_whole(self):
+        @single_instance(name="mail 📬", key="to {who}", on_busy="raise")
+        def mail(who):
+            raise ValueError(f"no {who} 💥")
+
+        with override_settings(DISTLOCK_NODE="web-🚀"), pytest.raises(ValueError, match="💥"):
+            mail("Zoë 李 😀")
+
+        run = Run.objects.get(job="mail 📬")
+        assert (run.status, run.node) == ("failed", "web-🚀")
+        assert run.key.endswith("to Zoë 李 😀")
+        assert run.reason == "ValueError: no Zoë 李 😀 💥"
+        assert run.error.endswith(f"{run.reason}\n")
+        assert "Zoë" in sql("SELECT reason FROM django_distlock_run")[0]
+
+    def test_different_texts_stay_different(self):
+        names = ["😀", "😁", "?", "<U+1F600>", "<U+003C>U+1F600>", "😀" * 255, "😀" * 254 + "😁"]
+        for name in names * 2:
+            single_instance(name=name, once_per="36500d", atomic=True)(lambda: None)()
+
+        assert Job.objects.count() == len(names)
+        for name in names:
+            runs = Run.objects.filter(job=name, key=name).order_by("pk")
+            assert [(run.key, run.status) for run in runs] == [
+                (name, "succeeded"),
+                (name, "skipped"),
+            ]
+        assert {job.name for job in Job.objects.all()} > set(names[:5])
+
+    def test_a_task_is_known_again_by_its_id(self):
+        @Turns().app().task(bind=True, name="retried", shared=False)
+        @single_instance(once_per="36500d")
+        def task(self):
+            if not self.request.retries:
+                raise self.retry(countdown=0)
+
+        task.apply(task_id="id-😀")
+        runs = Run.objects.filter(task_id="id-😀").order_by("pk")
+        assert [run.retries for run in runs] == [0, 1]
+        assert runs[1].status == "succeeded"  # not skipped, as another task on that tick would be
+
+    def test_a_beat_entry_is_sent(self):
+        turns = Turns()
+        schedule = {"wake ⏰😀": {"task": "some.task", "schedule": 2}}
+        with mock.patch.object(ledger, "now", side_effect=lambda: turns.now):
+            turns.schedulers = [Scheduler(turns.app(beat_schedule=schedule))]
+            assert turns.seconds(turns.run_until(4)) == [2, 4]
+        assert BeatEntry.objects.get().name == "wake ⏰😀"
+
+    def test_the_admin_finds_shows_and_controls_a_job(self, operator):  # noqa: F811
+        client, job = operator(), single_instance(name="mail 📬")(lambda: "ran")
+        with override_settings(DISTLOCK_NODE="web-🚀"):
+            job()
+        single_instance(name="mail 📭")(lambda: None)()
+        run, row = Run.objects.get(job="mail 📬"), Job.objects.get(name="mail 📬")
+
+        for query in ({"q": "📬"}, {"job": "mail 📬"}, {"node": "web-🚀"}):
+            assert listed(client, **query) == [run]
+        assert listed(client, status="😀") == listed(client, key__regex="😀") == []
+        assert listed(client, JOBS, q="📬") == [row]
+        assert "succeeded" in text(client.get(JOBS, {"q": "📬"})).lower()
+        assert "web-🚀" in text(client.get(f"{RUNS}{run.pk}/change/"))
+
+        client.post(f"{JOBS}{row.pk}/pin/", {"nodes": "web-🚀", "reason": "hot 🔥"})
+        event = Event.objects.get()
+        assert (event.subject, event.detail, event.reason) == ("mail 📬", "to web-🚀", "hot 🔥")
+        for query in ({"q": "🔥"}, {"job": "mail 📬"}):
+            assert listed(client, EVENTS, **query) == [event]
+        for query in ({"node": "🚀"}, {"kind__exact": "😀"}):
+            assert listed(client, EVENTS, **query) == []
+        assert job() is None
+        with override_settings(DISTLOCK_NODE="web-🚀"):
+            assert job() == "ran"
+        list(prune())
+        assert Job.objects.count() == 2
+
+    def test_a_forced_release_is_recorded(self):
+        lease = Lock("🔒").acquire()
+        actions.force_release("default", "🔒", state("🔒").claim_id, actor="🙂", reason="🔥")
+        lease.release()
+        assert Event.objects.values_list("subject", "actor", "reason").get() == ("🔒", "🙂", "🔥")
+
+
+@pytest.mark.stores("mariadb")
+@pytest.mark.parametrize("charset", ["utf8mb3", "latin1", "utf8mb4 through utf8"])
+class TestMySQLCharacterSets(CharacterSets):
+    pass
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("charset", ["LATIN1"])
+class TestPostgreSQLCharacterSets(CharacterSets):
+    pass
+
+
+@pytest.mark.each_vendor
+def test_a_unicode_database_stores_text_as_it_is(store):
+    name = "😀 <U+1F600>"
+    single_instance(name=name)(lambda: None)()
+    assert sql("SELECT job FROM django_distlock_run") == (name,)
+    runs = pickle.loads(pickle.dumps(Run.objects.filter(job__contains=name)))
+    assert runs.get().job == name
 
 
 def hold_row_lock(inside, finish, name="a"):
@@ -98,6 +218,23 @@ class Isolation:
         wait_until(is_waiting_for_a_row)
         finish.set()
         assert counting.result() == (1, level)
+
+    @pytest.mark.parametrize("used_before", [False, True])
+    def test_an_older_snapshot_is_refused(self, store, options, strict_node, flag, used_before):
+        other, done = strict_node(), flag()
+        done.set()
+        if used_before:
+            other.call(count_under_row_lock)
+        with configured(store, options=options):
+            with transaction.atomic():
+                assert Counter.objects.count() == 0
+                other.call(hold_row_lock, flag(), done)
+                with pytest.raises(LockUnavailable, match="its snapshot is older"):
+                    count_under_row_lock()
+                assert Counter.objects.count() == 0
+            with transaction.atomic():
+                assert Counter.objects.count() == 1
+                assert count_under_row_lock()[0] == count_under_row_lock()[0] == 1
 
     def test_jobs_with_different_names_overlap_and_commit(self, strict_node, flag):
         nodes = {"a": strict_node(), "b": strict_node()}
