@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from django.core import checks
+from django.db import connections
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided
@@ -130,6 +132,9 @@ class FallbackBackend(Backend):
 def left_behind(backend: Backend) -> str:
     """For an alias with no FALLBACK: how other nodes' switches have left it out, or ""."""
     config = backend.config
+    ledger: Any = connections[conf.ledger_database()]
+    if ledger.vendor == "sqlite" and ledger.is_in_memory_db():
+        return ""  # no other node shares it
     epoch = DatabaseBoard(config).read(None).decided
     if is_fallback(epoch):
         others = "the cluster has switched to its fallback"
