@@ -26,6 +26,11 @@ def is_loaded(alias: str) -> bool:
     return alias in _backends()
 
 
+def is_retired(backend: Backend) -> bool:
+    """Whether the settings have changed since it was built, as they do in tests."""
+    return backend not in _backends().values()
+
+
 def reset() -> None:
     """Close every connection, and read the settings again at the next use."""
     while _backends():

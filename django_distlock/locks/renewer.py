@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from threading import current_thread
 
+from django_distlock.backends import is_retired
 from django_distlock.backends.base import Backend
 from django_distlock.common import logs
 from django_distlock.common.clock import monotonic
@@ -65,6 +66,8 @@ class _Renewer:
             # A daemon thread goes on working until the interpreter is torn down.
             in_use = hold.thread is not current_thread() and hold.thread.is_alive()
             if (in_use and hold.ended_at is None) or hold.backend in unreachable:
+                continue
+            if is_retired(hold.backend):
                 continue
             hold.announced = True  # the exit is no news
             hold.lose("the process is exiting")
