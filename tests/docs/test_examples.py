@@ -15,11 +15,13 @@ from django.core import checks
 from django.core.cache import cache
 from django.core.management import call_command
 
-from django_distlock import LockBusy
+from django_distlock import Lock, LockBusy
+from django_distlock.backends import get_backend
 from django_distlock.models import Event, Job, Run
 from django_distlock.testing import held
 from tests.docs.pages import ROOT, blocks, commands, settings_in
 from tests.support.servers import HOST, Redis, ZooKeeper
+from tests.support.stores import redis_locks
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.xdist_group("docs")]
@@ -259,3 +261,33 @@ REDIS, ZOOKEEPER = blocks("docs/backends.md")
 def test_a_backends_settings(node, servers, code, server, address):
     assert address in code
     assert_two_nodes_share_locks(node, code.replace(address, f"{HOST}:{servers.get(server).port}"))
+
+
+def test_the_timeout_example(settings):
+    (code,) = blocks("docs/deploying.md")
+    settings.DISTLOCK = settings_in(code)["DISTLOCK"]
+    assert get_backend().timeout == 5
+
+
+def take_a_turn():
+    Lock("a", wait=20).acquire().release()
+
+
+def test_the_redis_acl_allows_all_that_we_do(store, node, servers, settings):
+    server = servers.get(Redis)
+    (line,) = blocks("docs/deploying.md", "redis")
+    with server.client() as admin:
+        admin.execute_command("ACL", "LOG", "RESET")
+        admin.execute_command(*line.split())
+        settings.DISTLOCK = redis_locks(server.port)
+        url = f"redis://distlock:password@{HOST}:{server.port}/5"
+        settings.DISTLOCK["default"]["OPTIONS"]["URL"] = url
+        assert checks.run_checks(tags=["distlock"], include_deployment_checks=True) == []
+        with Lock("a"):
+            turn = node(settings={"DISTLOCK": settings.DISTLOCK}).start(take_a_turn)
+            wait_until(lambda: admin.info("clients")["blocked_clients"])
+            (lock,) = get_backend().inspect()
+            assert get_backend().revoke("a", lock.claim_id)
+        turn.result()
+        refused = {entry["object"].partition("|")[0] for entry in admin.acl_log()}
+    assert refused <= {"config", "client"}  # redis-py tells the server its version, if it may
