@@ -49,7 +49,13 @@ def _without_executor(work: Callable[[], T]) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    _last_workers().submit(run)
+    # Where no thread can start either, `run` blocks the loop, and Django must not refuse that.
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        _last_workers().submit(run)
+    finally:
+        asyncio._set_running_loop(loop)
     return future
 
 

@@ -245,7 +245,8 @@ def test_the_default_settings(node):
     assert_two_nodes_share_locks(node, code)
 
 
-REDIS, ZOOKEEPER = blocks("docs/backends.md")
+[REDIS] = blocks("docs/backends.md")
+ZOOKEEPER = blocks("docs/zookeeper.md")[0]
 [FALLBACK] = blocks("docs/fallback.md")
 
 
