@@ -118,7 +118,9 @@ class Lease:
         """On SQLite the next transaction may begin first, and block a release that comes later."""
         hold = self._hold
         last = all(getattr(lease, "_pending", None) == self._pending for lease in hold.leases)
-        if last and hold.leases and borrowing.blocks_other_connections(self._pending[0]):
+        connection = self._pending[0]
+        blocked = hold.backend.is_blocked_by(connection)  # a fallback may have moved it since
+        if last and hold.leases and blocked and borrowing.blocks_other_connections(connection):
             with suppress(LockUnavailable):
                 hold.backend.release(hold.claim)
 
