@@ -1,6 +1,6 @@
 """Run a Django or Celery task on one node only."""
 
-from django_distlock.doors.decorator import single_instance
+from django_distlock.decorator import single_instance
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import Lock, current_lease

@@ -13,5 +13,5 @@ class DistlockConfig(AppConfig):
         import_module("django_distlock.checks")
         if find_spec("celery"):
             # Every process that sends tasks must stamp them, not only the workers.
-            import_module("django_distlock.doors.celery")
+            import_module("django_distlock.celery")
             import_module("django_distlock.tasks")

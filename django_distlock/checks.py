@@ -11,9 +11,9 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
-from django_distlock.common.text import suggestion
 from django_distlock.db.checks import check_routers, check_supported
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.text import suggestion
 
 
 @checks.register("distlock")

@@ -14,8 +14,8 @@ from django.core.signals import setting_changed
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.dispatch import receiver
 
-from django_distlock.common.durations import SHORTEST_LEASE, seconds
-from django_distlock.common.text import checked_name, suggestion
+from django_distlock.utils.durations import SHORTEST_LEASE, seconds
+from django_distlock.utils.text import checked_name, suggestion
 
 DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
 NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django_distlock.backends.holder import Holder
-from django_distlock.common.text import checked_name
 from django_distlock.locks.acquiring import acquire
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.text import checked_name
 
 __all__ = ["held"]
 
@@ -14,7 +14,7 @@ __all__ = ["held"]
 @contextmanager
 def held(name: str, *, backend: str = "default") -> Iterator[None]:
     """Make the lock `name`, or a job with that key, look held by the node "other-node"."""
-    terms = Terms.parse(0, None, None, backend)
+    terms = LockOptions.parse(0, None, None, backend)
     rival = terms._replace(holder=Holder("other-node", 1), reentrant=False)
     lease = acquire(checked_name(name), rival)
     try:

@@ -10,7 +10,7 @@ import django_distlock
 PACKAGE = Path(django_distlock.__file__).parent
 LAYERS = [
     {"errors", "signals"},
-    {"common"},
+    {"utils"},
     {"conf"},
     {"db"},
     {"models", "migrations"},
@@ -18,16 +18,28 @@ LAYERS = [
     {"locks"},
     {"jobs"},
     {"operations"},
-    {"doors", "beat", "management", "admin", "tasks", "testing", "checks", "apps", "__init__"},
+    {"scheduling"},
+    {
+        "decorator",
+        "celery",
+        "beat",
+        "management",
+        "admin",
+        "tasks",
+        "testing",
+        "checks",
+        "apps",
+        "__init__",
+    },
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
 CORNERS = {
     "redis": ("backends/redis/",),
     "django_redis": ("backends/redis/",),
     "kazoo": ("backends/zookeeper/",),
-    "celery": ("beat/", "doors/celery.py", "tasks.py"),
+    "celery": ("beat/", "celery.py", "tasks.py"),
     "django_celery_beat": ("beat/database.py",),
-    "django.contrib": ("doors/admin/", "admin.py"),
+    "django.contrib": ("admin/",),
 }
 
 

@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 
-from django_distlock.common.mailbox import Mailbox
-from django_distlock.common.threads import spawn
+from django_distlock.utils.queues import SignalSafeQueue
+from django_distlock.utils.threads import spawn
 
 
 def test_a_signal_cannot_strike_while_a_thread_starts():
-    ran, main, wait = Mailbox(), threading.get_ident(), threading.Event.wait
+    ran, main, wait = SignalSafeQueue(), threading.get_ident(), threading.Event.wait
 
     def interrupted_wait(*args):
         if threading.get_ident() == main:  # the only thread that runs signal handlers
@@ -30,11 +30,11 @@ def test_a_thread_that_cannot_start_is_an_error():
 @pytest.mark.parametrize("timeout", [-1, 0, 1e-7, 1e-6, 1e-5])
 def test_a_wait_that_is_over_at_once_does_not_last_for_ever(timeout):
     """The renewer's last sleep before a renewal can be this short."""
-    mailbox = Mailbox()
+    mailbox = SignalSafeQueue()
     for number in range(3000):
         mailbox.put(number)
         assert mailbox.get(timeout) == number
-        for empty in (mailbox, Mailbox()):
+        for empty in (mailbox, SignalSafeQueue()):
             with pytest.raises(Empty):
                 empty.get(timeout)
 

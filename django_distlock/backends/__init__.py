@@ -9,10 +9,10 @@ from django.utils.module_loading import import_string
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend
-from django_distlock.common.aio import stop_threads
-from django_distlock.common.process import per_process
-from django_distlock.common.text import describe, digest
 from django_distlock.db import private
+from django_distlock.utils.aio import stop_threads
+from django_distlock.utils.process import per_process
+from django_distlock.utils.text import describe, digest
 
 _backends: Callable[[], dict[str, Backend]] = per_process(dict)
 

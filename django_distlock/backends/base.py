@@ -54,7 +54,7 @@ class Busy(NamedTuple):
     ahead: int = 0
 
 
-class Undecided(NamedTuple):
+class RetryLater(NamedTuple):
     """The server is well but cannot say yet. A wait that ends here is LockUnavailable."""
 
     reason: str
@@ -93,7 +93,7 @@ class Backend(ABC):
         self.options = conf.known_keys(config.options, self.option_names, f"{config}['OPTIONS']")
 
     @abstractmethod
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | RetryLater:
         """Take the lock if it is this claim's turn. With `queue`, join or stay in the line."""
 
     @abstractmethod
@@ -158,7 +158,7 @@ class Backend(ABC):
             releases.callback(self.abandon, waiter)
             for claim in holders:
                 releases.callback(self.abandon, claim)
-                if isinstance(answer := self.claim(claim, queue=False), Undecided):
+                if isinstance(answer := self.claim(claim, queue=False), RetryLater):
                     raise LockUnavailable(answer.reason)
             self.claim(waiter, queue=True)
             self.renew(holders, self.timeout)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from django_distlock import conf
-from django_distlock.common.text import digest
+from django_distlock.utils.text import digest
 
 
 def _machine() -> str:

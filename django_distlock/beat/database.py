@@ -21,12 +21,12 @@ with conf.needs_extra("beat"):
 from django_distlock.beat.plan import Plan
 from django_distlock.beat.scheduler import Scheduler
 from django_distlock.beat.timetables import Due
-from django_distlock.common.clock import monotonic
-from django_distlock.common.text import describe
 from django_distlock.db.private import private_database
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros
 from django_distlock.models import BeatEntry
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import describe
 
 __all__ = ["DatabaseScheduler"]
 

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django_distlock.beat.timetables import shallow_copy
-from django_distlock.doors.celery import FIRED_AT
+from django_distlock.celery import FIRED_AT
 
 
 def stamped(original: Any, task_id: str, tick: datetime, now: datetime) -> Any:

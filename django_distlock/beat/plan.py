@@ -6,9 +6,9 @@ from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
 from django_distlock.beat.timetables import Due, Timetable, timetable
-from django_distlock.common.text import digest
 from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import BeatEntry
+from django_distlock.utils.text import digest
 
 
 class Plan:

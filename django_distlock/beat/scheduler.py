@@ -15,12 +15,12 @@ with conf.needs_extra("celery"):
 from django_distlock.beat import rows
 from django_distlock.beat.messages import stamped
 from django_distlock.beat.plan import Plan
-from django_distlock.common.clock import micros
-from django_distlock.common.text import describe
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import UTC, from_micros, to_micros
 from django_distlock.models import BeatEntry
+from django_distlock.utils.clock import micros
+from django_distlock.utils.text import describe
 
 logger = logging.getLogger("django_distlock")
 

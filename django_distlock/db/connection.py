@@ -16,11 +16,11 @@ from django.db import NotSupportedError, OperationalError, ProgrammingError, con
 from django.db.utils import load_backend
 
 from django_distlock import conf
-from django_distlock.common import timers
-from django_distlock.common.clock import monotonic
-from django_distlock.common.process import current_process
 from django_distlock.db.sql import Connection, execute, fetch, last_result
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils import timers
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.process import current_process
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 from django.db import InterfaceError, NotSupportedError, OperationalError, ProgrammingError
 
-from django_distlock.common.text import describe
 from django_distlock.errors import LockUnavailable, Refused
+from django_distlock.utils.text import describe
 
 # PostgreSQL's SQLSTATEs, and MySQL's and MariaDB's numbers.
 _TIMED_OUT = ("57014", "55P03", 1205, 1969, 3024)

@@ -5,8 +5,8 @@ from typing import Any
 
 from django.db import models
 
-from django_distlock.common.text import digest
 from django_distlock.db.charsets import escape, unescape
+from django_distlock.utils.text import digest
 
 # Django hands these lookups' values to the database without calling get_db_prep_value().
 _PATTERN_LOOKUPS = ("iexact", "contains", "startswith", "endswith", "regex")

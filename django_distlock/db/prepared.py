@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from django_distlock.common.text import digest
 from django_distlock.db.connection import PostgreSQLConnection
 from django_distlock.db.sql import Connection, Params, fetch, last_result
+from django_distlock.utils.text import digest
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
 

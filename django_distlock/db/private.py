@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 from django.db import Error, connections
 
 from django_distlock import conf
-from django_distlock.common.clock import monotonic
-from django_distlock.common.pool import Pool
-from django_distlock.common.process import per_process
-from django_distlock.common.threads import OnDemand
-from django_distlock.db import borrowing, failures
+from django_distlock.db import borrowing, failures, testcases
 from django_distlock.db.checks import check_supported
 from django_distlock.db.connection import CONNECTION_CLASSES, Abandoned, PrivateConnection
 from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.pool import Pool
+from django_distlock.utils.process import per_process
+from django_distlock.utils.threads import LazyThread
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class PrivateDatabase:
             is_open=None if self.vendor == "sqlite" else lambda connection: connection.is_open,
             server=f"Database {alias!r}",
         )
-        self._clean_up = OnDemand("clean-up", self.end_abandoned_sessions, lambda: False)
+        self._clean_up = LazyThread("clean-up", self.end_abandoned_sessions, lambda: False)
         self._borrowing = RLock()
 
     def timeout(self, ours: float | None = None) -> float:
@@ -141,7 +141,7 @@ class PrivateDatabase:
 
     def _run_borrowed(self, connection: Connection, work: Callable[[Connection], T]) -> T:
         try:
-            if connection is connections[self.alias] and not borrowing.wrapping_test(self.alias):
+            if connection is connections[self.alias] and not testcases.current_test(self.alias):
                 return work(connection)
             with self._borrowing:
                 connection.inc_thread_sharing()
@@ -154,7 +154,7 @@ class PrivateDatabase:
 
     def _close_before_test_database_is_dropped(self) -> None:
         # PostgreSQL will not drop a database that is in use, and Django sends no signal first.
-        main = borrowing.main_connection(self.alias)
+        main = testcases.main_connection(self.alias)
         if "django.test" in sys.modules and main and "destroy_test_db" not in vars(main.creation):
             destroy = main.creation.destroy_test_db
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from django_distlock.common.text import digest
 from django_distlock.jobs.outcomes import Duplicate, PutOff
 from django_distlock.jobs.spec import Trigger
 from django_distlock.models import Run
+from django_distlock.utils.text import digest
 
 
 class Attempts:

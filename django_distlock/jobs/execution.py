@@ -9,7 +9,6 @@ from django.db.models import Q
 
 from django_distlock import conf, signals
 from django_distlock.backends.holder import this_process
-from django_distlock.common.text import describe
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.attempts import duplicate_of
@@ -19,9 +18,10 @@ from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.turn import Turn
 from django_distlock.locks import transactions
-from django_distlock.locks.contender import Paused
+from django_distlock.locks.acquisition import Paused
 from django_distlock.locks.lease import Lease
 from django_distlock.models import Run
+from django_distlock.utils.text import describe
 
 _ROW_LOCK_WAIT = 60
 _MOST_DETOURS = 160  # about a minute

@@ -7,7 +7,7 @@ from inspect import BoundArguments, Parameter, Signature, signature
 from string import Formatter
 from typing import Any
 
-from django_distlock.common.text import checked_name, suggestion
+from django_distlock.utils.text import checked_name, suggestion
 
 _ADDRESS = re.compile(r"<.* at 0x[0-9a-fA-F]+")
 _STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

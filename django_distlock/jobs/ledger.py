@@ -10,8 +10,7 @@ from django.db.models import QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
-from django_distlock.common.clock import monotonic
-from django_distlock.db import borrowing
+from django_distlock.db import testcases
 from django_distlock.db.orm import insert, stored
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import server_time
@@ -19,6 +18,7 @@ from django_distlock.jobs.nodes import node_patterns
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC
 from django_distlock.models import Job, Run
+from django_distlock.utils.clock import monotonic
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def runs(work: Callable[[QuerySet[Run]], T]) -> T:
 def now() -> datetime:
     """The time on the ledger's clock, which all nodes share."""
     alias = conf.ledger_database()
-    if borrowing.wrapping_test(alias):
+    if testcases.current_test(alias):
         return datetime.fromtimestamp(time.time(), UTC)  # so that a test can travel in time
     asked, offset = _clock.get(alias, (-_CLOCK_TTL, 0))
     if monotonic() >= asked + _CLOCK_TTL:
@@ -67,7 +67,7 @@ def controls(spec: JobSpec) -> Controls:
     if monotonic() >= asked + _CONTROLS_TTL:
         asked = monotonic()
         known = query(lambda using: _read_controls(using, spec))
-        if not borrowing.wrapping_test(conf.ledger_database()):
+        if not testcases.current_test(conf.ledger_database()):
             _controls[spec.name] = asked, known
     return known
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from django_distlock.common.text import checked_name
+from django_distlock.utils.text import checked_name
 
 _MOST = 1000
 

@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import TypeVar
 
-from django_distlock.common.aio import in_thread
-from django_distlock.common.text import digest
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.jobs.execution import Execution
 from django_distlock.jobs.outcomes import Duplicate, PutOff, Skip, Skipped
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks.acquiring import aacquire, acquire
 from django_distlock.locks.lease import Lease
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.aio import in_thread
+from django_distlock.utils.text import digest
 
 logger = logging.getLogger("django_distlock")
 
@@ -111,7 +111,7 @@ async def _atake_lock(execution: Execution) -> Lease:
 
 
 @contextmanager
-def _next_seat(execution: Execution, busy: LockBusy) -> Iterator[tuple[str, Terms]]:
+def _next_seat(execution: Execution, busy: LockBusy) -> Iterator[tuple[str, LockOptions]]:
     """The lock that makes a coalescing caller the next to run.
 
     That caller gives it up before its run starts, so whoever finds it taken can rely on that run.

@@ -10,7 +10,6 @@ from datetime import datetime
 from django.db import connections
 
 from django_distlock import conf, signals
-from django_distlock.common.text import describe, digest, printable, scrub
 from django_distlock.db import borrowing, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger, run_rows
@@ -20,6 +19,7 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease
 from django_distlock.models import Run
+from django_distlock.utils.text import describe, digest, printable, scrub
 
 logger = logging.getLogger("django_distlock")
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from django_distlock.common.durations import Duration, optional_seconds
-from django_distlock.common.text import checked_name, suggestion
 from django_distlock.jobs.nodes import node_patterns
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.durations import Duration, optional_seconds
+from django_distlock.utils.text import checked_name, suggestion
 
 _ON_BUSY = ("skip", "raise", "requeue", "coalesce")
 
@@ -16,7 +16,7 @@ _ON_BUSY = ("skip", "raise", "requeue", "coalesce")
 @dataclass(frozen=True)
 class JobSpec:
     name: str
-    terms: Terms
+    terms: LockOptions
     on_busy: str
     once_per: Every | Cron | None
     min_interval: float | None
@@ -28,7 +28,7 @@ class JobSpec:
     def parse(
         cls,
         name: str,
-        terms: Terms,
+        terms: LockOptions,
         *,
         on_busy: str = "skip",
         once_per: Duration | None = None,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cronsim import CronSim, CronSimError
 
-from django_distlock.common.durations import seconds
+from django_distlock.utils.durations import seconds
 
 UTC = timezone.utc
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

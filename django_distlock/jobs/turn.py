@@ -6,13 +6,13 @@ from django.db.models import Max
 from django.utils import timezone
 
 from django_distlock import conf
-from django_distlock.common.text import digest
 from django_distlock.db import orm
 from django_distlock.jobs import ledger, run_rows
 from django_distlock.jobs.outcomes import Skip
 from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.models import Run
+from django_distlock.utils.text import digest
 
 _MOST_AHEAD = timedelta(minutes=5)
 

@@ -8,15 +8,15 @@ from contextlib import suppress
 from queue import Empty
 
 from django_distlock import backends
-from django_distlock.common.aio import in_thread
-from django_distlock.common.mailbox import Mailbox
-from django_distlock.locks.contender import Contender
+from django_distlock.locks.acquisition import Contender
 from django_distlock.locks.lease import Block, Lease
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.aio import in_thread
+from django_distlock.utils.queues import SignalSafeQueue
 
 
-def acquire(name: str, terms: Terms, block: Block = None) -> Lease:
-    wakes: Mailbox[bool] = Mailbox()
+def acquire(name: str, terms: LockOptions, block: Block = None) -> Lease:
+    wakes: SignalSafeQueue[bool] = SignalSafeQueue()
     contender = Contender(name, terms, lambda: wakes.put(True), block)
     try:
         outcome = contender.reenter() or contender.step(woken=True)
@@ -35,7 +35,7 @@ def acquire(name: str, terms: Terms, block: Block = None) -> Lease:
         raise
 
 
-async def aacquire(name: str, terms: Terms, block: Block = None) -> Lease:
+async def aacquire(name: str, terms: LockOptions, block: Block = None) -> Lease:
     loop, lane = asyncio.get_running_loop(), f"waiters-{terms.backend}"
     wakes: asyncio.Queue[bool] = asyncio.Queue()
 

@@ -5,8 +5,8 @@ from threading import RLock, current_thread
 from typing import Protocol
 
 from django_distlock.backends.base import Backend, Claim, Grant
-from django_distlock.common.clock import monotonic
-from django_distlock.common.process import current_process
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.process import current_process
 
 # Shorter than `timers.IDLE_TIMEOUT`, so that a holder keeps the connection that it renews on.
 LONGEST_RENEWAL_INTERVAL = 20.0

@@ -2,17 +2,17 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from django_distlock.common.aio import in_transactions_thread
-from django_distlock.common.durations import Duration, optional_seconds
-from django_distlock.db import borrowing
+from django_distlock.db import borrowing, testcases
 from django_distlock.db.sql import Connection
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.locks import transactions
 from django_distlock.locks.hold import Hold
+from django_distlock.locks.owner import Scope
 from django_distlock.locks.renewer import GONE, renewer
 from django_distlock.locks.row_lock import guarded_transaction
-from django_distlock.locks.scope import Scope
 from django_distlock.signals import lease_lost
+from django_distlock.utils.aio import in_transactions_thread
+from django_distlock.utils.durations import Duration, optional_seconds
 
 logger = logging.getLogger("django_distlock")
 
@@ -148,7 +148,7 @@ class Lease:
         if (
             (block and block() is None)
             or (self._pending and transactions.have_ended(self._pending))
-            or (test and not borrowing.is_open(test))
+            or (test and not testcases.is_running(test))
         ):
             self._drop(wait=wait)
 

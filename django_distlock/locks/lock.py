@@ -5,13 +5,13 @@ from threading import get_ident
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from django_distlock.common.durations import Duration
-from django_distlock.common.text import checked_name
 from django_distlock.errors import LockBusy
 from django_distlock.locks.acquiring import aacquire, acquire
 from django_distlock.locks.lease import Lease
-from django_distlock.locks.scope import current_scope
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.owner import current_scope
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.durations import Duration
+from django_distlock.utils.text import checked_name
 
 
 class _PerStatement:
@@ -49,7 +49,7 @@ class Lock:
         backend: str = "default",
     ) -> None:
         self._name = checked_name(name)
-        self._terms = Terms.parse(wait, lease, max_hold, backend)
+        self._terms = LockOptions.parse(wait, lease, max_hold, backend)
         self._entered: list[Lease] = []
         self._next_exit: dict[int, Callable[[], Any]] = {}
 

@@ -14,14 +14,14 @@ from threading import current_thread
 
 from django_distlock.backends import is_retired
 from django_distlock.backends.base import Backend
-from django_distlock.common import logs
-from django_distlock.common.clock import monotonic
-from django_distlock.common.process import per_process
-from django_distlock.common.threads import OnDemand, Workers
-from django_distlock.common.timers import Alarm
 from django_distlock.db import private
 from django_distlock.errors import LockUnavailable
 from django_distlock.locks.hold import LONGEST_RENEWAL_INTERVAL, Hold
+from django_distlock.utils import logs
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.process import per_process
+from django_distlock.utils.threads import LazyThread, Workers
+from django_distlock.utils.timers import Alarm
 
 logger = logging.getLogger("django_distlock")
 background_logger = logs.BackgroundLogger()
@@ -36,7 +36,7 @@ class _Renewer:
         self._holds: dict[Hold, None] = {}
         self._under_way: set[tuple[Errand, Backend]] = set()
         self._alarm = Alarm()
-        self._thread = OnDemand("renewer", self._sleep_or_act, lambda: True)
+        self._thread = LazyThread("renewer", self._sleep_or_act, lambda: True)
         self._errands = Workers("errand", 64)  # two for each backend, at most
         self._announcers = Workers("loss", 16)
 

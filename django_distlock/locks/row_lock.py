@@ -17,12 +17,12 @@ from django.db import (
 )
 
 from django_distlock import conf
-from django_distlock.common.clock import monotonic
-from django_distlock.common.durations import Duration, optional_seconds
-from django_distlock.common.text import checked_name, describe, digest
 from django_distlock.db.checks import check_supported
 from django_distlock.db.sql import Connection, Params, execute, fetch, on_conflict
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.durations import Duration, optional_seconds
+from django_distlock.utils.text import checked_name, describe, digest
 
 _TABLE = "django_distlock_guard"
 _SELECT = f"SELECT id FROM {_TABLE} WHERE id = %(id)s FOR UPDATE"

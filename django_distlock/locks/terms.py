@@ -2,10 +2,10 @@ from typing import NamedTuple
 
 from django_distlock import conf
 from django_distlock.backends.holder import Holder
-from django_distlock.common.durations import SHORTEST_LEASE, Duration, optional_seconds
+from django_distlock.utils.durations import SHORTEST_LEASE, Duration, optional_seconds
 
 
-class Terms(NamedTuple):
+class LockOptions(NamedTuple):
     """On what terms a lock is asked for."""
 
     wait: float | None
@@ -21,7 +21,7 @@ class Terms(NamedTuple):
     @classmethod
     def parse(
         cls, wait: Duration | None, lease: Duration | None, max_hold: Duration | None, backend: str
-    ) -> "Terms":
+    ) -> "LockOptions":
         return cls(
             optional_seconds(wait, "wait"),
             optional_seconds(lease, "lease", minimum=SHORTEST_LEASE),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from django.db import connections
 
-from django_distlock.db import borrowing
+from django_distlock.db import testcases
 from django_distlock.db.sql import Connection
 
 
@@ -21,7 +21,7 @@ def open_transactions() -> list[Connection]:
         and not connection.closed_in_transaction
         # Django runs no commit hook on a database whose transactions it does not manage.
         and connection.settings_dict["AUTOCOMMIT"]
-        and not borrowing.wrapping_test(connection.alias)
+        and not testcases.current_test(connection.alias)
     ]
 
 

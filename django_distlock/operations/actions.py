@@ -7,12 +7,12 @@ from django.db import transaction
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
-from django_distlock.common.text import checked_name, scrub
 from django_distlock.db import orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.nodes import node_patterns
 from django_distlock.models import Event, Job
+from django_distlock.utils.text import checked_name, scrub
 
 logger = logging.getLogger("django_distlock")
 

@@ -10,13 +10,13 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.backends.base import batches
-from django_distlock.common.clock import micros
-from django_distlock.common.text import suggestion
 from django_distlock.db import orm
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, Job, Run
 from django_distlock.operations.locks import show_crashes
+from django_distlock.utils.clock import micros
+from django_distlock.utils.text import suggestion
 
 RECENT = 20
 _GRACE, _MOST_GRACE = timedelta(minutes=1), timedelta(hours=1)

@@ -83,7 +83,7 @@ def test_a_running_row_without_its_claim_shows_as_crashed(operator, node, flag):
 
 @pytest.mark.each_vendor
 def test_filters_and_search(operator, monkeypatch):
-    monkeypatch.setattr("django_distlock.doors.admin.records.SEARCHED", 2)
+    monkeypatch.setattr("django_distlock.admin.records.SEARCHED", 2)
     sell("12A")
     client, sale = operator(), Run.objects.get()
     Run.objects.update(started_at=NEW_YEAR, node="till")

@@ -19,8 +19,8 @@ from django_distlock import Lock, LockBusy, LockUnavailable, backends
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import Claim
 from django_distlock.checks import check_settings
-from django_distlock.common.clock import monotonic
-from django_distlock.common.text import digest
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import digest
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.relay import Relay

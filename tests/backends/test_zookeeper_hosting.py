@@ -16,8 +16,8 @@ from django_distlock import Lock, LockBusy, LockUnavailable, backends
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import Busy, Claim, Grant
 from django_distlock.backends.holder import this_process, write_label
-from django_distlock.common.clock import monotonic
-from django_distlock.common.text import digest
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import digest
 from tests.docs.pages import blocks
 from tests.support.ensemble import Ensemble
 from tests.support.locks import holder, wait_for_waiters
@@ -319,7 +319,7 @@ def test_a_blocked_log_handler_costs_no_lease(configure, relay, stack):
 
 
 def shorten_idle_timeout():
-    from django_distlock.common import timers
+    from django_distlock.utils import timers
 
     timers.IDLE_TIMEOUT = 0.5
 

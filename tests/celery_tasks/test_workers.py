@@ -8,7 +8,7 @@ from celery import chord
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
 from django_distlock import Lock
-from django_distlock.doors.celery import FIRED_AT
+from django_distlock.celery import FIRED_AT
 from django_distlock.models import Job
 from tests.support.app.models import Counter
 from tests.support.locks import wait_for_waiters

@@ -15,9 +15,9 @@ from django_distlock import (
     current_lease,
     single_instance,
 )
-from django_distlock.common import aio
 from django_distlock.models import Run
 from django_distlock.testing import held
+from django_distlock.utils import aio
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.waiting import wait_until

@@ -11,7 +11,7 @@ from django_distlock import LockUnavailable
 from django_distlock.backends.base import Busy, Claim, Grant
 from django_distlock.backends.fallback.protocol import Protocol
 from django_distlock.backends.fallback.switch import Row, Switch, is_fallback
-from django_distlock.common.clock import valid_until
+from django_distlock.utils.clock import valid_until
 
 LEASE, TIMEOUT, LATENCY = 10, 1, 0.01
 

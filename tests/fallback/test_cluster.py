@@ -16,7 +16,7 @@ from django_distlock.db.private import PrivateDatabase
 from django_distlock.jobs.pipeline import run_job
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
 from django_distlock.models import Event, Run, SwitchRow
 from django_distlock.signals import backend_switched
 from tests.support.app.models import Counter
@@ -82,7 +82,7 @@ def test_grants_go_on_without_the_primary_and_return_to_it(store, node, used_bef
 
 
 def fire(fired_at):
-    spec = JobSpec.parse("job", Terms.parse(0, None, None, "default"), once_per=1)
+    spec = JobSpec.parse("job", LockOptions.parse(0, None, None, "default"), once_per=1)
     return run_job(spec, "job", Trigger(fired_at), lambda: time.sleep(0.05))
 
 

@@ -13,9 +13,9 @@ from django.db.models import IntegerChoices, TextChoices
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from django_distlock.common.durations import seconds
 from django_distlock.jobs.keys import Key
 from django_distlock.jobs.ticks import EPOCH, MICROSECOND, from_micros, parse_once_per, to_micros
+from django_distlock.utils.durations import seconds
 
 seeded = settings(
     max_examples=100,

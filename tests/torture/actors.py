@@ -21,8 +21,8 @@ from django.conf import settings
 from django.db import Error, connections
 
 from django_distlock import Lock, LockBusy, LockError, LockLost, signals, single_instance
-from django_distlock.common.clock import monotonic
-from django_distlock.doors.celery import FIRED_AT
+from django_distlock.celery import FIRED_AT
+from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 
 from .history import History

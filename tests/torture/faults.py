@@ -14,7 +14,7 @@ from django.db import Error, connection
 
 from django_distlock import LockUnavailable
 from django_distlock.backends import get_backend
-from django_distlock.common.clock import monotonic
+from django_distlock.utils.clock import monotonic
 from tests.support.database_faults import commits_stalled, server_full, tables_locked
 from tests.support.ensemble import Ensemble
 from tests.support.redis_servers import SentinelGroup

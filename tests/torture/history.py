@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from django_distlock.common.clock import monotonic
+from django_distlock.utils.clock import monotonic
 
 
 class History:

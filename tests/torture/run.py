@@ -11,8 +11,8 @@ from django.db import connection
 
 from django_distlock import LockError
 from django_distlock.backends import get_backend
-from django_distlock.common.clock import monotonic
 from django_distlock.models import Event, LockRow, Run, Waiter
+from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 from tests.support.database_faults import watching_sessions
 from tests.support.stores import use_settings

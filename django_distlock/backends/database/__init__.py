@@ -8,17 +8,25 @@ from django.core.checks import CheckMessage
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided, batches
+from django_distlock.backends.base import (
+    Backend,
+    Busy,
+    Claim,
+    Grant,
+    LockState,
+    RetryLater,
+    batches,
+)
 from django_distlock.backends.database.polling import PollingQueue, Seat
 from django_distlock.backends.database.postgresql import NotifyingQueue
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
-from django_distlock.common.clock import micros, monotonic, valid_until
-from django_distlock.common.text import digest
-from django_distlock.db import borrowing
+from django_distlock.db import borrowing, testcases
 from django_distlock.db.checks import check_routers
 from django_distlock.db.failures import SQLiteLocked
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.utils.clock import micros, monotonic, valid_until
+from django_distlock.utils.text import digest
 
 _TEST_LEASE = 365 * 86400
 
@@ -38,7 +46,7 @@ class DatabaseBackend(Backend):
         if self.database.vendor == "postgresql":
             self._queue = NotifyingQueue(self.database, self._sql, self.timeout)
 
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | RetryLater:
         seat = self._seat(claim)
         if seat.test:
             # Renewing would mean using the test's connection behind its back.
@@ -50,7 +58,7 @@ class DatabaseBackend(Backend):
         except SQLiteLocked as error:
             if borrowing.blocks_other_connections(connections[self.database.alias]):
                 raise
-            return Undecided(str(error), 0.01)
+            return RetryLater(str(error), 0.01)
 
     def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
         renewed = {}
@@ -79,7 +87,7 @@ class DatabaseBackend(Backend):
         seat = self._seat(claim)
         if not seat.test:
             self._queue.release(claim)
-        elif borrowing.is_open(seat.test):
+        elif testcases.is_running(seat.test):
             self._polling.release(claim)
 
     def abandon(self, claim: Claim) -> None:
@@ -125,7 +133,7 @@ class DatabaseBackend(Backend):
                 "lease": micros(claim.lease),
                 "doorbell": "",
             }
-            test = borrowing.wrapping_test(self.database.alias)
+            test = testcases.current_test(self.database.alias)
             # A claim without a label is someone else's, and may be anywhere in the queue.
             claim.state = Seat(params=params, test=test, queued=not claim.label)
         seat: Seat = claim.state

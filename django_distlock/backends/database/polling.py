@@ -9,12 +9,12 @@ from django.db import connections
 
 from django_distlock.backends.base import Busy, Claim, Grant
 from django_distlock.backends.database.statements import Statements
-from django_distlock.backends.doorbell import Place
-from django_distlock.common.clock import monotonic, valid_until
+from django_distlock.backends.wakeups import Place
 from django_distlock.db import borrowing
 from django_distlock.db.failures import SQLiteLocked
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.utils.clock import monotonic, valid_until
 
 
 @dataclass(slots=True)

@@ -12,12 +12,12 @@ from typing import Any
 from django_distlock.backends.base import Busy, Claim, Grant
 from django_distlock.backends.database.polling import PollingQueue, Seat, View
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
-from django_distlock.backends.doorbell import Doorbell
-from django_distlock.common.clock import monotonic, valid_until
+from django_distlock.backends.wakeups import WakeupListener
 from django_distlock.db.connection import PostgreSQLConnection
 from django_distlock.db.prepared import Script
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.utils.clock import monotonic, valid_until
 
 # Waiters poll instead of listening when the site needs the server's connections.
 _HAS_ROOM = """SELECT SUM(numbackends) <= current_setting('max_connections')::int * 0.75
@@ -28,7 +28,7 @@ _BEFORE_LISTENING_AGAIN = 5.0
 class NotifyingQueue(PollingQueue):
     def __init__(self, database: PrivateDatabase, sql: Statements, timeout: float) -> None:
         super().__init__(database, sql, timeout)
-        self._doorbell = Doorbell(self._listen)
+        self._doorbell = WakeupListener(self._listen)
         self._may_listen_at = 0.0
         now = sql.now
         mine = f"EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND claim = %(claim)s)"

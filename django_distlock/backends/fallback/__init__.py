@@ -11,16 +11,16 @@ from django.core import checks
 from django.db import connections
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, Undecided
+from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, RetryLater
 from django_distlock.backends.fallback.board import DatabaseBoard
 from django_distlock.backends.fallback.prober import PROBE, Prober
 from django_distlock.backends.fallback.protocol import Protocol
 from django_distlock.backends.fallback.seats import name_in, seat_in, split_id
 from django_distlock.backends.fallback.switch import Switch, is_fallback
-from django_distlock.common.clock import monotonic
-from django_distlock.common.pool import queued_at
 from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.pool import queued_at
 
 logger = logging.getLogger("django_distlock")
 
@@ -37,7 +37,7 @@ class FallbackBackend(Backend):
         self._prober = Prober(config, self._protocol, self.switch, self._board)
         self._warned_of_long_lease = False
 
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | RetryLater:
         if claim.lease > self.config.lease and not self._warned_of_long_lease:
             self._warned_of_long_lease = True
             logger.warning(

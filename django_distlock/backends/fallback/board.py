@@ -10,17 +10,17 @@ from typing import NamedTuple
 from django_distlock import conf
 from django_distlock.backends.fallback.switch import QUIET_LEASES, Row, is_fallback
 from django_distlock.backends.holder import this_process
-from django_distlock.common.clock import micros
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.common.text import digest
-from django_distlock.common.threads import spawn
-from django_distlock.db import borrowing, orm
+from django_distlock.db import orm, testcases
 from django_distlock.db.prepared import Script
 from django_distlock.db.private import PrivateDatabase, private_database
 from django_distlock.db.sql import NOW, Connection, execute, fetch, on_conflict, server_time
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import Event, SwitchRow, Waiter
 from django_distlock.signals import backend_switched
+from django_distlock.utils.clock import micros
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.text import digest
+from django_distlock.utils.threads import spawn
 
 logger = BackgroundLogger()
 
@@ -141,4 +141,4 @@ class DatabaseBoard:
         """Renewals must not use a test case's connection behind its back, so it never switches."""
         if self.closed:
             raise LockUnavailable(f"The settings of {self._config} have changed.")
-        return bool(borrowing.wrapping_test(self._database.alias))
+        return bool(testcases.current_test(self._database.alias))

@@ -10,12 +10,12 @@ from django_distlock.backends.fallback.board import DatabaseBoard
 from django_distlock.backends.fallback.protocol import Protocol
 from django_distlock.backends.fallback.switch import Switch, is_fallback
 from django_distlock.backends.holder import this_process, write_label
-from django_distlock.common.clock import monotonic
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.common.threads import OnDemand
-from django_distlock.common.timers import IDLE_TIMEOUT
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.threads import LazyThread
+from django_distlock.utils.timers import IDLE_TIMEOUT
 
 logger = BackgroundLogger()
 
@@ -36,7 +36,7 @@ class Prober:
         self._last_use = self._idle_probe_at = 0.0
         self._finished = False  # an idle probe found nothing more to watch
         self._logged: set[str] = set()
-        self._thread = OnDemand("prober", self._probe_and_sleep, self._is_needed)
+        self._thread = LazyThread("prober", self._probe_and_sleep, self._is_needed)
 
     def note_use(self) -> None:
         """Call this after each request."""

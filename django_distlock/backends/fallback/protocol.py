@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, OverLimit, Undecided
+from django_distlock.backends.base import Backend, Busy, Claim, Grant, OverLimit, RetryLater
 from django_distlock.backends.fallback.seats import Seat, Seats, seat_in, split_id
 from django_distlock.backends.fallback.switch import Reading, Switch, is_fallback
 from django_distlock.errors import LockUnavailable
@@ -46,8 +46,8 @@ class Protocol:
     def store(self, epoch: int) -> Backend:
         return self._table if is_fallback(epoch) else self._primary
 
-    def claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
-        """In an outage this returns Undecided, so that the caller's `wait` decides."""
+    def claim(self, claim: Claim, queue: bool) -> Grant | Busy | RetryLater:
+        """In an outage this returns RetryLater, so that the caller's `wait` decides."""
         seats = claim.state = claim.state or Seats()
         # One lost reply is no outage, so the first failure gets another try at once.
         try_again = not self._outage_at(self._clock())
@@ -62,7 +62,7 @@ class Protocol:
                     try_again = False
                     self._sleep(0)
                 elif not self._has_switched(failure, overdue, share=True):
-                    return Undecided(failure.cause, self._retry_in, paused=True)
+                    return RetryLater(failure.cause, self._retry_in, paused=True)
             else:
                 seats.failing_since = math.inf
                 return answer
@@ -116,7 +116,7 @@ class Protocol:
         """
         try:
             answer = self._primary.claim(claim, queue=False)
-            if isinstance(answer, Undecided):
+            if isinstance(answer, RetryLater):
                 raise LockUnavailable(answer.reason)
             self._primary.release(claim)
         except LockUnavailable as error:
@@ -131,7 +131,7 @@ class Protocol:
             self._switch.flip(reading.epoch, "No node has seen it fail for three leases.")
         return ""
 
-    def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
+    def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | RetryLater:
         seats: Seats = claim.state
         while True:
             reading = self._switch.last or self._switch.read()
@@ -141,7 +141,7 @@ class Protocol:
             if reading.pause_left and reading.epoch not in seats.taken:
                 reason = f"Locks are moving to another store, for {reading.pause_left:.1f} s more."
                 ask_at = reading.sent + min(reading.pause_left, self._fresh)
-                return Undecided(reason, max(ask_at - self._clock(), 0.001), paused=True)
+                return RetryLater(reason, max(ask_at - self._clock(), 0.001), paused=True)
             seat = self._seat(claim, reading.epoch)
             answer = self._ask(seat.epoch, self.store(seat.epoch).claim, seat.claim, queue=queue)
             after = self.confirmation(answer, queue)
@@ -156,7 +156,7 @@ class Protocol:
                 return answer._replace(claim_id=split_id(answer.claim_id)[0])
             return answer
 
-    def confirmation(self, answer: Grant | Busy | Undecided, queue: bool) -> Reading:
+    def confirmation(self, answer: Grant | Busy | RetryLater, queue: bool) -> Reading:
         """A holder that has moved leaves a claim behind, which first blocks us and then lapses."""
         if isinstance(answer, Grant) or not queue:
             return self._switch.read()
@@ -217,7 +217,7 @@ class Protocol:
                     with suppress(LockUnavailable):
                         store.release(seat.claim)
                     store.abandon(seat.claim)
-            if isinstance(answer, Undecided):
+            if isinstance(answer, RetryLater):
                 raise LockUnavailable(answer.reason)
             if isinstance(answer, Busy) or not self._extend(
                 seats, min(answer.until, reading.permit)
@@ -253,7 +253,7 @@ class Protocol:
         sent, on_primary = self._clock(), not is_fallback(epoch)
         try:
             answer = request(*args, **options)
-            if on_primary and isinstance(answer, Undecided):  # for one, it is still connecting
+            if on_primary and isinstance(answer, RetryLater):  # for one, it is still connecting
                 raise LockUnavailable(answer.reason)
         except OverLimit:
             raise  # the store is well, and the limit is this process's own

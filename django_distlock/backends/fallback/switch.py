@@ -4,7 +4,7 @@ from collections.abc import Callable
 from threading import RLock
 from typing import NamedTuple, Protocol
 
-from django_distlock.common.clock import valid_until
+from django_distlock.utils.clock import valid_until
 
 QUIET_LEASES = 3  # how long a node's report of a failure keeps the cluster on the table
 

@@ -9,12 +9,12 @@ from django.core import checks
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, batches
-from django_distlock.backends.doorbell import Doorbell, Place
 from django_distlock.backends.redis.client import Client, Script
 from django_distlock.backends.redis.options import caches_that_share, server_settings
-from django_distlock.common.clock import micros, monotonic, valid_until
-from django_distlock.common.text import digest
+from django_distlock.backends.wakeups import Place, WakeupListener
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.clock import micros, monotonic, valid_until
+from django_distlock.utils.text import digest
 
 _CLAIM, _RELEASE, _HOLDS = (Script(name, one_line=True) for name in ("claim", "release", "holds"))
 _RENEW, _REVOKE, _INSPECT = map(Script, ("renew", "revoke", "inspect"))
@@ -29,7 +29,7 @@ class RedisBackend(Backend):
         self._client = Client(config, self._server, self.timeout)
         self._prefix = quote(config.prefix, safe=":")
         self._keys = lru_cache(256)(self._keys_of)
-        self._doorbell = Doorbell(self._listen)
+        self._doorbell = WakeupListener(self._listen)
         self._doorbell_key = f"{self._prefix}:doorbell:{self._doorbell.address}".encode()
 
     def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy:

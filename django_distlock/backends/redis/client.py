@@ -9,9 +9,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_distlock import conf
 from django_distlock.backends.redis.options import Server, check_url, connection_pool
-from django_distlock.common.pool import Pool
-from django_distlock.common.text import describe
 from django_distlock.errors import LockUnavailable, Refused
+from django_distlock.utils.pool import Pool
+from django_distlock.utils.text import describe
 
 with conf.needs_extra("redis"):
     from redis import exceptions

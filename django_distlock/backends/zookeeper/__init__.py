@@ -16,15 +16,15 @@ from django_distlock.backends.base import (
     Grant,
     LockState,
     Refused,
-    Undecided,
+    RetryLater,
     batches,
 )
 from django_distlock.backends.zookeeper import options
 from django_distlock.backends.zookeeper.session import Denied, Session
 from django_distlock.backends.zookeeper.tree import Tree, claim_id, listed, sequence
-from django_distlock.common.clock import monotonic
-from django_distlock.common.threads import OnDemand
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.threads import LazyThread
 
 with conf.needs_extra("zookeeper"):
     from kazoo.exceptions import NoNodeError
@@ -44,7 +44,7 @@ _LAST_SEQUENCE = 2**31 - 1
 # Followers give up on a frozen leader after syncLimit ticks, usually 10 s, and then elect another.
 _FAILOVER_TIME = 20.0
 _IN_DOUBT = "in doubt"  # the state of a claim that may have a node, at a path we do not know
-_LOOK_AGAIN = Undecided("The queue in ZooKeeper kept changing.", 0)
+_LOOK_AGAIN = RetryLater("The queue in ZooKeeper kept changing.", 0)
 
 
 @dataclass(eq=False)
@@ -75,11 +75,11 @@ class ZooKeeperBackend(Backend):
         self._last_asked: dict[Claim, float] = {}  # by each waiter
         self._first_failure = self._last_failure = -math.inf  # of claims, in the current outage
         self._mutex = RLock()
-        self._sweeper = OnDemand(
+        self._sweeper = LazyThread(
             "zookeeper-sweeper", self._sweep, lambda: self._orphans or self._last_asked
         )
 
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | Undecided:
+    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | RetryLater:
         with self._mutex:
             self._last_asked.pop(claim, None)
         asked = monotonic()
@@ -94,7 +94,7 @@ class ZooKeeperBackend(Backend):
         except LockUnavailable as error:
             if not (self._is_failing_over(asked) and queue):
                 raise
-            answer = Undecided(str(error), 0.1)
+            answer = RetryLater(str(error), 0.1)
         if queue and not isinstance(answer, Grant):
             self._last_asked[claim] = monotonic()
             self._sweeper.start()
@@ -111,7 +111,7 @@ class ZooKeeperBackend(Backend):
             and not self.config.fallback  # which must see the failures, to decide on a switch
         )
 
-    def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | Undecided:
+    def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | RetryLater:
         session, folder, node = self._session, self._tree.folder(claim.name), claim.state
         known = node
         if not isinstance(node, _Node):
@@ -154,7 +154,7 @@ class ZooKeeperBackend(Backend):
 
     def _read_line(
         self, node: _Node, folder: str, line: list[str], queue: bool, is_new: bool
-    ) -> Grant | Busy | Undecided:
+    ) -> Grant | Busy | RetryLater:
         session, own = self._session, node.path.rpartition("/")[2]
         if own not in line:
             return _LOOK_AGAIN

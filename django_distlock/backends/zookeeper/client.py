@@ -14,11 +14,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.common.mailbox import Mailbox
-from django_distlock.common.process import current_process
-from django_distlock.common.text import describe
-from django_distlock.common.threads import spawn
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.process import current_process
+from django_distlock.utils.queues import SignalSafeQueue
+from django_distlock.utils.text import describe
+from django_distlock.utils.threads import spawn
 
 with conf.needs_extra("zookeeper"):
     from kazoo.client import KazooClient
@@ -93,12 +93,12 @@ class Client(KazooClient):  # type: ignore[misc]
         down = sum(failure not in (_SILENT, _TURNED_AWAY) for failure in failures)
         return self._address_count > max(down, 1)
 
-    def enqueue(self, requests: Sequence[Any]) -> Mailbox[Any]:
+    def enqueue(self, requests: Sequence[Any]) -> SignalSafeQueue[Any]:
         """Where the results or errors will come, in the order of the requests."""
         doorbell, rings = self._connection._write_sock, b"\0" * len(requests)
         if doorbell is None or not self._process.is_current:
             raise OSError("the client was closed")
-        replies: Mailbox[Any] = Mailbox()
+        replies: SignalSafeQueue[Any] = SignalSafeQueue()
         async_result = SimpleNamespace(set=replies.put, set_exception=replies.put)
         work = [(request, async_result) for request in requests]
         try:

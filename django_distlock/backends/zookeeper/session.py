@@ -9,12 +9,12 @@ from typing import Any
 from django_distlock import conf
 from django_distlock.backends.base import Claim, OverLimit, Refused
 from django_distlock.backends.zookeeper.client import Client
-from django_distlock.common import timers
-from django_distlock.common.clock import monotonic, valid_until
-from django_distlock.common.pool import Pool
-from django_distlock.common.text import describe
-from django_distlock.common.threads import OnDemand
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils import timers
+from django_distlock.utils.clock import monotonic, valid_until
+from django_distlock.utils.pool import Pool
+from django_distlock.utils.text import describe
+from django_distlock.utils.threads import LazyThread
 
 with conf.needs_extra("zookeeper"):
     from kazoo import exceptions
@@ -43,7 +43,7 @@ class Session:
         self.granted = config.lease  # the session timeout that the server granted
         self._confirmed = (0, 0.0)
         self._gate = Pool(object, lambda _: None, _IN_FLIGHT, server=f"ZooKeeper of {config}")
-        self._starter = OnDemand("zookeeper", self._start, lambda: False)
+        self._starter = LazyThread("zookeeper", self._start, lambda: False)
         self._claims: set[Claim] = set()  # each has a node, or may have
         self._mutex = RLock()
         self._idle_timer = timers.Timer(self._end_if_idle)

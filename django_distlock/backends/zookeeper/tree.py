@@ -12,8 +12,8 @@ from django_distlock import conf
 from django_distlock.backends.base import LockState, batches
 from django_distlock.backends.holder import read_label
 from django_distlock.backends.zookeeper.session import Session
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.common.text import digest
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.text import digest
 
 with conf.needs_extra("zookeeper"):
     from kazoo.exceptions import NoNodeError

@@ -15,10 +15,10 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import DatabaseError
 
 from django_distlock import conf
-from django_distlock.common.text import checked_name, describe, printable, suggestion
-from django_distlock.doors import reports
 from django_distlock.errors import LockUnavailable
+from django_distlock.management import reports
 from django_distlock.operations import actions, jobs, locks, pruning
+from django_distlock.utils.text import checked_name, describe, printable, suggestion
 
 EXIT_UNAVAILABLE = 69
 _MOST_RUNS = 10_000

@@ -11,12 +11,6 @@ from django.core.management import get_commands, load_command_class
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock.backends.holder import this_process
-from django_distlock.common.text import printable, suggestion
-from django_distlock.doors.program import exits
-from django_distlock.doors.program.ending import ExitWatch
-from django_distlock.doors.program.group import Group
-from django_distlock.doors.program.in_process import run_until_lost
-from django_distlock.doors.program.lookup import check_program
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.jobs.outcomes import Skipped
 from django_distlock.jobs.pipeline import run_job
@@ -24,7 +18,13 @@ from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.management.program import exits
+from django_distlock.management.program.ending import ExitWatch
+from django_distlock.management.program.group import Group
+from django_distlock.management.program.in_process import run_until_lost
+from django_distlock.management.program.lookup import check_program
+from django_distlock.utils.text import printable, suggestion
 
 AtEnd = Callable[[], AbstractContextManager[None]]
 
@@ -136,7 +136,9 @@ def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
         raise ValueError("Give a command to run, such as: run_locked clearsessions")
     if not 0 <= options["skip_exit_code"] <= 255:
         raise ValueError("--skip-exit-code must be between 0 and 255.")
-    terms = Terms.parse(options["wait"], options["lease"], options["max_hold"], options["backend"])
+    terms = LockOptions.parse(
+        options["wait"], options["lease"], options["max_hold"], options["backend"]
+    )
     if options["exec"]:
         if options["name"] is None:
             raise ValueError("--exec needs --name, such as: --name backup --exec -- ./backup.sh")

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
-from django_distlock.doors.program import exits
+from django_distlock.management.program import exits
 
 
 class CommandThreads:

@@ -8,14 +8,14 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from django_distlock.common.durations import brief
-from django_distlock.common.text import digest
-from django_distlock.doors.admin import cells, filters
-from django_distlock.doors.admin.base import ReadOnlyAdmin
-from django_distlock.doors.admin.timeline import Timeline
+from django_distlock.admin import cells, filters
+from django_distlock.admin.base import ReadOnlyAdmin
+from django_distlock.admin.timeline import Timeline
 from django_distlock.models import Event, Run
 from django_distlock.operations import jobs
 from django_distlock.operations.locks import show_crashes
+from django_distlock.utils.durations import brief
+from django_distlock.utils.text import digest
 
 SEARCHED = 20_000
 

@@ -7,9 +7,9 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from django_distlock.common.clock import monotonic
-from django_distlock.common.process import per_process
-from django_distlock.common.threads import OnDemand
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.process import per_process
+from django_distlock.utils.threads import LazyThread
 
 _MOST_QUEUED = 1000
 
@@ -44,7 +44,7 @@ class _Queue:
     def __init__(self) -> None:
         self._records: deque[logging.LogRecord] = deque()
         self._dropped = 0
-        self._thread = OnDemand("log", self._write, lambda: self._records)
+        self._thread = LazyThread("log", self._write, lambda: self._records)
 
     def add(self, record: logging.LogRecord) -> None:
         if len(self._records) >= _MOST_QUEUED:

@@ -4,7 +4,7 @@ import os
 import signal
 from contextlib import suppress
 
-from django_distlock.doors.program.exits import handling
+from django_distlock.management.program.exits import handling
 
 
 def pass_terminal(owner: int, heir: int) -> bool:

@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
-from django_distlock.common import timers
-from django_distlock.common.clock import monotonic
-from django_distlock.common.process import current_process
-from django_distlock.common.threads import in_background
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils import timers
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.process import current_process
+from django_distlock.utils.threads import in_background
 
 C = TypeVar("C")
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from django_distlock.common import logs
-from django_distlock.common.threads import spawn
-from django_distlock.doors.program import exits
+from django_distlock.management.program import exits
+from django_distlock.utils import logs
+from django_distlock.utils.threads import spawn
 
 _TIME_TO_FLUSH = 0.1
 _BLOCKED_AFTER = 3

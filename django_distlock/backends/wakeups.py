@@ -7,11 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from django_distlock.backends.base import Claim, Grant
-from django_distlock.common.clock import monotonic, valid_until
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.common.process import current_process
-from django_distlock.common.text import describe
-from django_distlock.common.threads import OnDemand
+from django_distlock.utils.clock import monotonic, valid_until
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.process import current_process
+from django_distlock.utils.text import describe
+from django_distlock.utils.threads import LazyThread
 
 logger = BackgroundLogger()
 
@@ -34,7 +34,7 @@ class Place:
         return None
 
 
-class Doorbell:
+class WakeupListener:
     """`listen` connects, then yields batches of "<claim id> <token>", at least once a second."""
 
     def __init__(self, listen: Callable[[], Generator[Iterable[str], None, None]]) -> None:
@@ -43,7 +43,7 @@ class Doorbell:
         self._listen = listen
         self._waiting: dict[str, Claim] = {}
         self._last_wanted = 0.0
-        self._thread = OnDemand("doorbell", self._run, lambda: self._waiting)
+        self._thread = LazyThread("doorbell", self._run, lambda: self._waiting)
 
     def expect(self, claim: Claim) -> None:
         """Call this before joining the queue. `claim.state` must be a Place."""

@@ -1,6 +1,6 @@
 """A script that kills a process group when its input ends, or at the last deadline sent.
 
-Each line of input is "GROUP DEADLINE". The argument is the path of common/clock.py, since
+Each line of input is "GROUP DEADLINE". The argument is the path of utils/clock.py, since
 importing the package would load Django.
 """
 

@@ -6,7 +6,7 @@ import shutil
 
 from django.core.management.base import CommandError
 
-from django_distlock.doors.program.exits import NOT_EXECUTABLE, NOT_FOUND
+from django_distlock.management.program.exits import NOT_EXECUTABLE, NOT_FOUND
 
 _SHEBANG = re.compile(rb"#![ \t]*([^ \t\n]+)[ \t]*([^\n]*)")
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from queue import Empty
 from threading import RLock
 
-from django_distlock.common.clock import monotonic
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.common.mailbox import Mailbox
-from django_distlock.common.process import per_process
-from django_distlock.common.threads import OnDemand
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.process import per_process
+from django_distlock.utils.queues import SignalSafeQueue
+from django_distlock.utils.threads import LazyThread
 
 logger = BackgroundLogger()
 
@@ -25,7 +25,7 @@ class Alarm:
         self._time = math.inf
         # Callers may be hit by a signal at any point, so they take only locks written in C.
         self._mutex = RLock()
-        self._changes: Mailbox[None] = Mailbox()
+        self._changes: SignalSafeQueue[None] = SignalSafeQueue()
 
     def ring_by(self, when: float) -> None:
         with self._mutex:
@@ -73,7 +73,7 @@ class _TimerThread:
     def __init__(self) -> None:
         self.times: dict[Timer, float] = {}
         self._alarm = Alarm()
-        self._thread = OnDemand("timers", self._wait_and_fire, lambda: self.times)
+        self._thread = LazyThread("timers", self._wait_and_fire, lambda: self.times)
 
     def add(self, timer: Timer, when: float) -> None:
         self.times[timer] = when

@@ -8,13 +8,13 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.urls import URLPattern, path, re_path
 
-from django_distlock.common.durations import brief
-from django_distlock.doors.admin import cells
-from django_distlock.doors.admin.base import ReadOnlyAdmin
-from django_distlock.doors.admin.forms import PinForm, ReasonForm
+from django_distlock.admin import cells
+from django_distlock.admin.base import ReadOnlyAdmin
+from django_distlock.admin.forms import PinForm, ReasonForm
 from django_distlock.errors import LockUnavailable
 from django_distlock.operations import actions
 from django_distlock.operations.jobs import Summary, overdue_beat_entries, summaries
+from django_distlock.utils.durations import brief
 
 _ACTIONS = {
     "pause": "Within a second, every node skips this job. A run under way goes on.",

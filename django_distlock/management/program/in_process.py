@@ -4,12 +4,12 @@ import signal
 import threading
 from collections.abc import Callable
 
-from django_distlock.common.logs import BackgroundLogger
-from django_distlock.doors.program import exits
-from django_distlock.doors.program.ending import end_now
-from django_distlock.doors.program.threads import CommandThreads
 from django_distlock.locks.lease import Lease
+from django_distlock.management.program import exits
+from django_distlock.management.program.ending import end_now
+from django_distlock.management.program.threads import CommandThreads
 from django_distlock.signals import run_finished
+from django_distlock.utils.logs import BackgroundLogger
 
 logger = BackgroundLogger()
 

@@ -9,10 +9,10 @@ from queue import Empty
 
 from django.core.management.base import CommandError
 
-from django_distlock.common import clock
-from django_distlock.common.mailbox import Mailbox
-from django_distlock.doors.program import exits, terminal, watchdog
 from django_distlock.locks.lease import Lease
+from django_distlock.management.program import exits, terminal, watchdog
+from django_distlock.utils import clock
+from django_distlock.utils.queues import SignalSafeQueue
 
 _POLL = 0.05
 _BEFORE_TERM, _BEFORE_KILL = 1, 5  # for what the command leaves behind
@@ -24,7 +24,7 @@ class Group:
         self._own_process = own_process
         self._exit_status: int | None = None
         self._deadline = lease._hold.deadline
-        self._signals: Mailbox[int] = Mailbox()
+        self._signals: SignalSafeQueue[int] = SignalSafeQueue()
 
     def run(self, argv: list[str]) -> None:
         # What our caller ignores, as nohup does, the command ignores too.

@@ -9,11 +9,11 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 
-from django_distlock.common.durations import brief
-from django_distlock.common.text import printable
 from django_distlock.db import orm
 from django_distlock.models import Run
 from django_distlock.operations.jobs import RECENT, duration
+from django_distlock.utils.durations import brief
+from django_distlock.utils.text import printable
 
 _MARKS = {
     "running": "\N{BLACK RIGHT-POINTING SMALL TRIANGLE}",

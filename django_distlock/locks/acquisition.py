@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable
 
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import Busy, Claim, Grant, Undecided
+from django_distlock.backends.base import Busy, Claim, Grant, RetryLater
 from django_distlock.backends.holder import Holder, read_label, this_process, write_label
-from django_distlock.common.clock import monotonic
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.hold import Hold
 from django_distlock.locks.lease import Block, Lease
+from django_distlock.locks.owner import Scope, current_scope
 from django_distlock.locks.renewer import renewer
-from django_distlock.locks.scope import Scope, current_scope
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.clock import monotonic
 
 _OUTAGE_TOLERANCE = 2.0  # a waiter sits out a restart of the server, but not an outage
 _PULSE_CHECK = 0.1
@@ -25,7 +25,9 @@ class Paused(LockUnavailable):
 class Contender:
     """Never sleeps, so that threads and asyncio tasks can both drive it."""
 
-    def __init__(self, name: str, terms: Terms, wake: Callable[[], object], block: Block) -> None:
+    def __init__(
+        self, name: str, terms: LockOptions, wake: Callable[[], object], block: Block
+    ) -> None:
         self._terms, self._block = terms, block
         scope = current_scope()  # either way, since it frees what an earlier test left held
         self._scope = scope if terms.reentrant else Scope()
@@ -124,17 +126,17 @@ class Contender:
         else:
             self._cleared.add(claim_id)
 
-    def _answer(self) -> Grant | Busy | Undecided:
+    def _answer(self) -> Grant | Busy | RetryLater:
         try:
             answer = self._backend.claim(self._claim, queue=self._queue)
         except LockUnavailable as error:
             self._failing_since = self._failing_since or monotonic()
             if not self._ask_at or monotonic() > self._failing_since + _OUTAGE_TOLERANCE:
                 raise
-            return Undecided(str(error), 0.1)
+            return RetryLater(str(error), 0.1)
         self._failing_since = None
         if isinstance(answer, Grant) and answer.until <= monotonic():
-            return Undecided(f"The grant of {self._claim.name!r} came too late to use.", 0)
+            return RetryLater(f"The grant of {self._claim.name!r} came too late to use.", 0)
         return answer
 
     def _open_lease(self, hold: Hold) -> Lease | None:

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from asgiref.sync import AsyncToSync, sync_to_async
 
-from django_distlock.common.clock import monotonic
-from django_distlock.common.pool import queued_at
-from django_distlock.common.process import per_process
-from django_distlock.common.threads import Workers, call_and_close_connections
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.pool import queued_at
+from django_distlock.utils.process import per_process
+from django_distlock.utils.threads import Workers, call_and_close_connections
 
 T = TypeVar("T")
 

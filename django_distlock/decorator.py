@@ -10,12 +10,12 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction
 
-from django_distlock.common.durations import Duration
 from django_distlock.jobs.keys import Key
 from django_distlock.jobs.outcomes import Skipped
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
-from django_distlock.locks.terms import Terms
+from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.durations import Duration
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -81,7 +81,7 @@ def single_instance(
         _check_target(function)
         spec = JobSpec.parse(
             _dotted_path(function) if name is None else name,
-            Terms.parse(wait, lease, max_hold, backend),
+            LockOptions.parse(wait, lease, max_hold, backend),
             on_busy="skip" if on_busy is None else on_busy,
             once_per=once_per,
             min_interval=min_interval,
@@ -134,7 +134,7 @@ def _is_async(function: Any) -> bool:
 
 
 def _celery_glue() -> Any:
-    return "celery" in sys.modules and import_module("django_distlock.doors.celery")
+    return "celery" in sys.modules and import_module("django_distlock.celery")
 
 
 def _check_target(function: object) -> None:

@@ -11,7 +11,7 @@ from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import Max, Min, Q, QuerySet, Subquery
 from django.http import HttpRequest
 
-from django_distlock.doors.admin import cells
+from django_distlock.admin import cells
 
 
 class Timeline(ChangeList):

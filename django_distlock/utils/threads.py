@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from django.db import connections
 
-from django_distlock.common.mailbox import Mailbox
-from django_distlock.common.process import current_process
+from django_distlock.utils.process import current_process
+from django_distlock.utils.queues import SignalSafeQueue
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
     if get_ident() != main_thread().ident:
         return start()
     # A signal in the middle of Thread.start() raises KeyError, or kills the new thread.
-    outcome: Mailbox[Exception | None] = Mailbox()
+    outcome: SignalSafeQueue[Exception | None] = SignalSafeQueue()
 
     def start_and_report() -> None:
         try:
@@ -64,7 +64,7 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
             raise error
 
 
-class OnDemand:
+class LazyThread:
     """At most one thread, which calls `run` once and then again while it is `needed`.
 
     Under gevent it is a greenlet, which a fork copies. The copy ends when `run` next returns.

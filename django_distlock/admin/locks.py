@@ -8,14 +8,14 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 
 from django_distlock import conf
+from django_distlock.admin import cells
+from django_distlock.admin.base import ReadOnlyAdmin
+from django_distlock.admin.forms import ReleaseForm
 from django_distlock.backends.base import LockState
-from django_distlock.common.durations import brief
-from django_distlock.doors.admin import cells
-from django_distlock.doors.admin.base import ReadOnlyAdmin
-from django_distlock.doors.admin.forms import ReleaseForm
 from django_distlock.errors import LockUnavailable
 from django_distlock.operations.actions import force_release
 from django_distlock.operations.locks import survey
+from django_distlock.utils.durations import brief
 
 _GONE = "That claim no longer holds the lock, so nothing was released."
 _SWITCHING = "That alias is switching between its stores. Try again in a moment."

@@ -66,7 +66,7 @@ def test_bare_it_keeps_the_function_and_names_the_job_after_it(db):
     job = single_instance(sell)
     assert (job.__doc__, inspect.signature(job)) == (sell.__doc__, inspect.signature(sell))
     assert job(1).token
-    assert Run.objects.get().key == "tests.doors.test_decorator.sell"
+    assert Run.objects.get().key == "tests.entry_points.test_decorator.sell"
 
 
 def test_options_as_people_type_them(db):

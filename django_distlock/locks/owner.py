@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from django_distlock.backends.base import Backend
-from django_distlock.common.process import current_process
-from django_distlock.db import borrowing
+from django_distlock.db import testcases
 from django_distlock.locks.hold import Hold
+from django_distlock.utils.process import current_process
 
 # A context rather than a thread-local: sync_to_async runs many tasks' code on one thread, and
 # those are rivals. Contexts are copied to and fro, though, so each finds its own among several.
@@ -40,7 +40,7 @@ class Scope:
 def current_scope() -> Scope:
     task = asyncio.current_task() if asyncio._get_running_loop() else None
     scope = _scope_of_task(task) if task else _scope_of_context()
-    test = borrowing.wrapping_test()
+    test = testcases.current_test()
     if test is not scope.test:
         for lease in scope.leases.copy():
             lease._drop_if_orphaned(wait=task is None)

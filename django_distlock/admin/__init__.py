@@ -1,8 +1,8 @@
 from django.contrib import admin
 
-from django_distlock.doors.admin.jobs import JobAdmin
-from django_distlock.doors.admin.locks import LiveLockAdmin
-from django_distlock.doors.admin.records import EventAdmin, RunAdmin
+from django_distlock.admin.jobs import JobAdmin
+from django_distlock.admin.locks import LiveLockAdmin
+from django_distlock.admin.records import EventAdmin, RunAdmin
 from django_distlock.models import Event, Job, LiveLock, Run
 
 admin.site.register(LiveLock, LiveLockAdmin)

@@ -7,12 +7,12 @@ from typing import Any
 
 from django.utils import timezone
 
-from django_distlock.common.durations import brief
-from django_distlock.common.text import printable
 from django_distlock.db import orm
 from django_distlock.models import Run
 from django_distlock.operations.jobs import Summary, duration
 from django_distlock.operations.locks import Survey
+from django_distlock.utils.durations import brief
+from django_distlock.utils.text import printable
 
 Row = dict[str, Any]
 

@@ -9,12 +9,12 @@ from queue import Empty
 from threading import Lock
 from typing import Generic, TypeVar
 
-from django_distlock.common.clock import monotonic
+from django_distlock.utils.clock import monotonic
 
 T = TypeVar("T")
 
 
-class Mailbox(Generic[T]):
+class SignalSafeQueue(Generic[T]):
     def __init__(self) -> None:
         self._messages: list[T] = []
         self._bell = Lock()  # released to ring it
