@@ -5,6 +5,7 @@ from django.core import checks
 from django.db import connections, router
 
 from django_distlock.conf import SettingError
+from django_distlock.db import compat
 from django_distlock.db.sql import NOW
 
 
@@ -17,8 +18,8 @@ def check_supported(alias: str) -> str:
 
 def check_routers(alias: str, setting: str) -> list[checks.CheckMessage]:
     # A second alias for one database, such as one that bypasses a pooler, is not migrated.
-    name = connections.settings[alias]["NAME"]
-    twins = [other for other, each in connections.settings.items() if each["NAME"] == name]
+    name = compat.databases()[alias]["NAME"]
+    twins = [other for other, each in compat.databases().items() if each["NAME"] == name]
     model = apps.get_model("django_distlock.Run")
     if any(router.allow_migrate_model(twin, model) for twin in twins):
         return []

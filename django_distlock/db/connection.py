@@ -12,10 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from django.db import NotSupportedError, OperationalError, ProgrammingError, connections
-from django.db.utils import load_backend
+from django.db import NotSupportedError, OperationalError, ProgrammingError
 
 from django_distlock import conf
+from django_distlock.db import compat
 from django_distlock.db.sql import Connection, execute, fetch, last_result
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils import timers
@@ -47,7 +47,7 @@ class PrivateConnection:
 
     @property
     def is_open(self) -> bool:
-        return self.wrapper is not None and self.wrapper.connection is not None
+        return self.wrapper is not None and compat.driver_connection(self.wrapper) is not None
 
     def run(self, work: Callable[[Connection], T], timeout: float) -> T:
         """Call `work`, and allow each of its statements `timeout` seconds."""
@@ -82,17 +82,14 @@ class PrivateConnection:
             return
         self._watchdog.cancel()
         wrapper, self.wrapper, self._has_worked = self.wrapper, None, False
-        # Not wrapper.close(), which keeps a connection that is in a transaction.
-        if wrapper and (link := wrapper.connection) is not None:
-            wrapper.connection = None
-            with suppress(wrapper.Database.Error):  # type: ignore[attr-defined]
-                link.close()
+        if wrapper:
+            compat.force_close(wrapper)
 
     def _start_request(self, timeout: float) -> Connection:
         self._timeout, self.hung_up = timeout, False
         # A test runner renames the database under our feet.
-        name = connections.settings[self._alias]["NAME"]
-        if not (self.wrapper and self.is_open and self.wrapper.settings_dict["NAME"] == name):
+        name = compat.databases()[self._alias]["NAME"]
+        if not (self.wrapper and self.is_open and compat.settings_of(self.wrapper)["NAME"] == name):
             self.close()
             self._connect()
         assert self.wrapper
@@ -101,24 +98,22 @@ class PrivateConnection:
         return self.wrapper
 
     def _connect(self) -> None:
-        settings = connections.settings[self._alias]  # read afresh, since credentials rotate
-        wrapper_class = load_backend(settings["ENGINE"]).DatabaseWrapper
+        settings = compat.databases()[self._alias]  # read afresh, since credentials rotate
+        wrapper_class = compat.connection_class(settings["ENGINE"])
         if CONNECTION_CLASSES.get(wrapper_class.vendor) is not type(self):
             raise LockUnavailable(f"The ENGINE of database {self._alias!r} has changed.")
         unwanted = {"pool", "server_side_binding", "isolation_level"}
         if (plain_class := _without_pooling(wrapper_class)) is not wrapper_class:
-            unwanted |= set(
-                filter(str.isupper, settings["OPTIONS"])
-            )  # the pool's, such as MAX_CONNS
+            # The pool's own options are in capitals, such as MAX_CONNS.
+            unwanted |= set(filter(str.isupper, settings["OPTIONS"]))
         options = {key: value for key, value in settings["OPTIONS"].items() if key not in unwanted}
         login_timeout = self._add_options(options)
         own = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_HEALTH_CHECKS": False}
         self._name = f"{APPLICATION_NAME} {os.urandom(5).hex()}"
-        self.wrapper = wrapper = plain_class(settings | own, self._alias)
-        wrapper.inc_thread_sharing()
+        self.wrapper = wrapper = compat.new_connection(plain_class, settings | own, self._alias)
         if login_timeout:
             self._watchdog.set(login_timeout + self._timeout)
-        wrapper.ensure_connection()
+        compat.connect(wrapper)
         self._set_up(wrapper)
 
     def _end_abandoned(self, wrapper: Connection) -> None:
@@ -140,7 +135,7 @@ class PrivateConnection:
         self, send: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]
     ) -> Any:
         result = send(self.limited(sql), params, many, context)
-        last_result(context["cursor"].cursor)
+        last_result(compat.unwrap_cursor(context["cursor"]))
         return result
 
     def _hang_up(self) -> None:
@@ -156,7 +151,7 @@ class PrivateConnection:
 
     def _descriptor(self) -> int:
         assert self.wrapper
-        return int(self.wrapper.connection.fileno())
+        return int(compat.driver_connection(self.wrapper).fileno())
 
     def _add_options(self, options: dict[str, Any]) -> float:
         """Add ours to the user's OPTIONS, and return how long a login may take."""
@@ -189,14 +184,14 @@ class PostgreSQLConnection(PrivateConnection):
     def _set_up(self, wrapper: Connection) -> None:
         # A pooler makes up the process id that it reports at login.
         real_pid = fetch(wrapper, "SELECT pg_backend_pid()")[0][0]
-        self.is_pooled = real_pid != wrapper.connection.info.backend_pid
+        self.is_pooled = real_pid != compat.driver_connection(wrapper).info.backend_pid
         owner = re.sub(
             r"[^\w.@ -]", "_", f"{os.getpid()}@{conf.node()} {self._site_name}", flags=re.A
         )
         self._name = f"{self._name} {owner}"[:63].strip()  # the server keeps no more
         self._session_timeout = self._timeout
         self.prepared: set[str] = set()
-        self.cursor = wrapper.create_cursor()
+        self.cursor = compat.driver_cursor(wrapper)
         vars(wrapper)["distlock_private"] = self
         if not self.is_pooled:
             execute(
@@ -249,8 +244,9 @@ class MySQLConnection(PrivateConnection):
         return login_timeout
 
     def _set_up(self, wrapper: Connection) -> None:
-        link = getattr(wrapper.connection, "_sock", wrapper.connection)  # PyMySQL has no fileno()
-        self._duplicate = socket.dup(link.fileno())
+        driver = compat.driver_connection(wrapper)
+        # PyMySQL has no fileno(), so its socket is asked.
+        self._duplicate = socket.dup(getattr(driver, "_sock", driver).fileno())
         wait = max(int(min(self._timeout, conf.ledger_timeout())), 1)  # whole seconds
         execute(
             wrapper,
@@ -313,7 +309,7 @@ def _without_pooling(wrapper_class: type[Connection]) -> type[Connection]:
 
     def pools(cls: type) -> bool:
         return any(
-            "get_new_connection" in vars(base)
+            compat.defines_connecting(base)
             and "pool" in f"{base.__module__}.{base.__name__}".lower()
             for base in cls.__mro__
         )

@@ -16,16 +16,24 @@ class SQLiteLocked(LockUnavailable):
     """The database is well, but another connection is in a write transaction."""
 
 
+def error_code(error: BaseException) -> object:
+    """MySQL's error number or PostgreSQL's SQLSTATE, from Django's error or a driver's."""
+    if error.args and isinstance(error.args[0], int):
+        return error.args[0]
+    cause = error.__cause__ or error
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+
+
 def is_timeout(error: BaseException) -> bool:
-    return _code(error) in _TIMED_OUT
+    return error_code(error) in _TIMED_OUT
 
 
 def leaves_connection_usable(error: BaseException) -> bool:
-    return _code(error) in (*_TIMED_OUT, *_DEADLOCK)
+    return error_code(error) in (*_TIMED_OUT, *_DEADLOCK)
 
 
 def deserves_another_try(error: BaseException) -> bool:
-    """True of a link that a restart broke, and of the loser of a deadlock.
+    """True of a connection that a restart broke, and of the loser of a deadlock.
 
     Also of a prepared statement whose columns a migration changed, which is "not supported".
     """
@@ -37,7 +45,7 @@ def unavailable(alias: str, error: BaseException) -> LockUnavailable:
     message = f"Database {alias!r}: {describe(error)}"
     if "database is locked" in message or "table is locked" in message:
         return SQLiteLocked(message)
-    if _code(error) in _FORBIDDEN:
+    if error_code(error) in _FORBIDDEN:
         return Refused(message)
     if isinstance(error, ProgrammingError) or "no such table" in message:
         message += " Has `manage.py migrate` been run?"
@@ -53,10 +61,3 @@ def raise_hidden_interruption(error: BaseException, earlier: BaseException | Non
         if error.args[:1] == (_MYSQL_OUT_OF_SYNC,) and hidden.args[:1] != error.args[:1]:
             raise hidden from None
         error = hidden
-
-
-def _code(error: BaseException) -> object:
-    cause = error.__cause__ or error
-    sqlstate = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-    number = error.args[0] if error.args and isinstance(error.args[0], int) else None
-    return number or sqlstate

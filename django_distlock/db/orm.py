@@ -10,6 +10,8 @@ from django.db import IntegrityError, connections, transaction
 from django.db.models import Model
 from django.utils import timezone
 
+from django_distlock.db import compat
+
 
 def stored(instant: datetime) -> datetime:
     """`instant` as this project's DateTimeFields want it."""
@@ -26,10 +28,10 @@ def loaded(value: datetime) -> datetime:
 
 def insert(using: str, row: Model) -> bool:
     """False if a unique constraint refuses the row."""
-    # A borrowed connection's transaction must survive the error.
-    savepoint = transaction.atomic(using) if connections[using].in_atomic_block else nullcontext()
+    # If this is the caller's connection, its transaction must survive the error.
+    in_transaction = compat.in_atomic_block(connections[using])
     try:
-        with savepoint:
+        with transaction.atomic(using) if in_transaction else nullcontext():
             row.save(using=using, force_insert=True)
     except IntegrityError:
         return False

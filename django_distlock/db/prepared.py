@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from django_distlock.db import compat
 from django_distlock.db.connection import PostgreSQLConnection
 from django_distlock.db.sql import Connection, Params, fetch, last_result
 from django_distlock.utils.text import digest
@@ -10,7 +11,7 @@ from django_distlock.utils.text import digest
 _PARAMETER = re.compile(r"%\((\w+)\)s")
 
 
-class Script:
+class PreparedSQL:
     """Statements that are sent together, and so form one transaction on the server."""
 
     def __init__(self, *statements: str) -> None:
@@ -24,8 +25,8 @@ class Script:
             return next(iter(fetch(connection, self._plain, params)), None)
         private: PostgreSQLConnection | None = vars(connection).get("distlock_private")
         # The driver's own cursor: Django's wrappers cost as much as a statement.
-        cursor = private.cursor if private else connection.create_cursor()
-        with connection.wrap_database_errors:
+        cursor = private.cursor if private else compat.driver_cursor(connection)
+        with compat.django_errors(connection):
             if private is None:  # a test case's connection
                 cursor.execute(self._plain, params)
             elif private.is_pooled:

@@ -4,17 +4,16 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from threading import RLock
 from typing import Any, TypeVar
 
 from django.db import Error, connections
 
 from django_distlock import conf
-from django_distlock.db import borrowing, failures, testcases
+from django_distlock.db import compat, failures, testcases
 from django_distlock.db.checks import check_supported
 from django_distlock.db.connection import CONNECTION_CLASSES, Abandoned, PrivateConnection
-from django_distlock.db.sql import Connection
+from django_distlock.db.sql import Connection, blocks_other_connections
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.pool import Pool
@@ -34,7 +33,7 @@ class PrivateDatabase:
     def __init__(self, alias: str) -> None:
         self.alias = alias
         self.vendor: str = connections[alias].vendor
-        self._errors = (Error, connections[alias].Database.Error)  # type: ignore[attr-defined]
+        self._errors = (Error, compat.driver_error(connections[alias]))
         self._abandoned: Abandoned = {}
         self._pool = Pool(
             self.new_connection,
@@ -44,11 +43,11 @@ class PrivateDatabase:
             server=f"Database {alias!r}",
         )
         self._clean_up = LazyThread("clean-up", self.end_abandoned_sessions, lambda: False)
-        self._borrowing = RLock()
+        self._sharing = RLock()  # held while a thread uses the main thread's connection
 
     def timeout(self, ours: float | None = None) -> float:
         """The limit on a statement: the user's, from OPTIONS, else `ours` or the ledger's."""
-        options = connections.settings[self.alias]["OPTIONS"]
+        options = compat.databases()[self.alias]["OPTIONS"]
         if self.vendor == "sqlite":
             return float(
                 options.get("timeout") or ours or max(conf.ledger_timeout(), _SQLITE_TIMEOUT)
@@ -68,9 +67,8 @@ class PrivateDatabase:
         `timeout` limits each statement, and `urgent` marks a renewal. With `apart`, it never joins
         the caller's SQLite transaction, whose view may be old.
         """
-        borrowed = borrowing.borrowed_connection(self.alias, self.vendor, apart)
-        if borrowed is not None:
-            return self._run_borrowed(borrowed, work)
+        if (connection := self._django_connection(apart)) is not None:
+            return self._run_on_django_connection(connection, work)
         timeout = timeout or self.timeout()
         result: T
         if urgent:
@@ -84,19 +82,12 @@ class PrivateDatabase:
     ) -> T:
         """Like `run`, for the ORM: `work` is given an alias to pass to `using`."""
         alias = f"distlock:{self.alias}"
-
-        def under_alias(connection: Connection) -> T:
-            connections[alias] = connection
-            try:
-                return work(alias)
-            finally:
-                with suppress(AttributeError):
-                    del connections[alias]
-
-        return self.run(under_alias, timeout, apart=apart)
+        return self.run(
+            lambda connection: compat.call_with_alias(connection, alias, work), timeout, apart=apart
+        )
 
     def new_connection(self) -> PrivateConnection:
-        self._close_before_test_database_is_dropped()
+        testcases.before_database_is_dropped(self.alias, close_all)
         return CONNECTION_CLASSES[self.vendor](self.alias, self._abandoned)
 
     def end_abandoned_sessions(self) -> None:
@@ -139,31 +130,29 @@ class PrivateDatabase:
                 connection.abandon()
                 raise
 
-    def _run_borrowed(self, connection: Connection, work: Callable[[Connection], T]) -> T:
+    def _django_connection(self, apart: bool) -> Connection | None:
+        """Django's own connection, in the three cases where a private one cannot work."""
+        if testcases.current_test(self.alias):
+            return testcases.main_connection(self.alias)
+        if self.vendor != "sqlite":
+            return None
+        callers = connections[self.alias]
+        if not apart and blocks_other_connections(callers):
+            return callers
+        if compat.is_in_memory(callers):
+            return testcases.main_connection(self.alias) or callers
+        return None
+
+    def _run_on_django_connection(
+        self, connection: Connection, work: Callable[[Connection], T]
+    ) -> T:
         try:
             if connection is connections[self.alias] and not testcases.current_test(self.alias):
                 return work(connection)
-            with self._borrowing:
-                connection.inc_thread_sharing()
-                try:
-                    return work(connection)
-                finally:
-                    connection.dec_thread_sharing()
+            with self._sharing:
+                return compat.call_from_any_thread(connection, work)
         except Error as error:
             raise failures.unavailable(self.alias, error) from None
-
-    def _close_before_test_database_is_dropped(self) -> None:
-        # PostgreSQL will not drop a database that is in use, and Django sends no signal first.
-        main = testcases.main_connection(self.alias)
-        if "django.test" in sys.modules and main and "destroy_test_db" not in vars(main.creation):
-            destroy = main.creation.destroy_test_db
-
-            @wraps(destroy)
-            def close_and_destroy(*args: Any, **kwargs: Any) -> None:
-                close_all()
-                destroy(*args, **kwargs)
-
-            vars(main.creation)["destroy_test_db"] = close_and_destroy
 
 
 _databases: Callable[[], dict[str, PrivateDatabase]] = per_process(dict)

@@ -1,11 +1,13 @@
 """The little SQL that differs between databases."""
 
+import sqlite3
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django_distlock.db import compat
 
-Connection = BaseDatabaseWrapper
+Connection = compat.Connection
 Params = Mapping[str, Any]
 
 # Microseconds since 1970 on the server's clock, whatever the session's time zone.
@@ -44,3 +46,20 @@ def last_result(cursor: Any) -> None:
 
 def server_time(connection: Connection) -> float:
     return int(fetch(connection, f"SELECT {NOW[connection.vendor]}")[0][0]) / 1e6
+
+
+def blocks_other_connections(connection: Connection) -> bool:
+    """Whether this is an SQLite transaction that has read or written.
+
+    Another connection's write would then wait for it, or make its own next write fail.
+    """
+    if connection.vendor != "sqlite":
+        return False
+    sqlite = compat.driver_connection(connection)
+    if sqlite is None or not sqlite.in_transaction:
+        return False
+    # Python does not expose sqlite3_txn_state(), but a checkpoint is refused in just this case.
+    with suppress(sqlite3.OperationalError):
+        sqlite.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        return False
+    return True

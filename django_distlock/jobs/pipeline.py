@@ -57,12 +57,12 @@ async def arun_job(
     lease = None
     try:
         try:
-            await in_thread(execution.admit, lane="admissions")
+            await in_thread(execution.admit, executor="admissions")
             lease = await _atake_lock(execution)
             await in_thread(execution.start, lease)
         except _REFUSALS as refusal:
-            lane = "holders" if lease else "admissions"
-            return await in_thread(_refuse, execution, lease, refusal, lane=lane)
+            executor = "holders" if lease else "admissions"
+            return await in_thread(_refuse, execution, lease, refusal, executor=executor)
         with execution.running(lease):
             result = await body()
     except BaseException as error:

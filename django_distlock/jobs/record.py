@@ -10,7 +10,8 @@ from datetime import datetime
 from django.db import connections
 
 from django_distlock import conf, signals
-from django_distlock.db import borrowing, orm
+from django_distlock.db import orm
+from django_distlock.db.sql import blocks_other_connections
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger, run_rows
 from django_distlock.jobs.attempts import Attempts
@@ -98,7 +99,7 @@ class Record:
         if self.recording and not (self._committing and error is None):
             self._store_end()
             own = connections[conf.ledger_database()]
-            if own.in_atomic_block and borrowing.blocks_other_connections(own):
+            if own.in_atomic_block and blocks_other_connections(own):
                 # On SQLite that went into the caller's transaction, which may yet roll back.
                 transactions.after(transactions.open_transactions(), self._store_end)
         if self._spec.audit and not (self.recording or self._committing):

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 from django.db import IntegrityError
 
-from django_distlock.db.charsets import unescape
-from django_distlock.db.fields import CharField, TextField
+from django_distlock.db.fields import CharField, TextField, unescape
 from django_distlock.db.sql import Connection, execute, fetch
 from django_distlock.models import Run
 

@@ -36,7 +36,7 @@ def acquire(name: str, terms: LockOptions, block: Block = None) -> Lease:
 
 
 async def aacquire(name: str, terms: LockOptions, block: Block = None) -> Lease:
-    loop, lane = asyncio.get_running_loop(), f"waiters-{terms.backend}"
+    loop, executor = asyncio.get_running_loop(), f"waiters-{terms.backend}"
     wakes: asyncio.Queue[bool] = asyncio.Queue()
 
     def wake() -> None:
@@ -49,16 +49,16 @@ async def aacquire(name: str, terms: LockOptions, block: Block = None) -> Lease:
     try:
         if lease := contender.reenter():
             return lease
-        outcome = await in_thread(contender.step, True, lane=lane)
+        outcome = await in_thread(contender.step, True, executor=executor)
         while not isinstance(outcome, Lease):
             timer = loop.call_later(outcome, wakes.put_nowait, False)
             woken = await wakes.get()
             timer.cancel()
-            outcome = await in_thread(contender.step, woken, lane=lane)
+            outcome = await in_thread(contender.step, woken, executor=executor)
         return outcome
     except GeneratorExit as error:  # the task is being destroyed, and cannot await
         contender.withdraw(error)
         raise
     except BaseException as error:
-        await in_thread(contender.withdraw, error, lane=lane)
+        await in_thread(contender.withdraw, error, executor=executor)
         raise

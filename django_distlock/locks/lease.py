@@ -2,8 +2,8 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from django_distlock.db import borrowing, testcases
-from django_distlock.db.sql import Connection
+from django_distlock.db import testcases
+from django_distlock.db.sql import Connection, blocks_other_connections
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.locks import transactions
 from django_distlock.locks.hold import Hold
@@ -78,8 +78,8 @@ class Lease:
             raise
 
     async def arelease(self) -> None:
-        lane = f"holders-{self._hold.backend.config.alias}"
-        await in_transactions_thread(self.release, lane=lane)
+        executor = f"holders-{self._hold.backend.config.alias}"
+        await in_transactions_thread(self.release, executor=executor)
 
     @contextmanager
     def _atomic(
@@ -120,7 +120,7 @@ class Lease:
         last = all(getattr(lease, "_pending", None) == self._pending for lease in hold.leases)
         connection = self._pending[0]
         blocked = hold.backend.is_blocked_by(connection)  # a fallback may have moved it since
-        if last and hold.leases and blocked and borrowing.blocks_other_connections(connection):
+        if last and hold.leases and blocked and blocks_other_connections(connection):
             with suppress(LockUnavailable):
                 hold.backend.release(hold.claim)
 

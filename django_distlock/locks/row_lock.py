@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from django.db import (
     DEFAULT_DB_ALIAS,
@@ -17,7 +16,9 @@ from django.db import (
 )
 
 from django_distlock import conf
+from django_distlock.db import compat
 from django_distlock.db.checks import check_supported
+from django_distlock.db.failures import error_code
 from django_distlock.db.sql import Connection, Params, execute, fetch, on_conflict
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
 from django_distlock.utils.clock import monotonic
@@ -102,7 +103,7 @@ def _lock_if_free(connection: Connection, params: Params) -> bool:
         return bool(execute(connection, update, params))
     if _may_have_mysql_snapshot(connection):
         return False  # a search for a missing row would lock the gap, and so other names
-    can_skip = connection.features.has_select_for_update_skip_locked
+    can_skip = compat.can_skip_locked(connection)
     return can_skip and bool(fetch(connection, f"{_SELECT} SKIP LOCKED", params))
 
 
@@ -149,22 +150,22 @@ def _waiting(connection: Connection, wait: float) -> Iterator[None]:
 
 def _longest_silence(connection: Connection) -> float:
     """How long one statement may wait before MySQL's client hangs up."""
-    read_timeout = connection.settings_dict["OPTIONS"].get("read_timeout")
+    read_timeout = compat.settings_of(connection)["OPTIONS"].get("read_timeout")
     # The server rounds a wait up to whole seconds, and may notice its end a second late.
     return max(int(read_timeout) - 2, 0) if read_timeout else math.inf
 
 
 def _can_try_again(connection: Connection, error: Error) -> bool:
-    code = _code(error)
+    code = error_code(error)
     if code == _MYSQL_DEADLOCK or code in _STALE_SNAPSHOT:
         # Both need a new transaction. On MySQL, those who wait for a new row deadlock if its
         # creator rolls back.
         return not _in_transaction(connection)
-    return code in (_MYSQL_TIMEOUT, _MYSQL_NOWAIT) and not connection.needs_rollback
+    return code in (_MYSQL_TIMEOUT, _MYSQL_NOWAIT) and not compat.needs_rollback(connection)
 
 
 def _lock_error(connection: Connection, name: str, error: Error) -> LockError:
-    code = _code(error)
+    code = error_code(error)
     if code in _STALE_SNAPSHOT and _in_transaction(connection):
         return LockUnavailable(
             f"The transaction that is open on {connection.alias!r} cannot see what the last holder "
@@ -176,22 +177,15 @@ def _lock_error(connection: Connection, name: str, error: Error) -> LockError:
     return LockUnavailable(f"Database {connection.alias!r}: {describe(error)}")
 
 
-def _code(error: Error) -> object:
-    """PostgreSQL's SQLSTATE, or MySQL's error number."""
-    if error.args and isinstance(error.args[0], int):
-        return error.args[0]
-    return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
-
-
 def _in_transaction(connection: Connection) -> bool:
-    return connection.in_atomic_block or not connection.get_autocommit()
+    return compat.in_atomic_block(connection) or not connection.get_autocommit()
 
 
-def _is_mysql_proper(connection: Any) -> bool:
-    return connection.vendor == "mysql" and not connection.mysql_is_mariadb
+def _is_mysql_proper(connection: Connection) -> bool:
+    return connection.vendor == "mysql" and not compat.is_mariadb(connection)
 
 
 def _may_have_mysql_snapshot(connection: Connection) -> bool:
     # Django's default is READ COMMITTED. None leaves the server's, which is REPEATABLE READ.
-    level = connection.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+    level = compat.settings_of(connection)["OPTIONS"].get("isolation_level", "read committed")
     return connection.vendor == "mysql" and str(level).lower() != "read committed"

@@ -3,25 +3,16 @@
 import weakref
 from collections.abc import Callable
 
-from django.db import connections
-
-from django_distlock.db import testcases
+from django_distlock.db import compat, testcases
 from django_distlock.db.sql import Connection
 
 
 def open_transactions() -> list[Connection]:
     """This thread's connections that are inside `atomic()`, a test case's aside."""
-    # Not connections.all(), which takes twice as long, at every release.
-    opened = connections._connections  # type: ignore[attr-defined]
     return [
         connection
-        for alias in connections.settings
-        if (connection := getattr(opened, alias, None))
-        and connection.in_atomic_block
-        and not connection.closed_in_transaction
-        # Django runs no commit hook on a database whose transactions it does not manage.
-        and connection.settings_dict["AUTOCOMMIT"]
-        and not testcases.current_test(connection.alias)
+        for connection in compat.thread_connections()
+        if compat.will_run_commit_hooks(connection) and not testcases.current_test(connection.alias)
     ]
 
 
@@ -35,33 +26,18 @@ def after(transactions: list[Connection], action: Callable[[], object]) -> None:
             action()
 
     for connection in transactions:
-        # First, so that the caller's own hooks find the lock free; and in no savepoint, so that
-        # rolling one back does not count.
-        connection.run_on_commit.insert(0, (set(), _hook(ended, connection.alias), False))
+        # Ours runs first, so that the caller's own commit hooks find the lock free.
+        compat.add_first_commit_hook(connection, _hook(ended, connection.alias))
 
 
 def have_ended(transactions: list[Connection]) -> bool:
-    # in_atomic_block alone turns false before the COMMIT.
-    return all(
-        not each.in_atomic_block and (each.autocommit or each.connection is None)
-        for each in transactions
-    )
+    """Whether all of `transactions` have committed or rolled back. Any thread may ask."""
+    return all(map(compat.transaction_has_ended, transactions))
 
 
 def before_commit(connection: Connection, action: Callable[[], object]) -> None:
     """Call `action` just before the next commit on `connection`, inside its transaction."""
-    own = vars(connection)
-    if "distlock_before_commit" not in own:
-        actions = own["distlock_before_commit"] = []
-        commit = connection.commit
-
-        def act_and_commit() -> None:
-            while actions:
-                actions.pop()()
-            commit()
-
-        own["commit"] = act_and_commit  # Django has no such hook
-    own["distlock_before_commit"].append(action)
+    compat.before_next_commit(connection, action)
 
 
 def _hook(ended: Callable[[str], None], alias: str) -> Callable[[], None]:

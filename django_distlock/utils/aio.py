@@ -22,10 +22,13 @@ _pools: Callable[[], dict[str, ThreadPoolExecutor]] = per_process(dict)
 _last_workers = per_process(lambda: Workers("async", 4 * _THREADS))
 
 
-async def in_thread(call: Callable[..., T], *args: object, lane: str = "holders") -> T:
-    """Each lane has threads of its own, so that a crowd of waiters cannot starve a holder."""
-    pool = _pools().get(lane) or _pools().setdefault(
-        lane, ThreadPoolExecutor(_THREADS, f"distlock-{lane}")
+async def in_thread(call: Callable[..., T], *args: object, executor: str = "holders") -> T:
+    """Run a blocking call in the thread pool named `executor`, and finish it even if cancelled.
+
+    Each name has threads of its own, so that a crowd of waiters cannot starve a holder.
+    """
+    pool = _pools().get(executor) or _pools().setdefault(
+        executor, ThreadPoolExecutor(_THREADS, f"distlock-{executor}")
     )
     context = copy_context()
     context.run(queued_at.set, monotonic())
@@ -59,11 +62,11 @@ def _without_executor(work: Callable[[], T]) -> "Future[T]":
     return future
 
 
-async def in_transactions_thread(call: Callable[[], T], *, lane: str) -> T:
+async def in_transactions_thread(call: Callable[[], T], *, executor: str) -> T:
     """Under `async_to_sync`, the ORM runs on the outer thread, perhaps in its transaction."""
     if getattr(AsyncToSync.executors, "current", None):
         return await _to_the_end(asyncio.ensure_future(sync_to_async(call)()))
-    return await in_thread(call, lane=lane)
+    return await in_thread(call, executor=executor)
 
 
 async def _to_the_end(future: "asyncio.Future[T]") -> T:

@@ -20,11 +20,11 @@ from django_distlock.backends.base import (
 from django_distlock.backends.database.polling import PollingQueue, Seat
 from django_distlock.backends.database.postgresql import NotifyingQueue
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
-from django_distlock.db import borrowing, testcases
+from django_distlock.db import testcases
 from django_distlock.db.checks import check_routers
 from django_distlock.db.failures import SQLiteLocked
 from django_distlock.db.private import private_database
-from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.db.sql import Connection, blocks_other_connections, execute, fetch
 from django_distlock.utils.clock import micros, monotonic, valid_until
 from django_distlock.utils.text import digest
 
@@ -56,7 +56,7 @@ class DatabaseBackend(Backend):
         try:
             return self._queue.claim(claim, queue)
         except SQLiteLocked as error:
-            if borrowing.blocks_other_connections(connections[self.database.alias]):
+            if blocks_other_connections(connections[self.database.alias]):
                 raise
             return RetryLater(str(error), 0.01)
 

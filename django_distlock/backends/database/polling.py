@@ -10,10 +10,9 @@ from django.db import connections
 from django_distlock.backends.base import Busy, Claim, Grant
 from django_distlock.backends.database.statements import Statements
 from django_distlock.backends.wakeups import Place
-from django_distlock.db import borrowing
 from django_distlock.db.failures import SQLiteLocked
 from django_distlock.db.private import PrivateDatabase
-from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.db.sql import Connection, blocks_other_connections, execute, fetch
 from django_distlock.utils.clock import monotonic, valid_until
 
 
@@ -58,7 +57,7 @@ class PollingQueue:
         )
         if view.is_held_by(claim):
             return Grant(view.token, valid_until(sent, view.micros_left / 1e6))
-        if not seat.test and borrowing.blocks_other_connections(connections[self.database.alias]):
+        if not seat.test and blocks_other_connections(connections[self.database.alias]):
             # The holder cannot release until our transaction ends, so waiting would deadlock.
             return self.busy(claim, view)._replace(retry_in=-1)
         if queue and self.refresh_is_due(claim):

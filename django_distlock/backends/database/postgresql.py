@@ -14,7 +14,7 @@ from django_distlock.backends.database.polling import PollingQueue, Seat, View
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.backends.wakeups import WakeupListener
 from django_distlock.db.connection import PostgreSQLConnection
-from django_distlock.db.prepared import Script
+from django_distlock.db.prepared import PreparedSQL
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.db.sql import Connection, execute, fetch
 from django_distlock.utils.clock import monotonic, valid_until
@@ -50,16 +50,16 @@ class NotifyingQueue(PollingQueue):
                 granted = {now}, expires = next.expires, revoked = FALSE
             FROM next WHERE id = %(id)s
             RETURNING pg_notify(next.doorbell, next.claim || ' ' || token)"""
-        self._look = Script(sql.look)
-        self._take = Script(take.format(unless_held))
-        self._take_or_join = Script(
+        self._look = PreparedSQL(sql.look)
+        self._take = PreparedSQL(take.format(unless_held))
+        self._take_or_join = PreparedSQL(
             take.format(""),
             f"{sql.leave} AND {mine}",
             f"{sql.insert_waiter} SELECT {sql.waiter_values} WHERE NOT {mine} {sql.keep_place}",
             sql.look,
         )
-        self._free = Script(sql.free, hand_over)
-        self._leave_and_free = Script(
+        self._free = PreparedSQL(sql.free, hand_over)
+        self._leave_and_free = PreparedSQL(
             f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", sql.leave, sql.free, hand_over
         )
 

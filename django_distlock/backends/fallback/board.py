@@ -11,7 +11,7 @@ from django_distlock import conf
 from django_distlock.backends.fallback.switch import QUIET_LEASES, Row, is_fallback
 from django_distlock.backends.holder import this_process
 from django_distlock.db import orm, testcases
-from django_distlock.db.prepared import Script
+from django_distlock.db.prepared import PreparedSQL
 from django_distlock.db.private import PrivateDatabase, private_database
 from django_distlock.db.sql import NOW, Connection, execute, fetch, on_conflict, server_time
 from django_distlock.errors import LockUnavailable
@@ -47,7 +47,7 @@ class DatabaseBoard:
         self._newest, self.closed = 0, False
         vendor, mine = self._database.vendor, f"id = '{self._id}'"
         now = NOW[vendor]
-        self._read = Script(f"""
+        self._read = PreparedSQL(f"""
             SELECT decided, epoch, {now} - switched, {now} - failed,
                    CASE WHEN failed > switched THEN 1 ELSE 0 END
             FROM (SELECT MAX(epoch) AS decided FROM {_EVENTS} WHERE switch = %(id)s) events
