@@ -114,7 +114,7 @@ def growth(rig):
     for store in rig.stores("postgres", "redis", "zookeeper"):
         with rig.nodes(store, 1) as (node,):
             times = []
-            for count in (1000, 10_000):
+            for count in (500, 5000):  # a ZooKeeper session takes few more
                 node.start(keep, count).result(600)
                 rates = rounds(partial(node.call, count_pairs, OURS, rig.seconds / 2))
                 times.append(spread([1000 / rate for rate in rates], 2))

@@ -37,7 +37,11 @@ def spawn(name: str, target: Callable[..., object], *args: object) -> None:
 
     def run() -> None:
         in_background.set(True)
-        call_and_close_connections(target, *args)
+        try:
+            call_and_close_connections(target, *args)
+        finally:
+            # Registers a greenlet that a fork copied, whose end would otherwise print a KeyError.
+            threading.current_thread()
 
     def start() -> None:
         Thread(target=run, name=f"distlock-{name}", daemon=True).start()

@@ -38,7 +38,7 @@ class PrivateDatabase:
         self._abandoned: Abandoned = {}
         self._pool = Pool(
             self.new_connection,
-            PrivateConnection.close,
+            CONNECTION_CLASSES[self.vendor].close,
             _POOL_SIZE,
             is_open=None if self.vendor == "sqlite" else lambda connection: connection.is_open,
             server=f"Database {alias!r}",
@@ -181,7 +181,12 @@ def close_all() -> None:
 
 
 def end_abandoned_sessions() -> None:
+    """For the process's exit. A request that is under way may yet be abandoned too."""
     for database in _databases().copy().values():
+        deadline = monotonic() + 2 * database.timeout()
+        for lock in database._pool.locks:
+            if lock.acquire(timeout=max(deadline - monotonic(), 0)):
+                lock.release()
         database.end_abandoned_sessions()
 
 

@@ -65,9 +65,10 @@ class _Renewer:
         for hold in self._holds.copy():
             # A daemon thread goes on working until the interpreter is torn down.
             in_use = hold.thread is not current_thread() and hold.thread.is_alive()
-            if (in_use and hold.ended_at is None) or hold.backend in unreachable:
+            if in_use and hold.ended_at is None:
                 continue
-            if is_retired(hold.backend):
+            self._holds.pop(hold, None)
+            if hold.backend in unreachable or is_retired(hold.backend):
                 continue
             hold.announced = True  # the exit is no news
             hold.lose("the process is exiting")
@@ -76,7 +77,6 @@ class _Renewer:
             except LockUnavailable as error:
                 unreachable.add(hold.backend)
                 background_logger.warning("Lock %r is left to expire: %s", hold.claim.name, error)
-            self._holds.pop(hold, None)
 
     def _sleep_or_act(self) -> None:
         try:

@@ -431,4 +431,4 @@ def test_a_child_of_a_gevent_process_leaves_its_parents_session_alone(store, pro
     (project.folder / "preloaded.py").write_text(PRELOADED)
     result = project.run("preloaded")
     assert result.stdout == "inherited 0\nparent's is None\n", result.stderr
-    assert result.returncode == 0, result.stderr
+    assert (result.returncode, result.stderr) == (0, "")

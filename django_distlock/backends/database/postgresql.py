@@ -20,9 +20,9 @@ from django_distlock.db.private import PrivateDatabase
 from django_distlock.db.sql import Connection, execute, fetch
 
 # Waiters poll instead of listening when the site needs the server's connections.
-_HAS_ROOM = """SELECT SUM(numbackends) <= current_setting('max_connections')::int * 0.75
+_HAS_ROOM = """SELECT SUM(numbackends) <= current_setting('max_connections')::int / 2
     FROM pg_stat_database"""
-_BEFORE_LISTENING_AGAIN = 5.0
+_ROOM_CHECK_INTERVAL, _BEFORE_LISTENING_AGAIN = 2.0, 5.0
 
 
 class NotifyingQueue(PollingQueue):
@@ -127,7 +127,7 @@ class NotifyingQueue(PollingQueue):
         assert isinstance(connection, PostgreSQLConnection)
         try:
             self._may_listen_at = monotonic() + _BEFORE_LISTENING_AGAIN  # unless all goes well
-            has_room = connection.run(lambda db: fetch(db, _HAS_ROOM)[0][0], self.timeout)
+            has_room = connection.run(_has_room, self.timeout)
             if connection.is_pooled:
                 self._may_listen_at = math.inf
             if connection.is_pooled or not has_room:
@@ -137,14 +137,23 @@ class NotifyingQueue(PollingQueue):
             with selectors.DefaultSelector() as selector:
                 selector.register(link, selectors.EVENT_READ)
                 yield []
-                while True:
-                    yield _notifications(link) if selector.select(0.5) else []
+                while has_room:
+                    check_at = monotonic() + _ROOM_CHECK_INTERVAL
+                    while monotonic() < check_at:
+                        yield _notifications(link) if selector.select(0.5) else []
+                    # On the other connection, since a query here would swallow notifications.
+                    has_room = self.database.run(_has_room, self.timeout)
+            self._may_listen_at = monotonic() + _BEFORE_LISTENING_AGAIN
         finally:
             connection.close()
 
     def _subscribe(self, connection: Connection) -> Any:
         execute(connection, f"LISTEN {self._doorbell.address}")
         return connection.connection
+
+
+def _has_room(connection: Connection) -> bool:
+    return bool(fetch(connection, _HAS_ROOM)[0][0])
 
 
 def _notifications(link: Any) -> list[str]:
