@@ -118,7 +118,7 @@ def growth(rig):
                 node.start(keep, count).result(600)
                 rates = rounds(partial(node.call, count_pairs, OURS, rig.seconds / 2))
                 times.append(spread([1000 / rate for rate in rates], 2))
-            show(f"{store}, 1,000 and 10,000 held", *times)
+            show(f"{store}, 500 and 5,000 held", *times)
         with rig.nodes(store, 1) as (node,):
             lines = {n: partial(node.call, pass_along, "a", n, wait_for_waiters) for n in (10, 100)}
             show(
