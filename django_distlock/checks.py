@@ -49,7 +49,7 @@ def _check_left_behind(alias: str) -> Iterator[checks.CheckMessage]:
         if not backend.config.fallback and (problem := left_behind(backend)):
             hint = (
                 "Put FALLBACK back. If no node has it any more, delete this alias's events of "
-                "the kind 'switched'."
+                "the kind 'switched', and its row in the table django_distlock_switchrow."
             )
             yield checks.Error(problem, hint, id="django_distlock.E012")
 

@@ -1,9 +1,11 @@
 import pytest
 import time_machine
 
-from django_distlock import single_instance
+from django_distlock import Lock, single_instance
 from django_distlock.models import Run
 from tests.support import users_suite
+from tests.support.locks import state
+from tests.support.waiting import stays_true
 
 
 @pytest.mark.stores(exclude=["pgbouncer"])  # it cannot create a test database
@@ -28,3 +30,10 @@ def test_the_db_fixture_allows_time_travel(db, again):
         with time_machine.travel(f"{day} 12:00 +0000"):
             assert [job(), job()] == ["ran", None]
     assert Run.objects.count() == 4
+
+
+def test_a_lease_in_a_test_case_is_never_renewed(db, monkeypatch):
+    """A renewal would use the test's connection, and give the claim an expiry."""
+    monkeypatch.setattr("django_distlock.locks.hold.LONGEST_RENEWAL_INTERVAL", 0.01)
+    with Lock("a", lease=0.2):
+        stays_true(lambda: state("a").expires_in > 3600, 0.3)

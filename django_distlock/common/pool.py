@@ -4,6 +4,7 @@ Only callers that overlap each other make the pool grow. Our background threads 
 the callers, so a single-threaded process has one connection, and can renew on a full server.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -35,7 +36,7 @@ class _Slot(Generic[C]):
         self.has_caller = False  # as opposed to a background thread
         self.in_doubt = False  # its last user was interrupted, perhaps in mid-reply
         self.failure, self.failed_at = "", 0.0
-        self.used_at = 0.0
+        self.taken_at, self.used_at = math.inf, 0.0
         self.idle_timer = timers.Timer(self._close_if_idle)
         self._disconnect = disconnect
 
@@ -82,7 +83,10 @@ class Pool(Generic[C]):
         self._closed = False
 
     def use(self, work: Callable[..., Any], *args: object, wait: float = 2) -> Any:
-        """Call `work(connection, *args)`, after at most `wait` seconds behind a renewal."""
+        """Call `work(connection, *args)`, after at most `wait` seconds behind a renewal.
+
+        After that, it opens one more connection for this request alone.
+        """
         if in_background.get():
             if slot := self._take_in_background(wait):
                 return self._run_and_unlock(slot, work, args)
@@ -93,7 +97,8 @@ class Pool(Generic[C]):
         try:
             return self._run_for_caller(slot, asked, work, args)
         except LockUnavailable:
-            if was_open or self._has_connection(slot) or not any(self._open_slots()):
+            was_refused = not (was_open or self._has_connection(slot) or slot is self._spare)
+            if not (was_refused and self._open_slots()):
                 raise
         # The server has no room for one more connection, so share those that we have.
         self._may_grow_at = monotonic() + _NO_GROWTH_AFTER_REFUSAL
@@ -110,7 +115,14 @@ class Pool(Generic[C]):
             slot = self._spare
             if not slot.lock.acquire(timeout=timeout / 4):
                 raise self._still_in_use(timeout)
-        return self._run_and_unlock(slot, work, (*args, max(deadline - monotonic(), timeout / 4)))
+        try:
+            return self._run_and_unlock(
+                slot, work, (*args, max(deadline - monotonic(), timeout / 4))
+            )
+        except LockUnavailable:
+            if slot is not self._spare and not self._has_connection(slot):
+                self._close_unused_since(deadline - timeout)
+            raise
 
     @property
     def locks(self) -> list[Lock]:
@@ -123,6 +135,15 @@ class Pool(Generic[C]):
         for slot in self._slots:
             with slot.lock:
                 slot.empty()
+
+    def _close_unused_since(self, when: float) -> None:
+        """Connections tend to die together, and a lease has no time to try each of them."""
+        for slot in self._slots:
+            if slot.used_at < when and slot.lock.acquire(blocking=False):
+                try:
+                    slot.empty()
+                finally:
+                    slot.lock.release()
 
     def _has_connection(self, slot: _Slot[C]) -> bool:
         connection = slot.connection
@@ -148,8 +169,9 @@ class Pool(Generic[C]):
             if with_callers := [slot for slot in self._slots if slot.has_caller]:
                 may_grow = monotonic() >= self._may_grow_at
                 return self._free_slot(may_grow=may_grow) or random.choice(with_callers)
-            if monotonic() >= deadline:
-                raise self._still_in_use(wait)
+            busy_since = [slot.taken_at for slot in self._slots if slot.lock.locked()]
+            if monotonic() >= min(deadline, max(busy_since, default=deadline) + wait):
+                return self._spare  # a renewal may wait long for a connection that has died
             time.sleep(0.001)  # not acquire(timeout=...), after which a signal could leak the lock
         return slot
 
@@ -195,7 +217,7 @@ class Pool(Generic[C]):
             slot.connection = self._make()
         elif slot.in_doubt:
             self._disconnect(slot.connection)
-        slot.in_doubt = True
+        slot.in_doubt, slot.taken_at = True, monotonic()
         try:
             result = work(slot.connection, *args)
             slot.in_doubt = False
@@ -204,7 +226,7 @@ class Pool(Generic[C]):
             slot.in_doubt = False
             raise
         finally:
-            slot.used_at = monotonic()
+            slot.used_at, slot.taken_at = monotonic(), math.inf
             if slot.in_doubt or self._closed or slot is self._spare:
                 slot.empty()
                 slot.in_doubt = False

@@ -30,6 +30,7 @@ Abandoned = dict[str, float | None]
 
 _TIME_TO_END = 1.0  # a session that outlives our order by this long is stuck, as on a dead disk
 _MOST_STUCK = 2
+_POOLING_ENGINES = ("dj_db_conn_pool", "django_db_geventpool", "django_postgrespool2")
 
 
 class PrivateConnection:
@@ -312,11 +313,7 @@ def _without_pooling(wrapper_class: type[Connection]) -> type[Connection]:
     """
 
     def pools(cls: type) -> bool:
-        return any(
-            "get_new_connection" in vars(base)
-            and "pool" in f"{base.__module__}.{base.__name__}".lower()
-            for base in cls.__mro__
-        )
+        return any(base.__module__.partition(".")[0] in _POOLING_ENGINES for base in cls.__mro__)
 
     return next(
         cls for cls in wrapper_class.__mro__ if issubclass(cls, Connection) and not pools(cls)

@@ -171,7 +171,9 @@ class Execution:
 
     def _put_off(self, cause: Exception) -> PutOff:
         unused = self.run.claim if self.run.attempt else ""
-        return PutOff(str(cause), unused_claim=unused, behind_itself=self._is_own_task(cause))
+        # Celery would drop an expired message with no record, though it came in time.
+        never_expires = self._is_own_task(cause) or isinstance(cause, Paused)
+        return PutOff(str(cause), unused_claim=unused, behind_itself=never_expires)
 
     def _check_earlier_commits(self) -> None:
         """Under the row lock, since an attempt that looked crashed may only have been slow.

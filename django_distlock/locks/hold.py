@@ -3,6 +3,7 @@
 import math
 from threading import RLock, current_thread
 from typing import Protocol
+from weakref import WeakSet
 
 from django_distlock.backends.base import Backend, Claim, Grant
 from django_distlock.common.clock import monotonic
@@ -20,7 +21,8 @@ class Handle(Protocol):
 class Hold:
     def __init__(self, backend: Backend, claim: Claim) -> None:
         self.backend, self.claim = backend, claim
-        self.process, self.thread = current_process(), current_thread()
+        self.process = current_process()
+        self.threads = WeakSet([current_thread()])  # the acquirer, and those that check a lease
         self.token = self.epoch = 0
         self.until = self.cutoff = math.inf
         self.due = math.inf  # when to renew it or, once it is lost or ended, to release it
@@ -41,7 +43,8 @@ class Hold:
         self.extend(grant.until)
 
     def extend(self, until: float) -> None:
-        if not self.lost:  # a reply that comes after the deadline revives nothing
+        # A test case's claim never expires, and a reply after the deadline revives nothing.
+        if until < math.inf and not self.lost:
             self.until = max(self.until, until)
             now = monotonic()
             self.due = now + min((self.until - now) / 3, LONGEST_RENEWAL_INTERVAL)

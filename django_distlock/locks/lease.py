@@ -1,9 +1,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from threading import current_thread
 
 from django_distlock.common.aio import in_transactions_thread
 from django_distlock.common.durations import Duration, optional_seconds
+from django_distlock.common.logs import BackgroundLogger
+from django_distlock.common.threads import in_background
 from django_distlock.db import borrowing
 from django_distlock.db.sql import Connection
 from django_distlock.errors import LockLost, LockUnavailable
@@ -48,6 +51,7 @@ class Lease:
         """Whether another process may hold the lock by now. Lost is final."""
         if self._released:
             return self._was_lost
+        self._hold.threads.add(current_thread())
         return self._hold.lost or self._inherited
 
     def check(self) -> None:
@@ -165,7 +169,8 @@ class Lease:
         if not self._released:
             self._run_callbacks()
         if outermost:
-            logger.warning("%s", self._error())
+            # A blocked log handler must not use up the threads that tell the other holders.
+            (BackgroundLogger() if in_background.get() else logger).warning("%s", self._error())
             lease_lost.send_robust(Lease, lease=self)
 
     def _run_callbacks(self) -> None:

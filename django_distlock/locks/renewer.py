@@ -64,7 +64,7 @@ class _Renewer:
         unreachable = set()
         for hold in self._holds.copy():
             # A daemon thread goes on working until the interpreter is torn down.
-            in_use = hold.thread is not current_thread() and hold.thread.is_alive()
+            in_use = any(each.is_alive() for each in hold.threads.copy() - {current_thread()})
             if in_use and hold.ended_at is None:
                 continue
             self._holds.pop(hold, None)

@@ -79,9 +79,12 @@ def _begin(connection: Connection, row: str, wait: float, durable: bool) -> Exit
                 stack.enter_context(atomic)
                 execute(connection, upsert, params)
         else:
-            if not wait and _is_mysql_proper(connection):  # its shortest timeout is a second
-                fetch(connection, f"{_SELECT} NOWAIT", params)
             nested = _in_transaction(connection)
+            # MySQL's shortest timeout is a second. NOWAIT is quicker, but inside a transaction
+            # with a snapshot it would lock the gap of a missing row, and so other names.
+            locks_gap = nested and _may_have_mysql_snapshot(connection)
+            if not wait and _is_mysql_proper(connection) and not locks_gap:
+                fetch(connection, f"{_SELECT} NOWAIT", params)
             stack.enter_context(atomic)
             if not _lock_if_free(connection, params):
                 with _waiting(connection, wait):

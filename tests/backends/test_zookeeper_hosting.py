@@ -432,3 +432,19 @@ def test_a_child_of_a_gevent_process_leaves_its_parents_session_alone(store, pro
     result = project.run("preloaded")
     assert result.stdout == "inherited 0\nparent's is None\n", result.stderr
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@on_zookeeper
+def test_the_sweeper_spares_the_node_that_a_stalled_waiter_makes_next(store, monkeypatch):
+    backend, claim = get_backend(), new_claim("a")
+    monkeypatch.setattr(backend._sweeper, "start", lambda: None)
+    monkeypatch.setattr(backend, "_is_failing_over", lambda asked: True)
+    backend._session.connect()
+    with mock.patch.object(backend._session, "ask", side_effect=LockUnavailable("No answer.")):
+        backend.claim(claim, queue=True)  # its node may or may not have been made
+        backend._last_asked[claim] -= 3600
+        backend._sweep()
+    assert isinstance(backend.claim(claim, queue=True), Grant)
+    backend._sweep()
+    assert backend.holds(claim)
+    backend.release(claim)

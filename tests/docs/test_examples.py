@@ -127,7 +127,7 @@ def test_the_recipes_replacement_locks_each_feed(shop):
 
 
 def test_the_lock_example(store):
-    [code] = blocks("docs/locks.md")
+    code, _ = blocks("docs/locks.md")  # tests/hosting shows what the second one warns of
     names = {}
     exec(code, names)
     assert names["lease"].token > 0

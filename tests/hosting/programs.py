@@ -57,8 +57,15 @@ def exit_with_a_lock(owner):
         if owner == "daemon":
             threading.Event().wait()
 
+    def work_under(lease):
+        lease.check()
+        acquired.set()
+        threading.Event().wait()
+
     if owner == "main":
         acquire()
+    elif owner == "handed-to-daemon":
+        threading.Thread(target=work_under, args=[Lock("a").acquire()], daemon=True).start()
     else:
         threading.Thread(target=acquire, daemon=owner == "daemon").start()
     acquired.wait()

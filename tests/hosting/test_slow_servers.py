@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.core import checks
@@ -17,7 +18,7 @@ from tests.support.nodes import try_acquire
 from tests.support.relay import Relay
 from tests.support.servers import HOST, Redis, free_port
 from tests.support.stores import redis_locks
-from tests.support.waiting import stays_true
+from tests.support.waiting import stays_true, wait_until
 
 SLOW = 2.3  # seconds; longer than the default TIMEOUT
 
@@ -175,3 +176,29 @@ def test_the_deploy_check_warns_of_an_unreachable_server(node):
 def test_the_deploy_check_passes_a_healthy_store_and_leaves_no_lock(node):
     assert node().call(deploy_check) == []
     assert get_backend().inspect() == []
+
+
+def take_locks_at_once(count):
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(lambda n: Lock(f"other-{n}").acquire().release(), range(count)))
+
+
+@pytest.mark.stores("postgres", "redis")
+def test_a_renewal_does_not_try_each_dead_connection_in_turn(node):
+    a = node(relay=True, lease=4)
+    a.relay.slow(0.02)
+    a.call(take_locks_at_once, 16)
+    a.relay.heal()
+    lease = a.acquire("a")
+    a.relay.strand()
+    stays_true(lambda: not lease.lost, 4)
+
+
+@pytest.mark.stores("postgres", "redis")
+def test_a_renewal_on_a_dead_connection_does_not_fail_other_requests(store, node):
+    a = node(relay=True, lease=12)
+    a.acquire("a")
+    a.relay.strand()
+    sent = a.relay.requests
+    wait_until(lambda: a.relay.requests > sent)  # the renewal, which may wait for over 3 s
+    assert a.acquire("b", wait=0)

@@ -30,8 +30,9 @@ def test_a_clean_exit_frees_the_lock_at_once(project, owner):
 
 
 @pytest.mark.with_fallback_too
-def test_the_lock_of_a_running_daemon_thread_is_left_to_expire(project):
-    done = project.run(PROGRAMS, "exit_with_a_lock", "daemon")
+@pytest.mark.parametrize("owner", ["daemon", "handed-to-daemon"])
+def test_the_lock_of_a_running_daemon_thread_is_left_to_expire(project, owner):
+    done = project.run(PROGRAMS, "exit_with_a_lock", owner)
     assert done.returncode == 0, done.stderr
     assert Lock("a").try_acquire() is None
 

@@ -14,7 +14,7 @@ class Relay:
         self._listener = socket.create_server((HOST, 0))
         self._listener.settimeout(0.1)
         self.port = self._listener.getsockname()[1]
-        self._sockets = set()
+        self._sockets, self._stranded = set(), set()
         self._closed = False
         self.replies_to_lose = 0
         self.connections = 0  # all that clients have opened
@@ -35,6 +35,10 @@ class Relay:
     def silence(self):
         """Keep connections open, and pass nothing."""
         self._drop_requests = self._drop_replies = True
+
+    def strand(self):
+        """Pass nothing more on the open connections, like a NAT that forgot them. New ones work."""
+        self._stranded = set(self._sockets)
 
     def lose_replies(self):
         """Let the server act on requests, but keep its answers from the client."""
@@ -94,7 +98,7 @@ class Relay:
                 if self._delay:
                     time.sleep(self._delay)
                 # TCP never delivers a stream with a hole in it.
-                lost = lost or dropping()
+                lost = lost or dropping() or source in self._stranded
                 if not lost:
                     sink.sendall(data)
         self._hang_up(source, sink)

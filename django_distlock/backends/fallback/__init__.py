@@ -135,7 +135,8 @@ def left_behind(backend: Backend) -> str:
     ledger: Any = connections[conf.ledger_database()]
     if ledger.vendor == "sqlite" and ledger.is_in_memory_db():
         return ""  # no other node shares it
-    epoch = DatabaseBoard(config).read(None).decided
+    row = DatabaseBoard(config).read(None)
+    epoch = max(row.decided, row.epoch)
     if is_fallback(epoch):
         others = "the cluster has switched to its fallback"
     # After a return, claims still carry their epoch, and those without one do not meet them.

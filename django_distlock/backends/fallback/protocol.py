@@ -78,7 +78,7 @@ class Protocol:
                 if self._has_switched(failure, overdue, timeout):
                     continue
                 # Other leases are falling due, and the renewer brings them along next time.
-                if again and spare > _RENEWER_RETURNS:
+                if (again or self._clock() >= started + _HICCUP) and spare > _RENEWER_RETURNS:
                     raise LockUnavailable(failure.cause) from None
             again = True
             self._sleep(self._retry_in)
@@ -178,6 +178,8 @@ class Protocol:
             if not self._is_given_up(epoch)
         }
         reading, renewed = self._switch.read(timeout), {}
+        if reading.epoch in answers:
+            self._end_shared_outage(reading)
         for claim, seat in held.items():
             seats, answer = claim.state, answers.get(seat.epoch)
             if answer is not None and seat.claim.id not in answer and seats.held is seat:

@@ -75,6 +75,8 @@ class ZooKeeperBackend(Backend):
         self._last_asked: dict[Claim, float] = {}  # by each waiter
         self._first_failure = self._last_failure = -math.inf  # of claims, in the current outage
         self._mutex = RLock()
+        # Keeps the sweeper's search for a claim's lost node from finding the claim's next node.
+        self._deleting = RLock()
         self._sweeper = OnDemand(
             "zookeeper-sweeper", self._sweep, lambda: self._orphans or self._last_asked
         )
@@ -133,7 +135,8 @@ class ZooKeeperBackend(Backend):
 
     def _create(self, claim: Claim, folder: str) -> tuple[_Node, Any]:
         if claim.state is _IN_DOUBT:
-            self._delete_by_id(claim)
+            with self._deleting:
+                self._delete_by_id(claim)
         self._session.connect()  # a claim that was never sent needs no sweeping
         acl, stem = self._tree.acl(), f"{folder}/{claim.id}-"
         self._session.reserve(claim, f"{stem}{_LAST_SEQUENCE}")
@@ -258,9 +261,9 @@ class ZooKeeperBackend(Backend):
 
     def _sweep(self) -> None:
         with self._mutex:
-            for claim, asked in self._last_asked.copy().items():
-                # A waiter whose event loop has stopped would keep its place with the session.
-                if monotonic() > asked + self._session.granted and self._last_asked.pop(claim, 0):
+            for claim in self._last_asked.copy():
+                if isinstance(claim.state, _Node) and self._has_stalled(claim):
+                    self._last_asked.pop(claim, None)
                     orphan = replace(claim)
                     self._session.unreserve(claim, heir=orphan)
                     self._orphans[orphan] = None
@@ -269,7 +272,17 @@ class ZooKeeperBackend(Backend):
             for claim in self._orphans.copy():
                 self.release(claim)
                 self._orphans.pop(claim, None)
+            for claim in self._last_asked.copy():
+                with self._deleting:
+                    if self._has_stalled(claim) and not isinstance(claim.state, _Node):
+                        if claim.state is _IN_DOUBT:
+                            self._delete_by_id(claim)
+                        self._last_asked.pop(claim, None)
         time.sleep(0.25)
+
+    def _has_stalled(self, claim: Claim) -> bool:
+        """A waiter whose event loop has stopped would keep its place as long as the session."""
+        return monotonic() > self._last_asked.get(claim, math.inf) + self._session.granted
 
 
 def _check(nodes: Sequence[_Node]) -> Any:

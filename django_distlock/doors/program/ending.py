@@ -15,7 +15,13 @@ from django_distlock.common.threads import spawn
 from django_distlock.doors.program import exits
 
 _TIME_TO_FLUSH = 0.1
-_BLOCKED_AFTER = 3
+# Seconds until a log handler counts as blocked. One that mails a failure may only be slow.
+_BLOCKED_AFTER, _BLOCKED_AFTER_A_STOP = 20, 3
+
+
+def is_whole_process() -> bool:
+    """False in a script that calls `execute_from_command_line`, and may go on afterwards."""
+    return "run_locked" in sys.argv
 
 
 def end_now(code: int) -> NoReturn:
@@ -57,13 +63,19 @@ class ExitWatch:
             if earlier is None:
                 with suppress(RuntimeError):  # the process is out of threads
                     spawn("exit", self._watch, code)
+            elif not _was_stopped(code):
+                _flush_stdout()  # Python aborts if it exits while another thread is flushing
 
     def _watch(self, code: int) -> None:
-        if code != exits.LOST and code < exits.SIGNALLED:
+        if not _was_stopped(code):
             _flush_stdout()  # a finished command's output waits for its reader, however slow
-        while _can_log():
+        while _can_log(_BLOCKED_AFTER_A_STOP if _was_stopped(code) else _BLOCKED_AFTER):
             time.sleep(0.1)
         end_now(self._code or 0)
+
+
+def _was_stopped(code: int) -> bool:
+    return code == exits.LOST or code >= exits.SIGNALLED
 
 
 def _flush_stdout() -> None:
@@ -71,15 +83,15 @@ def _flush_stdout() -> None:
         sys.stdout.flush()
 
 
-def _can_log() -> bool:
+def _can_log(timeout: float) -> bool:
     logger: logging.Logger | None = logging.getLogger("django_distlock")
     while logger:
         for lock in filter(None, [handler.lock for handler in logger.handlers]):
-            if not lock.acquire(timeout=_BLOCKED_AFTER):
+            if not lock.acquire(timeout=timeout):
                 return False
             lock.release()
         logger = logger.parent
     try:
-        return bool(select.select([], [2], [], _BLOCKED_AFTER)[1])
+        return bool(select.select([], [2], [], timeout)[1])
     except OSError:  # stderr is closed, or this is Windows
         return True

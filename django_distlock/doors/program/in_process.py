@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from django_distlock.common.logs import BackgroundLogger
 from django_distlock.doors.program import exits
-from django_distlock.doors.program.ending import end_now
+from django_distlock.doors.program.ending import end_now, is_whole_process
 from django_distlock.doors.program.threads import CommandThreads
 from django_distlock.locks.lease import Lease
 from django_distlock.signals import run_finished
@@ -24,7 +24,7 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     on_main_thread = thread is threading.main_thread()
     # Not SIGTERM, for which the command may have a handler that lets it go on.
     alarm = getattr(signal, "SIGURG", None) if on_main_thread else None
-    threads = CommandThreads() if own_process and on_main_thread else None
+    threads = CommandThreads() if own_process and on_main_thread and is_whole_process() else None
 
     def is_lost() -> bool:
         return lease.lost and not lease._inherited

@@ -13,7 +13,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django_distlock.backends.holder import this_process
 from django_distlock.common.text import printable, suggestion
 from django_distlock.doors.program import exits
-from django_distlock.doors.program.ending import ExitWatch
+from django_distlock.doors.program.ending import ExitWatch, is_whole_process
 from django_distlock.doors.program.group import Group
 from django_distlock.doors.program.in_process import run_until_lost
 from django_distlock.doors.program.lookup import check_program
@@ -54,7 +54,8 @@ class Command(BaseCommand):
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
-        at_end = ExitWatch().after if self._called_from_command_line else nullcontext
+        watched = self._called_from_command_line and is_whole_process()
+        at_end = ExitWatch().after if watched else nullcontext
         with at_end():
             self._handle(args, options, at_end)
 
