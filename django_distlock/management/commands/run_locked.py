@@ -20,7 +20,7 @@ from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
 from django_distlock.locks.terms import LockOptions
 from django_distlock.management.program import exits
-from django_distlock.management.program.ending import ExitWatch
+from django_distlock.management.program.ending import ExitWatch, is_whole_process
 from django_distlock.management.program.group import Group
 from django_distlock.management.program.in_process import run_until_lost
 from django_distlock.management.program.lookup import check_program
@@ -54,7 +54,8 @@ class Command(BaseCommand):
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
-        at_end = ExitWatch().after if self._called_from_command_line else nullcontext
+        watched = self._called_from_command_line and is_whole_process()
+        at_end = ExitWatch().after if watched else nullcontext
         with at_end():
             self._handle(args, options, at_end)
 
