@@ -1,1 +1,1 @@
-"""Database access that does not share the fate of the caller's transaction."""
+"""Database access on private connections, outside the caller's transaction."""

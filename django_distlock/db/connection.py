@@ -28,7 +28,7 @@ APPLICATION_NAME = "django_distlock"
 # The sessions that we hung up on, by name, with the time of our first try to end each.
 Abandoned = dict[str, float | None]
 
-_TIME_TO_END = 1.0  # a session that outlives our order by this long is stuck, as on a dead disk
+_TIME_TO_END = 1.0  # a session still there this long after we ended it is stuck, as on a dead disk
 _MOST_STUCK = 2
 
 
@@ -42,7 +42,7 @@ class PrivateConnection:
         self._name = ""  # tells this session from all others on the server
         self._has_worked = False
         self._timeout = 0.0
-        self._watchdog = timers.Timer(self._hang_up)
+        self._hang_up_timer = timers.Timer(self._hang_up)
         self._process = current_process()
 
     @property
@@ -57,18 +57,18 @@ class PrivateConnection:
             with wrapper.execute_wrapper(self._execute):
                 return work(wrapper)
         finally:
-            self._watchdog.cancel()
+            self._hang_up_timer.cancel()
 
     def end_abandoned_sessions(self, timeout: float) -> None:
         try:
             self._start_request(timeout)
         finally:
-            self._watchdog.cancel()
+            self._hang_up_timer.cancel()
 
     def limited(self, sql: str) -> str:
         """Start the clock for one statement, and return what to send for it."""
         # A little later than the server's own limit, whose error keeps the connection usable.
-        self._watchdog.set(self._timeout + min(self._timeout / 4, 0.25))
+        self._hang_up_timer.set(self._timeout + min(self._timeout / 4, 0.25))
         return self._prefix() + sql
 
     def abandon(self) -> None:
@@ -80,14 +80,14 @@ class PrivateConnection:
     def close(self) -> None:
         if not self._process.is_current:
             return
-        self._watchdog.cancel()
+        self._hang_up_timer.cancel()
         wrapper, self.wrapper, self._has_worked = self.wrapper, None, False
         if wrapper:
             compat.force_close(wrapper)
 
     def _start_request(self, timeout: float) -> Connection:
         self._timeout, self.hung_up = timeout, False
-        # A test runner renames the database under our feet.
+        # A test runner may have changed NAME since we connected.
         name = compat.databases()[self._alias]["NAME"]
         if not (self.wrapper and self.is_open and compat.settings_of(self.wrapper)["NAME"] == name):
             self.close()
@@ -112,7 +112,7 @@ class PrivateConnection:
         self._name = f"{APPLICATION_NAME} {os.urandom(5).hex()}"
         self.wrapper = wrapper = compat.new_connection(plain_class, settings | own, self._alias)
         if login_timeout:
-            self._watchdog.set(login_timeout + self._timeout)
+            self._hang_up_timer.set(login_timeout + self._timeout)
         compat.connect(wrapper)
         self._set_up(wrapper)
 
@@ -141,7 +141,7 @@ class PrivateConnection:
     def _hang_up(self) -> None:
         """The drivers wait for ever on a server that says nothing, unless their socket fails."""
         if not self.is_open:  # it is still logging in, which the driver limits
-            return self._watchdog.set(self._timeout)
+            return self._hang_up_timer.set(self._timeout)
         self.hung_up = True
         with (
             suppress(Exception),  # the driver may have closed it already
@@ -238,7 +238,7 @@ class MySQLConnection(PrivateConnection):
 
     def _add_options(self, options: dict[str, Any]) -> float:
         login_timeout = super()._add_options(options)
-        # The watchdog is quicker, but cannot reach the driver's own statements at login.
+        # The hang-up timer is quicker, but cannot reach the driver's own statements at login.
         for name in ("read_timeout", "write_timeout"):
             options[name] = math.ceil(max(options.get(name) or 0, login_timeout, self._timeout, 30))
         return login_timeout
@@ -251,7 +251,7 @@ class MySQLConnection(PrivateConnection):
         execute(
             wrapper,
             f"SET lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}, "
-            # Ends a session whose goodbye was lost. We close an idle one long before.
+            # Ends a session whose close never reached the server. We close idle ones sooner.
             "wait_timeout = LEAST(@@wait_timeout, 120)",
         )
 
@@ -304,7 +304,7 @@ CONNECTION_CLASSES: dict[str, type[PrivateConnection]] = {
 def _without_pooling(wrapper_class: type[Connection]) -> type[Connection]:
     """The class beneath an ENGINE such as django-db-connection-pool.
 
-    That engine would lend us the site's connections, and take them back with our settings.
+    That engine would give us the site's connections, and take them back with our settings.
     """
 
     def pools(cls: type) -> bool:

@@ -13,7 +13,7 @@ _MYSQL_OUT_OF_SYNC = 2014
 
 
 class SQLiteLocked(LockUnavailable):
-    """The database is well, but another connection is in a write transaction."""
+    """The database works, but another connection is in a write transaction."""
 
 
 def error_code(error: BaseException) -> object:
@@ -25,23 +25,27 @@ def error_code(error: BaseException) -> object:
 
 
 def is_timeout(error: BaseException) -> bool:
+    """Whether the server ended the statement because it reached a time limit."""
     return error_code(error) in _TIMED_OUT
 
 
 def leaves_connection_usable(error: BaseException) -> bool:
+    """Whether only the statement failed, so that its connection can be kept."""
     return error_code(error) in (*_TIMED_OUT, *_DEADLOCK)
 
 
 def deserves_another_try(error: BaseException) -> bool:
-    """True of a connection that a restart broke, and of the loser of a deadlock.
+    """Whether the same request may succeed if it is sent again.
 
-    Also of a prepared statement whose columns a migration changed, which is "not supported".
+    It may after a broken connection or a deadlock. It also may after a migration has changed a
+    prepared statement's columns, which PostgreSQL reports as "not supported".
     """
-    passing = isinstance(error, (OperationalError, InterfaceError, NotSupportedError))
-    return passing and not is_timeout(error)
+    transient = isinstance(error, (OperationalError, InterfaceError, NotSupportedError))
+    return transient and not is_timeout(error)
 
 
 def unavailable(alias: str, error: BaseException) -> LockUnavailable:
+    """The error of ours to raise for a database's error."""
     message = f"Database {alias!r}: {describe(error)}"
     if "database is locked" in message or "table is locked" in message:
         return SQLiteLocked(message)
@@ -53,9 +57,10 @@ def unavailable(alias: str, error: BaseException) -> LockUnavailable:
 
 
 def raise_hidden_interruption(error: BaseException, earlier: BaseException | None) -> None:
-    """On MySQL, closing a cursor that a signal interrupted fails, and hides that exception.
+    """If `error` only hides an exception from a signal handler, raise that exception.
 
-    `earlier` is what the caller was already handling, which is none of our business.
+    On MySQL, closing a cursor that a signal interrupted fails with "commands out of sync".
+    The search stops at `earlier`, the exception that the caller was already handling.
     """
     while (hidden := error.__context__) and hidden is not earlier:
         if error.args[:1] == (_MYSQL_OUT_OF_SYNC,) and hidden.args[:1] != error.args[:1]:

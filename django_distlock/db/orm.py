@@ -1,4 +1,4 @@
-"""Models on private connections."""
+"""Helpers for saving models, and their times, on private connections."""
 
 from contextlib import nullcontext
 from datetime import datetime
@@ -21,13 +21,14 @@ def stored(instant: datetime) -> datetime:
 
 
 def loaded(value: datetime) -> datetime:
+    """A DateTimeField's value as an aware time in UTC, whatever USE_TZ is."""
     if timezone.is_naive(value):
         value = timezone.make_aware(value, timezone.get_default_timezone())
     return value.astimezone(zones.utc)
 
 
 def insert(using: str, row: Model) -> bool:
-    """False if a unique constraint refuses the row."""
+    """Insert `row`. Return False if a unique constraint refuses it."""
     # If this is the caller's connection, its transaction must survive the error.
     in_transaction = compat.in_atomic_block(connections[using])
     try:
@@ -39,7 +40,10 @@ def insert(using: str, row: Model) -> bool:
 
 
 def insert_once(using: str, row: Any) -> bool:
-    """Like `insert`, for a row with a unique `nonce`: true again if only the reply was lost."""
+    """Like `insert`, but safe to repeat, for a row with a unique `nonce`.
+
+    If an earlier try stored the row and its reply was lost, this finds the row and returns True.
+    """
     if not insert(using, row):
         rows = type(row).objects.using(using)
         row.pk = rows.filter(nonce=row.nonce).values_list("pk", flat=True).first()

@@ -17,10 +17,10 @@ class PreparedSQL:
     def __init__(self, *statements: str) -> None:
         self._plain = "; ".join(statements)
         self._preparations: dict[str, str] = {}
-        self._prepared = "; ".join(map(self._call, statements))
+        self._prepared = "; ".join(map(self._add_statement, statements))
 
     def run(self, connection: Connection, params: Params) -> Any:
-        """The first row of the last statement, if it has one."""
+        """Run the statements, and return the first row of the last one, or None."""
         if connection.vendor != "postgresql":
             return next(iter(fetch(connection, self._plain, params)), None)
         private: PostgreSQLConnection | None = vars(connection).get("distlock_private")
@@ -29,7 +29,7 @@ class PreparedSQL:
         with compat.django_errors(connection):
             if private is None:  # a test case's connection
                 cursor.execute(self._plain, params)
-            elif private.is_pooled:
+            elif private.is_pooled:  # the next request may get another session
                 cursor.execute(private.limited(self._plain), params)
             else:
                 for name in self._preparations.keys() - private.prepared:
@@ -39,7 +39,8 @@ class PreparedSQL:
             last_result(cursor)
             return cursor.fetchone() if cursor.rowcount > 0 else None
 
-    def _call(self, statement: str) -> str:
+    def _add_statement(self, statement: str) -> str:
+        """Keep the PREPARE for `statement`, and return the EXECUTE that runs it."""
         name, used = f"distlock_{digest(statement)[:12]}", sorted({*_PARAMETER.findall(statement)})
         types = ", ".join("bigint" if each == "lease" else "text" for each in used)
         numbered = _PARAMETER.sub(lambda match: f"${used.index(match[1]) + 1}", statement)

@@ -22,7 +22,7 @@ from django_distlock.utils.threads import LazyThread
 
 T = TypeVar("T")
 
-_SQLITE_TIMEOUT = 5.0  # its writers take turns, so a wait there is no sign of a fault
+_SQLITE_TIMEOUT = 5.0  # SQLite has one writer at a time, so a wait there is no sign of a fault
 _POOL_SIZE = 4
 _TRIES = 3
 
@@ -91,7 +91,7 @@ class PrivateDatabase:
         return CONNECTION_CLASSES[self.vendor](self.alias, self._abandoned)
 
     def end_abandoned_sessions(self) -> None:
-        """Do at once what the next request would, since there may be no next request."""
+        """End the sessions that we hung up on. The next request would, but none may come."""
         if None in self._abandoned.copy().values():
             timeout = self.timeout()
             with suppress(LockUnavailable, *self._errors):
@@ -159,6 +159,7 @@ _databases: Callable[[], dict[str, PrivateDatabase]] = per_process(dict)
 
 
 def private_database(alias: str) -> PrivateDatabase:
+    """This process's PrivateDatabase for `alias`."""
     return _databases().get(alias) or _databases().setdefault(
         alias, PrivateDatabase(check_supported(alias))
     )

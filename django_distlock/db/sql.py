@@ -1,4 +1,4 @@
-"""The little SQL that differs between databases."""
+"""Running raw SQL, and the little of it that differs between databases."""
 
 import sqlite3
 from collections.abc import Mapping
@@ -26,12 +26,14 @@ def on_conflict(vendor: str, column: str) -> str:
 
 
 def execute(connection: Connection, sql: str, params: Params | None = None) -> int:
+    """Run a statement, and return the number of rows that it affected."""
     with connection.cursor() as cursor:
         cursor.execute(sql, params)
         return int(cursor.rowcount)
 
 
 def fetch(connection: Connection, sql: str, params: Params | None = None) -> list[Any]:
+    """Run a query, and return all of its rows."""
     with connection.cursor() as cursor:
         cursor.execute(sql, params)
         return list(cursor.fetchall())
@@ -45,6 +47,7 @@ def last_result(cursor: Any) -> None:
 
 
 def server_time(connection: Connection) -> float:
+    """Seconds since 1970 on the database server's clock."""
     return int(fetch(connection, f"SELECT {NOW[connection.vendor]}")[0][0]) / 1e6
 
 

@@ -38,7 +38,39 @@ _STALE_SNAPSHOT = ("40001", _MYSQL_ROW_CHANGED)
 def transaction_lock(
     name: str, *, using: str | None = None, wait: Duration | None = 60
 ) -> Iterator[None]:
-    """A transaction that holds a row lock on `name` (`SELECT ... FOR UPDATE`), with no lease."""
+    """Run a block in a transaction that holds a row lock on `name`.
+
+    The lock is a `SELECT ... FOR UPDATE` in your own database, so it has no lease and needs no
+    backend. The database frees it when the transaction commits or rolls back. Inside another
+    `atomic()` block, that is when the outermost block ends. On SQLite, all names share the
+    database's one write lock.
+
+    Args:
+        name: The lock's name, of 1 to 1,000 characters.
+        using: The alias of the database to open the transaction on. `None` means `"default"`.
+        wait: How long to wait for the lock: seconds, a `timedelta` or text such as `"5m"`.
+            `0` tries once, and `None` waits as long as the database allows (about 23 days).
+            MySQL and MariaDB round it up to whole seconds.
+
+    Returns:
+        A context manager. Like `atomic()`, it commits unless the block raises.
+
+    Raises:
+        LockBusy: Another transaction still held the lock after `wait`.
+        LockUnavailable: The database did not answer, or an outer transaction has a snapshot that
+            is too old to see what the last holder wrote.
+        ValueError: `name` or `wait` is invalid, or `using` is not a supported database.
+        TypeError: `wait` is not a duration.
+
+    Example:
+        Two requests cannot both sell the last item::
+
+            with transaction_lock(f"stock:{product_id}", wait=5):
+                product = Product.objects.get(pk=product_id)
+                if product.stock > 0:
+                    product.stock -= 1
+                    product.save()
+    """
     with guarded_transaction(checked_name(name), using, optional_seconds(wait, "wait")):
         yield
 
@@ -47,13 +79,14 @@ def transaction_lock(
 def guarded_transaction(
     name: str, using: str | None, wait: float | None, *, durable: bool = False
 ) -> Iterator[None]:
+    """`transaction_lock` for arguments that are checked already. `durable` goes to `atomic()`."""
     try:
         connection = connections[check_supported(conf.database(using or DEFAULT_DB_ALIAS, "using"))]
     except conf.SettingError as error:
         raise ValueError(str(error)) from None
     give_up_at = monotonic() + (_LONGEST_WAIT if wait is None else min(wait, _LONGEST_WAIT))
     while True:
-        this_wait = min(max(give_up_at - monotonic(), 0), _longest_silence(connection))
+        this_wait = min(max(give_up_at - monotonic(), 0), _longest_statement_wait(connection))
         try:
             opened = _begin(connection, digest(name), this_wait, durable)
             break
@@ -67,6 +100,7 @@ def guarded_transaction(
 
 
 def _begin(connection: Connection, row: str, wait: float, durable: bool) -> ExitStack:
+    """Open the transaction and lock the row. Leaving the returned stack ends the transaction."""
     atomic = transaction.atomic(using=connection.alias, durable=durable)
     params = {"id": row}
     # Creates the row if need be, and locks it either way.
@@ -76,16 +110,16 @@ def _begin(connection: Connection, row: str, wait: float, durable: bool) -> Exit
     )
     with ExitStack() as stack:
         if connection.vendor == "sqlite":
-            with _waiting(connection, wait):  # BEGIN IMMEDIATE waits too
+            with _wait_limit(connection, wait):  # BEGIN IMMEDIATE waits too
                 stack.enter_context(atomic)
                 execute(connection, upsert, params)
         else:
-            if not wait and _is_mysql_proper(connection):  # its shortest timeout is a second
+            if not wait and _is_oracle_mysql(connection):  # MySQL's shortest timeout is a second
                 fetch(connection, f"{_SELECT} NOWAIT", params)
             nested = _in_transaction(connection)
             stack.enter_context(atomic)
             if not _lock_if_free(connection, params):
-                with _waiting(connection, wait):
+                with _wait_limit(connection, wait):
                     execute(connection, upsert, params)
             if _may_have_mysql_snapshot(connection):
                 _replace_version(connection, params, check=nested)
@@ -93,7 +127,7 @@ def _begin(connection: Connection, row: str, wait: float, durable: bool) -> Exit
 
 
 def _lock_if_free(connection: Connection, params: Params) -> bool:
-    """The quick way, in one statement, to lock a row that exists."""
+    """Lock the row in one statement. Return False if it is missing, or someone else has it."""
     if connection.vendor == "postgresql":
         # Each holder writes the row, so that PostgreSQL refuses it to an older snapshot. Under
         # SERIALIZABLE this search would put the holders of different names in conflict.
@@ -108,7 +142,11 @@ def _lock_if_free(connection: Connection, params: Params) -> bool:
 
 
 def _replace_version(connection: Connection, params: Params, *, check: bool) -> None:
-    """Do on MySQL what PostgreSQL does itself: refuse a snapshot that misses the last holder."""
+    """Write a new random version to the row, on MySQL.
+
+    With `check`, first fail if our snapshot has an older version, since it then misses the last
+    holder's writes too. PostgreSQL makes this check itself.
+    """
     update = f"UPDATE {_TABLE} SET version = %(version)s WHERE id = %(id)s"
     if check:
         # A plain SELECT reads the snapshot, and one FOR UPDATE reads the latest commit.
@@ -119,7 +157,7 @@ def _replace_version(connection: Connection, params: Params, *, check: bool) -> 
 
 
 @contextmanager
-def _waiting(connection: Connection, wait: float) -> Iterator[None]:
+def _wait_limit(connection: Connection, wait: float) -> Iterator[None]:
     """Let `wait` alone limit the wait for the row, then leave the caller's limits as they were."""
     milliseconds = max(round(wait * 1000), 1)
     limits: tuple[int, ...]
@@ -132,7 +170,7 @@ def _waiting(connection: Connection, wait: float) -> Iterator[None]:
             "set_config('statement_timeout', '{}', true)"
         )
         limits = milliseconds, 0
-    elif _is_mysql_proper(connection):  # its max_execution_time applies only to SELECT
+    elif _is_oracle_mysql(connection):  # its max_execution_time applies only to SELECT
         read, write = "SELECT @@innodb_lock_wait_timeout", "SET innodb_lock_wait_timeout = {}"
         limits = (max(math.ceil(wait), 1),)
     else:
@@ -148,7 +186,7 @@ def _waiting(connection: Connection, wait: float) -> Iterator[None]:
             execute(connection, write.format(*before))
 
 
-def _longest_silence(connection: Connection) -> float:
+def _longest_statement_wait(connection: Connection) -> float:
     """How long one statement may wait before MySQL's client hangs up."""
     read_timeout = compat.settings_of(connection)["OPTIONS"].get("read_timeout")
     # The server rounds a wait up to whole seconds, and may notice its end a second late.
@@ -181,7 +219,7 @@ def _in_transaction(connection: Connection) -> bool:
     return compat.in_atomic_block(connection) or not connection.get_autocommit()
 
 
-def _is_mysql_proper(connection: Connection) -> bool:
+def _is_oracle_mysql(connection: Connection) -> bool:
     return connection.vendor == "mysql" and not compat.is_mariadb(connection)
 
 

@@ -8,7 +8,7 @@ from django_distlock.db.sql import Connection
 
 
 def open_transactions() -> list[Connection]:
-    """This thread's connections that are inside `atomic()`, a test case's aside."""
+    """This thread's connections that are inside `atomic()`. Test cases' do not count."""
     return [
         connection
         for connection in compat.thread_connections()
@@ -41,10 +41,13 @@ def before_commit(connection: Connection, action: Callable[[], object]) -> None:
 
 
 def _hook(ended: Callable[[str], None], alias: str) -> Callable[[], None]:
+    """A commit hook that calls `ended(alias)` once, after a commit or a rollback."""
+
     def on_commit() -> None:
         once()
 
-    # Django has no rollback hook, but a rollback discards the commit hooks.
+    # Django has no rollback hook, but a rollback discards the commit hooks, and Python then
+    # calls the finalizer of the discarded function.
     once = weakref.finalize(on_commit, ended, alias)
     once.atexit = False
     return on_commit

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _THREADS = 8
 _pools: Callable[[], dict[str, ThreadPoolExecutor]] = per_process(dict)
-_last_workers = per_process(lambda: Workers("async", 4 * _THREADS))
+_workers_after_main_thread = per_process(lambda: Workers("async", 4 * _THREADS))
 
 
 async def in_thread(call: Callable[..., T], *args: object, executor: str = "holders") -> T:
@@ -39,7 +39,7 @@ async def in_thread(call: Callable[..., T], *args: object, executor: str = "hold
         if main_thread().is_alive():
             raise
         future = _without_executor(work)
-    return await _to_the_end(asyncio.wrap_future(future))
+    return await _finish_despite_cancel(asyncio.wrap_future(future))
 
 
 def _without_executor(work: Callable[[], T]) -> "Future[T]":
@@ -56,20 +56,23 @@ def _without_executor(work: Callable[[], T]) -> "Future[T]":
     loop = asyncio.get_running_loop()
     asyncio._set_running_loop(None)
     try:
-        _last_workers().submit(run)
+        _workers_after_main_thread().submit(run)
     finally:
         asyncio._set_running_loop(loop)
     return future
 
 
 async def in_transactions_thread(call: Callable[[], T], *, executor: str) -> T:
-    """Under `async_to_sync`, the ORM runs on the outer thread, perhaps in its transaction."""
+    """Like `in_thread`, but under `async_to_sync` use the thread that called it.
+
+    The ORM runs on that thread then, so `call` can see a transaction that is open there.
+    """
     if getattr(AsyncToSync.executors, "current", None):
-        return await _to_the_end(asyncio.ensure_future(sync_to_async(call)()))
+        return await _finish_despite_cancel(asyncio.ensure_future(sync_to_async(call)()))
     return await in_thread(call, executor=executor)
 
 
-async def _to_the_end(future: "asyncio.Future[T]") -> T:
+async def _finish_despite_cancel(future: "asyncio.Future[T]") -> T:
     """Let a call finish even if the task is cancelled, so that its effects can then be undone."""
     cancelled = None
     while not future.done():
@@ -84,5 +87,6 @@ async def _to_the_end(future: "asyncio.Future[T]") -> T:
 
 
 def stop_threads() -> None:
+    """Shut down the thread pools without waiting. The next call makes new ones."""
     while _pools():
         _pools().popitem()[1].shutdown(wait=False)

@@ -15,7 +15,7 @@ TRUSTED_SHARE = 0.95
 
 
 def valid_until(sent: float, lease: float) -> float:
-    """How long to rely on a server's promise, counted from before it was asked for."""
+    """The time until which a lease can be trusted, if its request was sent at `sent`."""
     return sent + lease * TRUSTED_SHARE
 
 

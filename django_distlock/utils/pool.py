@@ -1,4 +1,4 @@
-"""As few connections as a process needs. An exception at any point cannot leak or corrupt one.
+"""A small connection pool. An exception at any point cannot leak or corrupt a connection.
 
 Only callers that overlap each other make the pool grow. Our background threads take turns with
 the callers, so a single-threaded process has one connection, and can renew on a full server.
@@ -19,14 +19,14 @@ from django_distlock.utils.threads import in_background
 
 C = TypeVar("C")
 
-# Set by a caller that has already queued for a thread.
+# When an async caller began to wait for a thread. Its wait for a connection counts from then.
 queued_at: ContextVar[float] = ContextVar("distlock_queued_at", default=0)
 
 _NO_GROWTH_AFTER_REFUSAL = 5.0
 
 
 class _Slot(Generic[C]):
-    """The place of one connection."""
+    """Holds at most one connection, and the lock that its user takes."""
 
     def __init__(self, disconnect: Callable[[C], object]) -> None:
         # Not a semaphore or a queue: only `with` on a lock written in C is safe from signals.

@@ -34,7 +34,7 @@ def current_process() -> Process:
     global _process
     known = _process
     if known.pid != os.getpid():
-        # Of the threads that notice at once, one wins. A mutex might have been forked while held.
+        # setdefault() gives racing threads one result. A mutex might have been forked while held.
         _process = known = known.children.setdefault(os.getpid(), Process(known))
     return known
 
@@ -55,5 +55,6 @@ def per_process(make: Callable[[], T]) -> Callable[[], T]:
 
 
 if hasattr(os, "register_at_fork"):
-    # Or a grandchild could be given a dead grandparent's pid, and pass for it.
+    # Notice each fork at once. A grandchild may reuse a dead grandparent's pid, and would
+    # otherwise be taken for that process.
     os.register_at_fork(after_in_child=current_process)

@@ -17,16 +17,17 @@ T = TypeVar("T")
 class SignalSafeQueue(Generic[T]):
     def __init__(self) -> None:
         self._messages: list[T] = []
-        self._bell = Lock()  # released to ring it
+        self._wakeup = Lock()  # `put` releases it, which wakes the reader
 
     def put(self, message: T) -> None:
         self._messages.append(message)
-        with suppress(RuntimeError):  # it is ringing already
-            self._bell.release()
+        with suppress(RuntimeError):  # it is released already
+            self._wakeup.release()
 
     def get(self, timeout: float) -> T:
+        """The oldest message. Raise queue.Empty if none comes in `timeout` seconds."""
         deadline = monotonic() + timeout
         while not self._messages:
-            if not self._bell.acquire(timeout=max(deadline - monotonic(), 0)):
+            if not self._wakeup.acquire(timeout=max(deadline - monotonic(), 0)):
                 raise Empty
         return self._messages.pop(0)

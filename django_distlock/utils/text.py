@@ -13,6 +13,7 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def checked_name(name: object, what: str = "A lock name", longest: int = 1000) -> str:
+    """`name` as a plain str. Raise ValueError, naming `what`, if a backend could not store it."""
     if not isinstance(name, str):
         raise ValueError(f"{what} must be text, not {type(name).__name__}. Pass a str.")
     if not 0 < len(name) <= longest:
@@ -51,6 +52,7 @@ def printable(text: object) -> str:
 
 
 def describe(error: BaseException) -> str:
+    """The error's type and message on one line, without passwords."""
     return scrub(" ".join(f"{type(error).__name__}: {error}".split()))
 
 

@@ -22,9 +22,10 @@ in_background: ContextVar[bool] = ContextVar("distlock_in_background", default=F
 
 
 def call_and_close_connections(call: Callable[..., T], *args: object) -> T:
-    """Call it on one of our threads, where no request or task ends to close Django's connections.
+    """Call `call`, then close the Django connections of this background thread.
 
-    A signal receiver, an `on_lost` callback or a log handler may have opened one.
+    A signal receiver, an `on_lost` callback or a log handler may have opened one. Django closes
+    connections when a request ends, and our threads have no requests.
     """
     try:
         return call(*args)
@@ -73,23 +74,23 @@ class LazyThread:
     def __init__(self, name: str, run: Callable[[], object], needed: Callable[[], object]) -> None:
         self._name, self._run, self._needed = name, run, needed
         self._process = current_process()
-        self._baton = Lock()
+        self._running = Lock()  # held during `run`; a second thread that finds it held ends
 
     @property
     def is_running(self) -> bool:
-        return self._baton.locked()
+        return self._running.locked()
 
     def start(self) -> None:
-        """Call this after making it `needed`, so that a thread on its way out sees the work."""
+        """Start the thread unless it runs. Add the work first, so an ending thread sees it."""
         if not self.is_running:
             spawn(self._name, self._main)
 
     def _main(self) -> None:
-        while self._process.is_current and self._baton.acquire(blocking=False):
+        while self._process.is_current and self._running.acquire(blocking=False):
             try:
                 self._run()
             finally:
-                self._baton.release()
+                self._running.release()
             if not self._needed():
                 return
 
@@ -117,7 +118,7 @@ class Workers:
             spawn(self._name, self._work)
         except RuntimeError:
             # The process is out of threads, or is Python 3.12.0 to 3.12.2, which starts none
-            # after the main thread has returned. Late is better than never.
+            # after the main thread has returned. So this thread does the work.
             self._work()
 
     def _work(self) -> None:

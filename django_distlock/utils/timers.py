@@ -28,6 +28,7 @@ class Alarm:
         self._changes: SignalSafeQueue[None] = SignalSafeQueue()
 
     def ring_by(self, when: float) -> None:
+        """Make the alarm go off at `when`, unless it is set for an earlier time."""
         with self._mutex:
             if when < self._time:
                 self._changes.put(None)
