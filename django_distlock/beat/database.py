@@ -18,13 +18,12 @@ with conf.needs_extra("beat"):
     from django_celery_beat import schedulers
     from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
-from django_distlock.beat.plan import Plan
-from django_distlock.beat.scheduler import Scheduler
-from django_distlock.beat.timetables import Due
+from django_distlock.beat.scheduler import CeleryEntry, Scheduler
 from django_distlock.db.private import private_database
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros
 from django_distlock.models import BeatEntry
+from django_distlock.scheduling.loop import Due, Entry
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe
 
@@ -34,18 +33,21 @@ logger = logging.getLogger("django_distlock")
 
 T = TypeVar("T")
 
-_RELOAD = 300  # for edits that bypass django-celery-beat's change stamp
+_RELOAD = 300  # seconds; for edits that django-celery-beat does not record, such as update()
+# How long a beat may take to notice a new entry.
 _NOTICE = timedelta(seconds=schedulers.DEFAULT_MAX_INTERVAL)
 
 
-class _TaskPlan(Plan):
-    def __init__(self, task: Any, app: Any, now: datetime) -> None:
-        self._task, self._last_run = task, _utc(task.last_run_at)  # ModelEntry makes one up
-        super().__init__(schedulers.ModelEntry(task, app=app), f"task {task.pk}", self._last_run)
-        # It was stamped by some other node's clock, which may be fast.
+class _PeriodicTaskEntry(CeleryEntry):
+    def __init__(self, scheduler: Scheduler, task: Any, now: datetime) -> None:
+        last_run = _utc(task.last_run_at)  # read first, since ModelEntry invents a missing one
+        celery_entry = schedulers.ModelEntry(task, app=scheduler.app)
+        super().__init__(scheduler, celery_entry, f"task {task.pk}", last_run)
+        self._task = task
+        # `date_changed` comes from another node's clock, which may be fast.
         self._changed = min(_utc(task.date_changed) or now, now)
 
-    def start(self, now: datetime) -> datetime:
+    def counts_from(self, now: datetime) -> datetime:
         # A tick that fell between the entry's creation and our noticing it still counts.
         return self._last_run or min(max(self._changed, now - _NOTICE), now)
 
@@ -55,72 +57,87 @@ class _TaskPlan(Plan):
         if end and now >= end:
             return Due(None)
         if task.clocked:
-            at = self.entry.schedule.clocked_time.astimezone(UTC)
+            at = self.celery_entry.schedule.clocked_time.astimezone(UTC)
             at = max(at, start or at)
             return Due(None) if row.fired and at == last else Due(at, at <= now)
-        if row.fired and not self._last_run:  # disabling it cleared that
+        if row.fired and not self._last_run:  # disabling a task clears its `last_run_at`
             last = max(last, self._changed)
         if start:
-            eve = start - (self.entry.schedule.run_every if task.interval else MICROSECOND)
-            last = max(last, eve) if row.fired or self._last_run else eve
-        return self.timetable(last, now)
+            # Count from one step before `start_time`, so that a tick can fall exactly on it.
+            step = self.celery_entry.schedule.run_every if task.interval else MICROSECOND
+            last = max(last, start - step) if row.fired or self._last_run else start - step
+        return self.schedule(last, now)
 
     def was_sent(self, tick: datetime) -> bool:
         return tick == self._last_run
 
-    def note_sent(self, tick: datetime) -> None:
+    def send(self, tick: datetime, task_id: str) -> None:
+        super().send(tick, task_id)
+        self._record_run(tick)
+
+    def _record_run(self, tick: datetime) -> None:
         task, at = self._task, tick if settings.USE_TZ else tick.replace(tzinfo=None)
-        # The condition makes this safe to repeat.
+        # Two beats may send the same tick. With this condition, it is counted once.
         is_new = ~Q(last_run_at=at) if task.clocked else ~Q(last_run_at__gte=at)
         values = {"last_run_at": at, "total_run_count": F("total_run_count") + 1}
         if task.one_off:
             values["enabled"] = False
 
-        def note(using: str) -> None:
+        def record(using: str) -> None:
             PeriodicTask.objects.using(using).filter(is_new, pk=task.pk).update(**values)
             if task.one_off:
                 PeriodicTasks.objects.using(using).update(last_update=timezone.now())
 
-        _query(note)
+        _query(record)
 
 
 class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignore[misc]
-    """Sends each tick of django-celery-beat's entries once, however many beats run."""
+    """Like `django_distlock.beat.Scheduler`, for the periodic tasks of django-celery-beat.
+
+    Each tick is sent once, however many beats run. An edit in the admin reaches every beat within
+    5 seconds. Celery creates the scheduler, with the arguments of django-celery-beat's own.
+
+    Example:
+        Install the `beat` extra, and put this in your settings::
+
+            CELERY_BEAT_SCHEDULER = "django_distlock.beat.database.DatabaseScheduler"
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._reload_at = 0.0
         self._to_install: dict[str, Any] = {}
-        self._stamp: object = None
-        self._entries: dict[str, Any] = {}
+        self._last_edit: object = None
         super().__init__(*args, **kwargs)
 
     @property
     def schedule(self) -> dict[str, Any]:
-        return self._entries
+        """The enabled entries by name, as they were last read."""
+        return self._celery_entries
 
     def setup_schedule(self) -> None:
+        """Add `beat_schedule`, and Celery's default entries, to the periodic tasks."""
         self.install_default_entries(self.schedule)
         self.update_from_dict(self.app.conf.beat_schedule)
 
     def update_from_dict(self, mapping: dict[str, Any]) -> None:
-        """Stored by the loop, so that beat can start while the database is down."""
+        """Store these entries at the next wake-up, so that beat can start without the database."""
         self._to_install.update(mapping)
 
     def sync(self) -> None:
-        """Each run is stored as it is sent."""
+        """Do nothing, since each run is stored as it is sent."""
 
-    def _current_plans(self) -> dict[str, Plan]:
-        # Any change counts, not only a later one: it is stamped by some other node's clock.
-        stamp = _query(lambda using: list(PeriodicTasks.objects.using(using).values_list()))
+    def _current_entries(self) -> dict[str, Entry]:
+        # Any new time of the last edit counts, even an earlier one, since nodes' clocks differ.
+        last_edit = _query(lambda using: list(PeriodicTasks.objects.using(using).values_list()))
         if self._to_install:
             self._install()
-        if stamp != self._stamp or monotonic() >= self._reload_at:
+        if last_edit != self._last_edit or monotonic() >= self._reload_at:
             tasks, now = _query(_enabled_tasks), ledger.now()
-            plans = [plan for task in tasks if (plan := self._plan(task, now))]
-            self._plans = {plan.id: plan for plan in plans}
-            self._entries = {plan.entry.name: plan.entry for plan in plans}
-            self._stamp, self._reload_at = stamp, monotonic() + _RELOAD
-        return self._plans
+            entries = [entry for task in tasks if (entry := self._entry_for(task, now))]
+            self._entries = {entry.id: entry for entry in entries}
+            self._celery_entries = {entry.name: entry.celery_entry for entry in entries}
+            self._last_edit, self._reload_at = last_edit, monotonic() + _RELOAD
+        return self._entries
 
     def _install(self) -> None:
         close_old_connections()
@@ -130,7 +147,7 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
             except Exception as error:
                 logger.error("Beat cannot store %r: %s", name, describe(error))
                 if isinstance(error, (OperationalError, InterfaceError)):
-                    continue  # for the next wake-up
+                    continue  # try again at the next wake-up
             del self._to_install[name]
             self._reload_at = 0
         close_old_connections()
@@ -141,14 +158,15 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
         except ValidationError:  # another beat may have just created it
             self.Entry.from_entry(name, app=self.app, **fields)
 
-    def _plan(self, task: Any, now: datetime) -> Plan | None:
+    def _entry_for(self, task: Any, now: datetime) -> CeleryEntry | None:
+        # ModelEntry may save the task, which was read on our private connection.
         task._state.db = router.db_for_write(PeriodicTask)
         try:
-            plan = _TaskPlan(task, self.app, now)
+            entry = _PeriodicTaskEntry(self, task, now)
         except Exception as error:
             logger.error("Beat cannot read %r: %s", task.name, describe(error))
             return None
-        return plan if task.enabled else None  # ModelEntry disables one with bad arguments
+        return entry if task.enabled else None  # ModelEntry disables one with bad arguments
 
 
 def _enabled_tasks(using: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The rows that beats share. Each change is a compare-and-set on the row as it was read."""
+"""The `BeatEntry` rows that schedulers share. Each function may raise LockUnavailable."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def read(ids: Sequence[str]) -> dict[str, BeatEntry]:
-    """Those rows, and every pending one."""
+    """The rows with those ids, and every row that has a pending tick."""
     found = {}
     for batch in batches(ids, 900) if ids else [()]:
         wanted = Q(id__in=batch) | Q(pending_since__gte=0)
@@ -22,21 +22,24 @@ def read(ids: Sequence[str]) -> dict[str, BeatEntry]:
 
 
 def create(new: Sequence[BeatEntry]) -> None:
-    ordered = sorted(new, key=lambda row: row.id)  # so that two beats cannot deadlock
+    ordered = sorted(new, key=lambda row: row.id)  # so that two nodes cannot deadlock
     for batch in batches(ordered):
         _rows(lambda rows, b=batch: rows.bulk_create(b, ignore_conflicts=True))  # type: ignore[misc]
 
 
-def change(row: BeatEntry, **values: object) -> bool:
-    seen = Q(id=row.id, tick=row.tick, pending_since=row.pending_since)
-    return _set(row, seen, values)
+def compare_and_set(row: BeatEntry, **values: object) -> bool:
+    """Store `values`, unless a tick was claimed or cleared since `row` was read."""
+    unchanged = Q(id=row.id, tick=row.tick, pending_since=row.pending_since)
+    return _set(row, unchanged, values)
 
 
 def clear_pending(row: BeatEntry) -> None:
+    """Mark `row.tick` as sent, even if another node has taken it over."""
     _set(row, Q(id=row.id, tick=row.tick), {"pending_since": None})
 
 
 def mark_seen(ids: Sequence[str], now: int, unless_since: int) -> None:
+    """Record that these entries are still in a schedule, unless another node just did."""
     for batch in batches(ids, 900):
         stale = Q(id__in=batch, seen_at__lt=unless_since)
         _rows(lambda rows, q=stale: rows.filter(q).update(seen_at=now))  # type: ignore[misc]

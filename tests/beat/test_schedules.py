@@ -6,7 +6,7 @@ import pytest
 from celery import Celery
 from celery.schedules import BaseSchedule, crontab, schedstate, schedule, solar
 
-from django_distlock.beat.timetables import timetable
+from django_distlock.beat.schedules import from_celery
 
 START = datetime(2026, 6, 1, tzinfo=timezone.utc)
 SECOND, HOUR, DAY = timedelta(seconds=1), timedelta(hours=1), timedelta(days=1)
@@ -16,7 +16,7 @@ def ticks(kind, start, end, zone="UTC", late=SECOND / 10):
     """What a beat sends if it always wakes a little late."""
     kind.app = app = Celery(set_as_current=False)
     app.conf.timezone = zone
-    ask, last, now, sent = timetable(kind), start, start, []
+    ask, last, now, sent = from_celery(kind), start, start, []
     while now <= end:
         due = ask(last, now)
         if due.ready:
@@ -28,7 +28,7 @@ def ticks(kind, start, end, zone="UTC", late=SECOND / 10):
 
 def test_an_interval_does_not_drift_and_fires_once_after_an_outage():
     assert ticks(schedule(2), START, START + 7 * SECOND) == [START + n * SECOND for n in (2, 4, 6)]
-    assert timetable(schedule(2))(START, START + DAY + SECOND) == (START + DAY, True)
+    assert from_celery(schedule(2))(START, START + DAY + SECOND) == (START + DAY, True)
 
 
 def test_a_relative_interval_rounds_as_celery_does():
@@ -59,9 +59,9 @@ def test_a_crontab_needs_both_its_day_and_its_weekday():
 
 def test_a_missed_crontab_fires_once_unless_past_its_deadline():
     app, now = Celery(set_as_current=False), START + 400 * DAY + 4 * HOUR
-    assert timetable(crontab(0, 3, app=app))(START, now) == (now - HOUR, True)
+    assert from_celery(crontab(0, 3, app=app))(START, now) == (now - HOUR, True)
     app.conf.beat_cron_starting_deadline = 60
-    assert timetable(crontab(0, 3, app=app))(START, now) == (now + 23 * HOUR, False)
+    assert from_celery(crontab(0, 3, app=app))(START, now) == (now + 23 * HOUR, False)
 
 
 def test_the_sun_rises_once_a_day():

@@ -1,33 +1,28 @@
-"""When a Celery schedule is due, on a clock that is not its own. Pure, and all in UTC."""
+"""When a Celery schedule is due.
+
+Celery's schedules read the node's clock, but all beats must agree. So each schedule becomes a pure
+function that is given the time, in UTC.
+"""
 
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import schedules
 
-from django_distlock.jobs.ticks import UTC, Cron, latest, to_micros
+from django_distlock.jobs.ticks import UTC, Cron, latest
+from django_distlock.scheduling.loop import Due
 
 _SHORTEST_PERIOD = timedelta(milliseconds=1)
-_MOST_STEPS = 1000
-_RECHECK = 5.0  # for a custom schedule that gives no advice
+_MAX_STEPS = 1000
+_RECHECK = 5.0  # seconds, for a custom schedule that does not say when to ask again
+
+# Called with the last tick and the time now.
+Schedule = Callable[[datetime, datetime], Due]
 
 
-class Due(NamedTuple):
-    at: datetime | None  # the latest due instant that has come, else the next; None if never
-    ready: bool = False
-
-    @property
-    def micros(self) -> int | None:
-        return to_micros(self.at) if self.at else None
-
-
-# Given the last tick and the time now.
-Timetable = Callable[[datetime, datetime], Due]
-
-
-def timetable(schedule: Any) -> Timetable:
+def from_celery(schedule: Any) -> Schedule:
     kind = type(schedule)
     if kind is schedules.schedule and not schedule.relative:
         return partial(_interval, max(schedule.run_every, _SHORTEST_PERIOD))
@@ -42,14 +37,14 @@ def _interval(period: timedelta, last: datetime, now: datetime) -> Due:
 
 
 class _Crontab:
-    """Through cronsim, since Celery's own arithmetic goes wrong in a repeated hour."""
+    """Uses cronsim, since Celery goes wrong in the hour that repeats when the clocks go back."""
 
     def __init__(self, crontab: Any) -> None:
         self._zone, self._weekdays = crontab.tz, crontab.day_of_week
         self._deadline = crontab.app.conf.beat_cron_starting_deadline
         fields = (
             ",".join(map(str, crontab.minute)),
-            # To cronsim, listed hours come once a day, and "*" follows the clock through a change.
+            # When the clocks change, cronsim fires a listed hour once, but "*" in every real hour.
             _field(crontab.hour, 24),
             _field(crontab.day_of_month, 31),
             _field(crontab.month_of_year, 12),
@@ -65,7 +60,8 @@ class _Crontab:
         return Due(due, due <= now)
 
     def _next_after(self, instant: datetime) -> datetime:
-        # Celery wants both the day and the weekday to match; cron, either.
+        # Celery needs both the day and the weekday to match, but cron needs only one of them.
+        # So cronsim is not given the weekday, and we check it here.
         while True:
             due = self._cron.next_after(instant, self._zone)
             local = due.astimezone(self._zone)
@@ -86,6 +82,7 @@ def shallow_copy(original: Any) -> Any:
 
 
 def _custom(original: Any, last: datetime, now: datetime) -> Due:
+    """Ask any other schedule through Celery's interface, with its clock set to `now`."""
     schedule, zone = shallow_copy(original), original.now().tzinfo or UTC
     schedule.nowfun = lambda: now.astimezone(zone)
     # Asked at the very instant of a sunrise, ephem may find that same sunrise again.
@@ -100,8 +97,8 @@ def _custom(original: Any, last: datetime, now: datetime) -> Due:
         return Due(now + (wait or timedelta(seconds=_RECHECK)))
     if ask(now)[0]:  # it is always due, and relies on being asked only so often
         return _interval(max(wait, _SHORTEST_PERIOD), last, now)
-    tick = last
-    for _ in range(_MOST_STEPS):
+    tick = last  # step through the missed ticks, to find the latest
+    for _ in range(_MAX_STEPS):
         try:
             following = now + schedule.remaining_estimate((tick + lag).astimezone(zone))
         except NotImplementedError:

@@ -1,0 +1,204 @@
+"""The loop that every scheduler runs. There is no leader: schedulers share a row for each entry.
+
+A tick is sent in three steps:
+
+1. Claim it, with a compare-and-set on the row. One scheduler wins, and the tick is now *pending*.
+2. Send it.
+3. Clear the pending mark.
+
+If a tick stays pending, its sender may have died. Any scheduler then claims it and sends it again,
+under the same task id.
+
+Times of the type `int` are microseconds since 1970. All times are on the ledger's clock.
+"""
+
+import logging
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from heapq import heappop, heappush
+from typing import NamedTuple
+from uuid import NAMESPACE_OID, uuid5
+
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import ledger
+from django_distlock.jobs.ticks import from_micros, to_micros
+from django_distlock.models import BeatEntry
+from django_distlock.scheduling import rows
+from django_distlock.utils.clock import micros
+from django_distlock.utils.text import describe
+
+logger = logging.getLogger("django_distlock")
+
+# A pending tick is left to its sender until the next tick is due, within these bounds.
+_MIN_PENDING, _MAX_PENDING = micros(0.2), micros(5)
+_RETRY_SECONDS = 1.0
+_HEARTBEAT = micros(BeatEntry.HEARTBEAT)
+
+
+class CannotSend(Exception):
+    """Nothing can be sent for now, for example because the broker is down."""
+
+
+class Due(NamedTuple):
+    """An entry's tick: the latest one that is due if `ready`, and otherwise the next one."""
+
+    at: datetime | None  # None if the entry will never be due again
+    ready: bool = False
+
+    @property
+    def micros(self) -> int | None:
+        return to_micros(self.at) if self.at else None
+
+
+class Entry(ABC):
+    """One thing to send on a schedule. A subclass says when it is due, and how it is sent."""
+
+    def __init__(self, row_id: str, name: str) -> None:
+        self.id, self.name = row_id, name
+        self.check_at = 0  # when the loop next reads this entry's row
+
+    def counts_from(self, now: datetime) -> datetime:
+        """The time that stands in for the last tick, when the entry's row is created."""
+        return now
+
+    @abstractmethod
+    def due(self, row: BeatEntry, now: datetime) -> Due:
+        """The tick to send after `row.tick`."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Get ready to send, or raise CannotSend. Called before a tick is claimed."""
+
+    @abstractmethod
+    def send(self, tick: datetime, task_id: str) -> None:
+        """Send a claimed tick. If this raises, the tick stays pending and is sent again."""
+
+    def was_sent(self, tick: datetime) -> bool:
+        """Whether the entry has its own record that a pending tick was sent."""
+        return False
+
+    def task_id(self, tick: int) -> str:
+        """The same on every node, so that a tick that is sent twice is seen as a duplicate."""
+        return str(uuid5(NAMESPACE_OID, f"{self.id}:{tick}"))
+
+
+class Loop:
+    """Sends the ticks that are due. Its owner calls `run_once()`, sleeps, and calls it again.
+
+    Args:
+        get_entries: Returns the entries by id. It must return the same object for as long as the
+            schedule is unchanged, since that is how the loop notices a change.
+    """
+
+    def __init__(self, get_entries: Callable[[], Mapping[str, Entry]]) -> None:
+        self._get_entries = get_entries
+        self._entries: Mapping[str, Entry] = {}
+        # (check_at, id) for each entry, so that an entry costs nothing until it is due.
+        self._heap: list[tuple[int, str]] = []
+        self._heap_is_stale = False
+        self._last_heartbeat = 0
+
+    def run_once(self, max_sleep: float) -> float:
+        """Send what is due, and return the seconds to sleep. A failure is logged, not raised."""
+        try:
+            return float(min(self._send_due_ticks(), max_sleep))
+        except (LockUnavailable, CannotSend) as error:
+            logger.warning("Beat is waiting out a failure: %s", error)
+        except Exception:
+            logger.exception("Beat failed, and will try again.")
+        return _RETRY_SECONDS
+
+    def _send_due_ticks(self) -> float:
+        entries, now = self._get_entries(), _now()
+        if self._heap_is_stale or entries is not self._entries:
+            self._heap = sorted((entry.check_at, entry.id) for entry in entries.values())
+            self._entries, self._heap_is_stale = entries, False
+        due = []
+        while self._heap and self._heap[0][0] <= now:
+            due.append(entries[heappop(self._heap)[1]])
+        try:
+            self._process_all(due, now)
+        finally:
+            for entry in due:
+                heappush(self._heap, (entry.check_at, entry.id))
+        if self._heap_is_stale:
+            return 0
+        if abs(now - self._last_heartbeat) >= _HEARTBEAT:
+            rows.mark_seen(list(entries), now, now - _HEARTBEAT // 2)
+            self._last_heartbeat = now
+        wake_at = min([self._last_heartbeat + _HEARTBEAT, *(at for at, _ in self._heap[:1])])
+        return max(wake_at - _now(), 0) / 1e6
+
+    def _process_all(self, due: list[Entry], now: int) -> None:
+        """Process the rows of those entries, and every row that has a pending tick."""
+        found = rows.read([entry.id for entry in due])
+        if new := [_new_row(entry, now) for entry in due if entry.id not in found]:
+            rows.create(new)
+            found = rows.read([entry.id for entry in due])
+        # Look for a changed schedule after reading the rows, not before. Otherwise we could claim
+        # a second tick of a one-off entry that another node has just sent and disabled.
+        if found and self._get_entries() is not self._entries:
+            self._heap_is_stale = True
+            return
+        # Each node takes a different order, so that they share the work rather than race for it.
+        for row in random.sample(list(found.values()), len(found)):
+            if entry := self._entries.get(row.id):
+                in_heap_at, entry.check_at = entry.check_at, _process_or_log(entry, row)
+                # Another node's pending tick can bring forward an entry that is still in the heap.
+                if in_heap_at > now and entry.check_at < in_heap_at:
+                    self._heap_is_stale = True
+
+
+def _process_or_log(entry: Entry, row: BeatEntry) -> int:
+    try:
+        return _process(entry, row)
+    except (LockUnavailable, CannotSend):
+        raise
+    except Exception as error:  # one bad entry must not stop the others
+        logger.error("Beat cannot send %r, and will try again: %s", row.name, describe(error))
+        return _now() + micros(_RETRY_SECONDS)
+
+
+def _process(entry: Entry, row: BeatEntry) -> int:
+    """Send the row's pending or due tick, if any. Return when to read the row again; 0 is now."""
+    now = _now()
+    due = entry.due(row, from_micros(now))
+    due_at = due.micros
+    if row.pending_since is not None and entry.was_sent(from_micros(row.tick)):
+        rows.clear_pending(row)
+    elif row.pending_since is not None:
+        timeout = max(due_at - row.pending_since, _MIN_PENDING) if due_at else _MAX_PENDING
+        take_over_at = row.pending_since + min(timeout, _MAX_PENDING)
+        if now < take_over_at:
+            return take_over_at
+        _claim_and_send(entry, row, row.tick)
+    elif due.ready and due_at:
+        _claim_and_send(entry, row, due_at)
+    else:
+        if abs((due_at or 0) - (row.next_due or 0)) > micros(1):
+            rows.compare_and_set(row, next_due=due_at)
+        return due_at or now + micros(3600)
+    return 0
+
+
+def _claim_and_send(entry: Entry, row: BeatEntry, tick: int) -> None:
+    entry.prepare()  # first, so that a node that cannot send claims nothing
+    next_due = entry.due(BeatEntry(tick=tick, fired=True), from_micros(tick)).micros
+    if rows.compare_and_set(row, tick=tick, fired=True, pending_since=_now(), next_due=next_due):
+        entry.send(from_micros(tick), entry.task_id(tick))
+        rows.clear_pending(row)
+
+
+def _new_row(entry: Entry, now: int) -> BeatEntry:
+    start = entry.counts_from(from_micros(now))
+    row = BeatEntry(id=entry.id, name=entry.name, tick=to_micros(start), seen_at=now)
+    with suppress(Exception):  # a bad schedule is logged when its row is processed
+        row.next_due = entry.due(row, from_micros(now)).micros
+    return row
+
+
+def _now() -> int:
+    return to_micros(ledger.now())
