@@ -11,7 +11,7 @@ BIN := .venv/bin
 MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlclient) 2>/dev/null \
 	&& command -v cc >/dev/null && echo .venv/.group-mysql)
 
-.PHONY: bench torture test lint demo admin
+.PHONY: bench torture test lint docs demo admin
 .PRECIOUS: .venv/.group-%
 
 test: .venv/.group-test $(MYSQL)
@@ -21,6 +21,12 @@ lint: .venv/.group-test .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy django_distlock
+
+# From scratch each time, since Sphinx does not check the links of a page that has not changed.
+docs: .venv/.group-docs
+	rm -rf build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --keep-going docs build/docs
+	@echo "Open build/docs/index.html"
 
 demo admin: export BACKEND := $(BACKEND)
 demo: .venv/.group-demo
