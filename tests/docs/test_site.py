@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 
+from django.dispatch import Signal
+
 import django_distlock
-from django_distlock import testing
+from django_distlock import signals, testing
 from tests.docs.pages import PAGES, ROOT
 from tests.docs.test_pages import links
 
@@ -64,4 +66,5 @@ def test_the_index_links_to_every_page():
 def test_the_api_page_has_every_public_name():
     listed = re.findall(r":: django_distlock\.([\w.]+)", (ROOT / "docs/api.md").read_text())
     public = {*django_distlock.__all__, *(f"testing.{name}" for name in testing.__all__)}
+    public |= {f"signals.{name}" for name, each in vars(signals).items() if type(each) is Signal}
     assert public <= set(listed)
