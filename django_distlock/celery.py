@@ -1,11 +1,11 @@
-"""Celery glue: when a message fired, and what a job's outcomes mean to a worker."""
+"""Jobs as Celery tasks: read a message's headers, and requeue or drop it when told to."""
 
 import inspect
 import logging
 import random
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from celery import Task, current_task
 from celery.exceptions import Ignore, Reject, Retry
@@ -13,27 +13,39 @@ from celery.local import Proxy
 from celery.signals import before_task_publish
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from django_distlock.jobs.outcomes import Duplicate, PutOff, WrongNode
-from django_distlock.jobs.spec import Delivery, Trigger
+from django_distlock.jobs.decisions import NotRun, Outcome
+from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.jobs.ticks import UTC
+
+if TYPE_CHECKING:  # the decorator may import this module before Django has loaded the models
+    from django_distlock.jobs.run import JobRun
 
 logger = logging.getLogger("django_distlock")
 
 FIRED_AT = "distlock_fired_at"
 _REQUEUED = "distlock_requeued"
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 0.5, 1.5, 15
-# The worker has the only copy of a message that is to be requeued.
+_MAX_WRONG_NODE_REQUEUES = 160  # about a minute
+_MAX_UNUSED_CLAIMS = 20
+# Never give up publishing: the worker has the only copy of a message that it must requeue.
 _UNTIL_THE_BROKER_RETURNS = {"max_retries": None, "interval_step": 0.5, "interval_max": 5}
 
-Body = Callable[[], Any]
+
+class _Requeues(NamedTuple):
+    """What the `distlock_requeued` header says about a message's earlier deliveries."""
+
+    backoffs: int  # requeues for any reason but the wrong node
+    wrong_nodes: int  # in a row
+    unused_claims: tuple[str, ...]
 
 
-def stamp(headers: dict[str, Any] | None = None, **kwargs: object) -> None:
+def stamp_fired_at(headers: dict[str, Any] | None = None, **kwargs: object) -> None:
+    """Note when a message is first sent, so that a wait in the queue cannot change its tick."""
     if headers is not None and FIRED_AT not in headers:
         headers[FIRED_AT] = headers.get("eta") or datetime.now(UTC).isoformat()
 
 
-before_task_publish.connect(stamp)
+before_task_publish.connect(stamp_fired_at)
 
 
 def is_task(candidate: object) -> bool:
@@ -42,7 +54,7 @@ def is_task(candidate: object) -> bool:
 
 
 def task_of(wrapper: Callable[..., Any]) -> Any:
-    """The running task that this call is the body of, as opposed to a helper of; or None."""
+    """The running task, if `wrapper` is its body. None if it is only a helper that a task calls."""
     task = current_task._get_current_object()
     if task is None or task.request.called_directly or task.request.get("distlock_entered"):
         return None
@@ -52,23 +64,23 @@ def task_of(wrapper: Callable[..., Any]) -> Any:
     return task
 
 
-def run_task(task: Any, run_job: Callable[[Trigger, Body], Any], body: Body) -> Any:
+def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[], Any]) -> Any:
+    """Run a task's body as a job, and turn the outcome into what Celery expects."""
     ignored: list[Ignore] = []
 
     def body_that_may_replace_itself() -> Any:
         try:
             return body()
-        except Ignore as ignore:  # a success, so an atomic job must commit
+        except Ignore as ignore:  # replace() raises it on success, so an atomic job must commit
             ignored.append(ignore)
 
     trigger = _trigger(task)
     try:
-        result = run_job(trigger, body_that_may_replace_itself)
-    except Duplicate:
-        raise Ignore from None
-    except PutOff as put_off:
-        _requeue(task, trigger, put_off)
-        raise Ignore from None
+        result = job_run(trigger).run(body_that_may_replace_itself)
+    except NotRun as not_run:
+        if not_run.decision.outcome is Outcome.REQUEUE:
+            _requeue(task, trigger, not_run)
+        raise Ignore from None  # Celery then stores no result, and calls no callback
     if ignored:
         raise ignored.pop()
     return result
@@ -76,51 +88,59 @@ def run_task(task: Any, run_job: Callable[[Trigger, Body], Any], body: Body) -> 
 
 def _trigger(task: Any) -> Trigger:
     request, headers = task.request, task.request.headers or {}
-    # A sender without this app stamps nothing.
+    # The header is missing if the sender does not have this app installed.
     fired_at = maybe_iso8601(headers.get(FIRED_AT) or request.eta) or datetime.now(UTC)
-    retries, replacements = request.retries or 0, request.replaced_task_nesting or 0
-    requeued = headers.get(_REQUEUED) or {}
-    if requeued.get("retries") != retries:  # a retry inherits the headers
-        requeued = {}
-    delivery = Delivery(
-        replacements,
-        bool(task.acks_late),
-        requeued.get("count", 0),
-        requeued.get("detours", 0),
-        tuple(requeued.get("unused_claims", ())),
-        _status_of,
-    )
     fired_at = maybe_make_aware(fired_at).astimezone(UTC)
-    return Trigger(fired_at, str(request.id), retries, None if request.is_eager else delivery)
+    requeues = _read_requeues(request)
+    message = Message(
+        replacements=request.replaced_task_nesting or 0,
+        reruns_after_crash=bool(task.acks_late),
+        was_requeued=requeues.backoffs > 0,
+        may_try_another_node=requeues.wrong_nodes < _MAX_WRONG_NODE_REQUEUES,
+        unused_claims=requeues.unused_claims,
+        status_after=_status_after,
+    )
+    retries = request.retries or 0
+    return Trigger(fired_at, str(request.id), retries, None if request.is_eager else message)
 
 
-def _status_of(error: BaseException) -> str | None:
+def _read_requeues(request: Any) -> _Requeues:
+    header = (request.headers or {}).get(_REQUEUED) or {}
+    if header.get("retries") != (request.retries or 0):  # a retry inherits it, but starts afresh
+        header = {}
+    claims = tuple(header.get("unused_claims", ()))
+    return _Requeues(header.get("count", 0), header.get("detours", 0), claims)
+
+
+def _status_after(error: BaseException) -> str | None:
     if isinstance(error, Retry):
         return "retried"
+    # The broker may deliver the message again after these, as it does after a worker's death.
     if not isinstance(error, Exception) or (isinstance(error, Reject) and error.requeue):
         return "crashed"
     return None
 
 
-def _requeue(task: Any, trigger: Trigger, put_off: PutOff) -> None:
-    """Send the message again as it was, which `retry()` would count against `max_retries`."""
-    assert trigger.delivery
-    count, claims = trigger.delivery.requeues, trigger.delivery.unused_claims
-    detour = isinstance(put_off, WrongNode)
-    # Backing off would only give the right node fewer chances.
-    delay = min(_FIRST_DELAY * _GROWTH ** (0 if detour else min(count, 20)), _LONGEST_DELAY)
-    delay *= random.uniform(0.5, 1)
-    headers = task.request.as_execution_options()["headers"] or {}
-    requeued = {
-        "retries": trigger.retries,
-        "count": count + (not detour),
-        "detours": trigger.delivery.detours + 1 if detour else 0,
-        "unused_claims": list(filter(None, (*claims, put_off.unused_claim)))[-20:],
+def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
+    """Send the message again as it was. `retry()` would count that against `max_retries`."""
+    before, wrong_node = _read_requeues(task.request), not_run.decision.wrong_node
+    # On the wrong node, backing off would only give the right node fewer chances.
+    steps = 0 if wrong_node else min(before.backoffs, 20)
+    delay = min(_FIRST_DELAY * _GROWTH**steps, _LONGEST_DELAY) * random.uniform(0.5, 1)
+    claims = [claim for claim in (*before.unused_claims, not_run.unused_claim) if claim]
+    headers = {
+        **(task.request.as_execution_options()["headers"] or {}),
+        FIRED_AT: trigger.fired_at.isoformat(),
+        _REQUEUED: {
+            "retries": trigger.retries,
+            "count": before.backoffs if wrong_node else before.backoffs + 1,
+            "detours": before.wrong_nodes + 1 if wrong_node else 0,
+            "unused_claims": claims[-_MAX_UNUSED_CLAIMS:],
+        },
     }
-    headers = {**headers, FIRED_AT: trigger.fired_at.isoformat(), _REQUEUED: requeued}
-    logger.info("Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, put_off)
-    # A copy that expired would replace the real result with REVOKED.
-    expiry = {"expires": None} if put_off.behind_itself else {}
+    logger.info("Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, not_run)
+    # Celery drops an expired message with no record, and overwrites its id's result with REVOKED.
+    expiry = {"expires": None} if not_run.decision.never_expires else {}
     message = task.signature_from_request(countdown=delay, headers=headers, **expiry)
     try:
         message.apply_async(retry=True, retry_policy=_UNTIL_THE_BROKER_RETURNS)

@@ -1,4 +1,4 @@
-"""@single_instance."""
+"""The `@single_instance` decorator, which makes a function a job."""
 
 import inspect
 import sys
@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction
 
+from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.keys import Key
-from django_distlock.jobs.outcomes import Skipped
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.terms import LockOptions
@@ -75,7 +75,68 @@ def single_instance(
     max_hold: Duration | None = None,
     backend: str = "default",
 ) -> Any:
-    """Run the function on one node at a time. A call that is skipped returns None."""
+    """Make a function a job, which runs on one node at a time.
+
+    Each call takes a lock, runs the function and is recorded as a ``Run``. A call that is skipped
+    returns ``None``, and logs why at INFO. The decorator works with or without arguments, on plain
+    and ``async`` functions and methods. Put it next to the function, below ``@shared_task``.
+
+    A duration is a number of seconds, a ``timedelta``, or text such as ``"90s"`` or ``"5m"``.
+
+    Args:
+        name: The job's name, up to 255 characters. The default is the function's dotted path.
+        key: The lock's name. The default is ``name``. To lock by argument, give a template such
+            as ``"tickets:{event.pk}"``, or a callable such as ``lambda event: event.pk``.
+        wait: How long to wait for a busy lock. ``None`` waits for ever.
+        on_busy: What to do if the lock is still busy after ``wait``. ``"skip"``, the default,
+            returns ``None``. ``"raise"`` raises ``LockBusy``. ``"requeue"`` sends a Celery
+            task's message again, and raises ``LockBusy`` outside a worker. ``"coalesce"`` lets
+            one call wait to run next, and skips the others. You must choose one if ``key``
+            depends on the arguments, since a skip then drops work.
+        once_per: A duration or a cron line, which divides time into ticks. The job starts once
+            in each tick for each key, even if that run fails. A cron line is read in
+            ``TIME_ZONE``. Durations count from the Unix epoch, so ``"1d"`` ends at midnight UTC.
+        min_interval: Skip the call if the job last started, with this key, less than this long
+            ago.
+        atomic: Run the function in a transaction on ``DISTLOCK_DATABASE``, which commits only
+            while the lock is held. Success is recorded in the same transaction. It cannot be
+            used on an ``async`` function, or inside another transaction.
+        nodes: The nodes that may run the job, as names or globs that ``DISTLOCK_NODE`` must
+            match. Other nodes skip the call, after requeueing a Celery message for about a
+            minute. An operator's pin overrides this.
+        audit: ``False`` records no runs. The job then cannot use ``once_per`` or
+            ``min_interval``, and cannot be paused or pinned.
+        lease: How long the lock outlives a holder that has died. The default is the backend's
+            ``LEASE``. The lease is renewed while the job runs, so the job may take longer.
+        max_hold: Give up the lock after this long, even if the function is still running. The
+            default is no limit.
+        backend: The alias in the ``DISTLOCK`` setting that holds the lock.
+
+    Returns:
+        The decorated function. It returns the function's result, or ``None`` if it was skipped.
+
+    Raises:
+        TypeError: When decorating, if an option has the wrong type or the target is not a
+            function that can be locked.
+        ValueError: When decorating, if an option has a bad value.
+        LockBusy: From a call, if the lock is busy and ``on_busy`` says to raise.
+        LockUnavailable: From a call, if the backend is down, or if the ledger is down and the
+            job has ``once_per`` or ``min_interval``.
+        LockLost: From a call, if the lock was lost before the function ended.
+        RuntimeError: From a call inside a transaction, if ``atomic`` is true.
+
+    Example:
+        Warm a cache once a day, however many nodes send the task::
+
+            @shared_task
+            @single_instance(once_per="0 6 * * *")
+            def warm_cache(): ...
+
+        Sell each event's tickets one order at a time::
+
+            @single_instance(key="tickets:{event_id}", wait=30, on_busy="raise", atomic=True)
+            def sell(event_id, quantity): ...
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         _check_target(function)
@@ -105,21 +166,24 @@ def single_instance(
 
 
 def _wrap(function: Callable[..., Any], spec: JobSpec, key_of: Key) -> Callable[..., Any]:
-    # The pipeline is imported late, since it needs the models and this module loads before them.
+    # JobRun is imported late: it needs the models, and this module loads before them.
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        from django_distlock.jobs.pipeline import arun_job
+        from django_distlock.jobs.run import JobRun
 
         key, trigger = key_of(args, kwargs), Trigger(datetime.now(UTC))
-        result = await arun_job(spec, key, trigger, lambda: function(*args, **kwargs))
+        result = await JobRun(spec, key, trigger).arun(partial(function, *args, **kwargs))
         return None if isinstance(result, Skipped) else result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from django_distlock.jobs.pipeline import run_job
+        from django_distlock.jobs.run import JobRun
 
-        celery = _celery_glue()
+        celery = _celery_support()
         task = celery and celery.task_of(wrapper)
-        run, body = partial(run_job, spec, key_of(args, kwargs)), partial(function, *args, **kwargs)
-        result = celery.run_task(task, run, body) if task else run(Trigger(datetime.now(UTC)), body)
+        key, body = key_of(args, kwargs), partial(function, *args, **kwargs)
+        if task:
+            result = celery.run_task(task, partial(JobRun, spec, key), body)
+        else:
+            result = JobRun(spec, key, Trigger(datetime.now(UTC))).run(body)
         return None if isinstance(result, Skipped) else result
 
     if not _is_async(function):
@@ -133,12 +197,13 @@ def _is_async(function: Any) -> bool:
     return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
-def _celery_glue() -> Any:
+def _celery_support() -> Any:
+    """Our Celery module, or False if the project has not imported Celery, which is optional."""
     return "celery" in sys.modules and import_module("django_distlock.celery")
 
 
 def _check_target(function: object) -> None:
-    celery = _celery_glue()
+    celery = _celery_support()
     if (celery and celery.is_task(function)) or hasattr(type(function), "enqueue"):
         raise TypeError(
             "Put @single_instance below @shared_task or @task, next to the function. "

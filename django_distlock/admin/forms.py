@@ -1,6 +1,6 @@
 from django import forms
 
-from django_distlock.jobs.nodes import node_patterns
+from django_distlock.jobs.spec import node_patterns
 from django_distlock.operations.actions import LONGEST_REASON
 
 

@@ -14,9 +14,11 @@ _STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Key:
+    """The `key` option. Call it with a job's arguments to get the lock's name."""
+
     def __init__(self, key: str | Callable[..., object], function: Signature) -> None:
         self._function = function
-        self.constant: str | None = None
+        self.constant: str | None = None  # the name, if it does not depend on the arguments
         if callable(key):
             self._render = _from_callable(key, function)
         elif not isinstance(key, str):
@@ -55,10 +57,10 @@ class _KeyFormatter(Formatter):
 
 
 def _stable(value: Any, what: str, render: Callable[[object], str]) -> Any:
-    """`value` in a form whose text depends on neither its order nor a trip through JSON."""
+    """Normalise `value`, so that its text is the same in any order and after a trip as JSON."""
     if isinstance(value, (bool, bytes)):
         return value
-    # A member of an enum travels as its value.
+    # JSON turns a member of an enum into its plain value, so do the same.
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, (int, float)):
@@ -129,7 +131,7 @@ def _from_callable(
 
 
 def _caller(key: Callable[..., object], function: Signature) -> Callable[[BoundArguments], object]:
-    """Pass by name if the callable asks only for arguments that exist, else by position."""
+    """Call `key` with arguments by name if `function` has all its names, or else by position."""
     try:
         wanted = signature(key)
     except ValueError:  # a built-in, such as str

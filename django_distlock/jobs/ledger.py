@@ -1,4 +1,8 @@
-"""The ledger's reads and writes. They raise LockUnavailable, and outlive the caller's rollback."""
+"""Reading and writing the ledger: the tables of jobs and their runs.
+
+Queries use a private connection, so a write survives the caller's rollback. They raise
+LockUnavailable if the database fails.
+"""
 
 import time
 from collections.abc import Callable
@@ -6,16 +10,17 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from django.core.signals import setting_changed
-from django.db.models import QuerySet
+from django.db import IntegrityError, connections
+from django.db.models import Max, QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
 from django_distlock.db import testcases
+from django_distlock.db.fields import CharField, TextField, unescape
 from django_distlock.db.orm import insert, stored
 from django_distlock.db.private import private_database
-from django_distlock.db.sql import server_time
-from django_distlock.jobs.nodes import node_patterns
-from django_distlock.jobs.spec import JobSpec
+from django_distlock.db.sql import Connection, execute, fetch, server_time
+from django_distlock.jobs.spec import Controls, JobSpec, node_patterns
 from django_distlock.jobs.ticks import UTC
 from django_distlock.models import Job, Run
 from django_distlock.utils.clock import monotonic
@@ -25,26 +30,22 @@ T = TypeVar("T")
 _CONTROLS_TTL = 0.75  # so that a change applies within a second
 _CLOCK_TTL = 10.0
 
-
-class Controls(NamedTuple):
-    paused: bool = False
-    nodes: tuple[str, ...] = ()
-
-
-_controls: dict[str, tuple[float, Controls]] = {}
-_clock: dict[str, tuple[float, float]] = {}
+# Caches. Each value begins with the monotonic time at which it was read.
+_controls: dict[str, tuple[float, Controls]] = {}  # by job
+_clock: dict[str, tuple[float, float]] = {}  # the server's offset from monotonic(), by database
 
 
 def query(work: Callable[[str], T]) -> T:
+    """Call `work(using)`, where `using` is the database alias for the ORM."""
     return private_database(conf.ledger_database()).query(work)
 
 
-def run(work: Callable[..., T], *args: object) -> T:
+def _with_connection(work: Callable[..., T], *args: object) -> T:
     """Call `work(connection, *args)`."""
     return private_database(conf.ledger_database()).run(lambda connection: work(connection, *args))
 
 
-def runs(work: Callable[[QuerySet[Run]], T]) -> T:
+def _with_runs(work: Callable[[QuerySet[Run]], T]) -> T:
     return query(lambda using: work(Run.objects.using(using)))
 
 
@@ -57,12 +58,13 @@ def now() -> datetime:
     if monotonic() >= asked + _CLOCK_TTL:
         asked = monotonic()
         offset = private_database(alias).run(server_time) - monotonic()
-        if monotonic() - asked < 0.25:  # a slow reply is a poor reading
+        if monotonic() - asked < 0.25:  # a slow reply is too inexact to keep
             _clock[alias] = asked, offset
     return datetime.fromtimestamp(monotonic() + offset, UTC)
 
 
 def controls(spec: JobSpec) -> Controls:
+    """Whether the job is paused or pinned. The first call creates its row."""
     asked, known = _controls.get(spec.name, (-_CONTROLS_TTL, Controls()))
     if monotonic() >= asked + _CONTROLS_TTL:
         asked = monotonic()
@@ -73,6 +75,7 @@ def controls(spec: JobSpec) -> Controls:
 
 
 def last_known_controls(job: str) -> Controls:
+    """The controls to obey while the ledger is down."""
     return _controls.get(job, (0, Controls()))[1]
 
 
@@ -82,15 +85,47 @@ def _read_controls(using: str, spec: JobSpec) -> Controls:
     if row is None:
         insert(using, Job(name=spec.name, once_per=once_per))
         return Controls()
-    # Once in a process, or two versions of the code would take turns through a deploy.
+    # Only once in each process, or old and new code would overwrite each other during a deploy.
     if row[2] != once_per and spec.name not in _controls:
         rows.update(once_per=once_per)
     return Controls(row[0], node_patterns(row[1] or ()))
 
 
+def _clear_caches(**kwargs: Any) -> None:
+    _controls.clear()
+    _clock.clear()
+
+
+setting_changed.connect(_clear_caches)
+post_migrate.connect(_clear_caches)  # also sent when a test flushes the database
+post_save.connect(_clear_caches, sender=Job)
+
+
+def runs_of_task(task_id: str) -> list[Run]:
+    """The runs with this task id, oldest first."""
+    return _with_runs(lambda rows: list(rows.filter(task_id=task_id).order_by("pk")))
+
+
+def succeeded_run(task_id: str, message_hash: str) -> Run | None:
+    """A successful run of this message, or of any copy or retry of it."""
+    return _with_runs(
+        lambda rows: rows.filter(
+            task_id=task_id, attempt__startswith=message_hash, status=Run.Status.SUCCEEDED
+        ).first()
+    )
+
+
+def last_start(job_key_hash: str) -> datetime | None:
+    """When a run of this job and key last started."""
+    found: dict[str, datetime | None] = _with_runs(
+        lambda rows: rows.filter(series=job_key_hash).aggregate(at=Max("started_at"))
+    )
+    return found["at"]
+
+
 def mark_crashed(ids: list[int]) -> None:
     finished_at = stored(now())
-    runs(
+    _with_runs(
         lambda rows: rows.filter(pk__in=ids, status=Run.Status.RUNNING).update(
             status=Run.Status.CRASHED,
             reason="Its lock passed on before it recorded an end.",
@@ -100,11 +135,115 @@ def mark_crashed(ids: list[int]) -> None:
     )
 
 
-def _forget(**kwargs: Any) -> None:
-    _controls.clear()
-    _clock.clear()
+# Every audited call runs the statements below. The ORM would more than double their cost.
+
+_TABLE = Run._meta.db_table
+_COLUMNS = [field.attname for field in Run._meta.concrete_fields if not field.primary_key]
+_TIMES = ("tick", "started_at", "finished_at", "keep_until")
+_TEXTS = [field for field in Run._meta.concrete_fields if isinstance(field, (CharField, TextField))]
+_VALUES = ", ".join(f"%({column})s" for column in _COLUMNS)
+_SET_END = """status = %(status)s, reason = %(reason)s, error = %(error)s,
+    finished_at = %(finished_at)s, running_under = NULL"""
+# A success that was committed with the job's writes stands, whatever is raised afterwards.
+_OUR_ROW = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(claim)s
+    AND {_TABLE}.status <> 'succeeded'"""
 
 
-setting_changed.connect(_forget)
-post_migrate.connect(_forget)  # also sent when a test flushes the database
-post_save.connect(_forget, sender=Job)
+class ConflictingRun(NamedTuple):
+    """The run that already has a tick or an attempt."""
+
+    pk: int
+    node: str
+    pid: int
+    task_id: str
+    attempt: str
+    claim: str
+
+    def __str__(self) -> str:
+        return f"{self.node} (pid {self.pid})"
+
+
+def unfinished_runs(running_under: str) -> list[tuple[int, str]]:
+    """The id and claim of each run under this lock that has recorded no end."""
+    sql = f"SELECT id, claim FROM {_TABLE} WHERE running_under = %(value)s"
+    return _with_connection(fetch, sql, {"value": running_under})
+
+
+def find_tick(tick_claim: str) -> ConflictingRun | None:
+    """The run that has claimed this tick."""
+    return _with_connection(_find, "tick_claim", tick_claim)
+
+
+def insert_run(run: Run) -> ConflictingRun | None:
+    """Store `run`. If another run has its attempt or its tick, return that one instead."""
+    return _with_connection(_insert_unless_taken, run)
+
+
+def end_run(run: Run) -> bool:
+    """Store how `run` ended. Return False if its row is missing, or has already succeeded."""
+    return _with_connection(_update_end, run)
+
+
+def end_run_in_transaction(run: Run) -> bool:
+    """Like `end_run`, but in the job's own transaction, so that it commits with the job's work."""
+    connection = connections[conf.ledger_database()]
+    if connection.vendor != "postgresql":
+        return _update_end(connection, run)
+    # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
+    # overlapping jobs would fail to commit. An upsert reads nothing.
+    columns = ", ".join(map(connection.ops.quote_name, _COLUMNS))
+    sql = f"""
+        INSERT INTO {_TABLE} (id, {columns}) VALUES (%(id)s, {_VALUES})
+        ON CONFLICT (id) DO UPDATE SET {_SET_END} WHERE {_OUR_ROW}"""
+    values = _values(connection, run) | {"id": run.pk, "running_under": None}
+    return bool(execute(connection, sql, values))
+
+
+def _update_end(connection: Connection, run: Run) -> bool:
+    sql = f"UPDATE {_TABLE} SET {_SET_END} WHERE {_OUR_ROW}"
+    return bool(execute(connection, sql, _values(connection, run)))
+
+
+def _find(connection: Connection, column: str, value: str | None) -> ConflictingRun | None:
+    sql = f"SELECT id, node, pid, task_id, attempt, claim FROM {_TABLE} WHERE {column} = %(value)s"
+    for pk, node, pid, task_id, attempt, claim in fetch(connection, sql, {"value": value}):
+        node, task_id = unescape(node, connection), unescape(task_id, connection)
+        return ConflictingRun(pk, node, pid, task_id, attempt, claim)
+    return None
+
+
+def _insert_unless_taken(connection: Connection, run: Run) -> ConflictingRun | None:
+    # This may be the caller's connection, whose transaction must survive an IntegrityError.
+    savepoint = connection.savepoint() if connection.in_atomic_block else None
+    try:
+        run.pk = _insert(connection, run)
+        if savepoint:
+            connection.savepoint_commit(savepoint)
+    except IntegrityError:
+        if savepoint:
+            connection.savepoint_rollback(savepoint)
+        other = _find(connection, "attempt", run.attempt)
+        if not (other and other.claim == run.claim):
+            if other := other or _find(connection, "tick_claim", run.tick_claim):
+                return other
+            raise
+        run.pk = other.pk  # our own row: an earlier try stored it, but the reply was lost
+    run._state.db, run._state.adding = connection.alias, False
+    return None
+
+
+def _insert(connection: Connection, run: Run) -> int:
+    columns = ", ".join(map(connection.ops.quote_name, _COLUMNS))
+    returning = " RETURNING id" if connection.vendor == "postgresql" else ""
+    with connection.cursor() as cursor:
+        sql = f"INSERT INTO {_TABLE} ({columns}) VALUES ({_VALUES}){returning}"
+        cursor.execute(sql, _values(connection, run))
+        return int(cursor.fetchone()[0] if returning else cursor.lastrowid)
+
+
+def _values(connection: Connection, run: Run) -> dict[str, Any]:
+    adapt = connection.ops.adapt_datetimefield_value
+    values = {column: getattr(run, column) for column in _COLUMNS}
+    for field in _TEXTS:
+        values[field.attname] = field.get_db_prep_value(values[field.attname], connection, True)
+    return values | {name: adapt(values[name]) for name in _TIMES} | {"status": str(run.status)}

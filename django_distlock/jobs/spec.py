@@ -1,25 +1,29 @@
-"""What a job is, and what sets one off."""
+"""A job's options, its operator's controls, and the trigger of a call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
-from django_distlock.jobs.nodes import node_patterns
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
 from django_distlock.locks.terms import LockOptions
 from django_distlock.utils.durations import Duration, optional_seconds
 from django_distlock.utils.text import checked_name, suggestion
 
 _ON_BUSY = ("skip", "raise", "requeue", "coalesce")
+_MAX_PATTERNS = 1000
 
 
 @dataclass(frozen=True)
 class JobSpec:
+    """A job's checked options. `single_instance` describes each of them."""
+
     name: str
-    terms: LockOptions
+    lock_options: LockOptions
     on_busy: str
     once_per: Every | Cron | None
-    min_interval: float | None
+    min_interval: timedelta  # zero if there is none
     atomic: bool
     audit: bool
     nodes: tuple[str, ...]
@@ -28,7 +32,7 @@ class JobSpec:
     def parse(
         cls,
         name: str,
-        terms: LockOptions,
+        lock_options: LockOptions,
         *,
         on_busy: str = "skip",
         once_per: Duration | None = None,
@@ -45,10 +49,10 @@ class JobSpec:
                 raise TypeError(f"{flag} must be True or False, not {value!r}.")
         spec = cls(
             checked_name(name, "A job's name", 255),
-            terms,
+            lock_options,
             policy,
             None if once_per is None else parse_once_per(once_per),
-            optional_seconds(min_interval, "min_interval"),
+            timedelta(seconds=optional_seconds(min_interval, "min_interval") or 0),
             atomic,
             audit,
             () if nodes is None else node_patterns(nodes),
@@ -64,21 +68,57 @@ class JobSpec:
         return bool(self.once_per or self.min_interval)
 
 
-@dataclass(frozen=True)
-class Delivery:
-    """What a worker knows about the message that it is running."""
+class Controls(NamedTuple):
+    """What an operator has set for a job."""
 
-    replacements: int  # `replace()` keeps the task id, but starts the retries again
-    acks_late: bool
-    requeues: int
-    detours: int  # how often a node that may not run it has sent it on
-    unused_claims: tuple[str, ...]  # of earlier deliveries that were put off before their body
-    status_of: Callable[[BaseException], str | None]
+    paused: bool = False
+    nodes: tuple[str, ...] = ()  # a pin, which overrides the job's own `nodes`
+
+
+@dataclass(frozen=True)
+class Message:
+    """What a worker knows about the queue's message that it is running."""
+
+    # How often the task has replaced itself. It keeps its id, but counts retries from 0 again.
+    replacements: int = 0
+    reruns_after_crash: bool = False  # whether the queue delivers it again if its worker dies
+    was_requeued: bool = False  # other than to find the right node
+    may_try_another_node: bool = True
+    # Claims under which an earlier delivery may have recorded a start, but never ran the body.
+    unused_claims: tuple[str, ...] = ()
+    # The `Run.status` for an error that means something to the queue, such as a retry.
+    status_after: Callable[[BaseException], str | None] = lambda error: None
 
 
 @dataclass(frozen=True)
 class Trigger:
+    """What set one call off."""
+
     fired_at: datetime  # on the sender's clock
     task_id: str = ""
     retries: int = 0
-    delivery: Delivery | None = None  # only for a task's own body, in a worker
+    message: Message | None = None  # only for a task's own body, in a worker
+
+
+def node_patterns(typed: object) -> tuple[str, ...]:
+    """Parse glob patterns from a list, or from text with commas or line breaks between them."""
+    if isinstance(typed, str):
+        typed = [typed]
+    items: list[Any] = list(typed) if isinstance(typed, Iterable) else [typed]
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"nodes must be text or a list of text, such as ['web-*'], not {typed!r}.")
+    parts = [part.strip() for item in items for part in item.replace("\n", ",").split(",")]
+    if len(parts) > _MAX_PATTERNS:
+        raise ValueError(
+            f"nodes takes up to {_MAX_PATTERNS:,} patterns. Use a glob, such as 'web-*'."
+        )
+    if broken := [part for part in parts if part.count("[") != part.count("]")]:
+        raise ValueError(
+            f"nodes has an open bracket in {broken[0][:50]!r}. Commas divide patterns."
+        )
+    return tuple(dict.fromkeys(checked_name(part, "A node", 255) for part in parts if part))
+
+
+def matches_node(node: str, patterns: Sequence[str]) -> bool:
+    """Whether `node` matches a pattern, in any case. With no patterns, every node matches."""
+    return not patterns or any(fnmatchcase(node.lower(), each.lower()) for each in patterns)

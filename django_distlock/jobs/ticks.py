@@ -27,12 +27,16 @@ _SHORTHANDS = {
 
 
 class Tick(NamedTuple):
+    """The time from one due time up to the next. A `once_per` job starts once in it."""
+
     start: datetime
     end: datetime
 
 
 @dataclass(frozen=True)
 class Every:
+    """Ticks of a fixed length, counted from the Unix epoch."""
+
     period: timedelta
 
     def __str__(self) -> str:
@@ -45,6 +49,8 @@ class Every:
 
 @dataclass(frozen=True)
 class Cron:
+    """Ticks that begin whenever a cron line is due."""
+
     line: str
 
     def __str__(self) -> str:
@@ -52,17 +58,19 @@ class Cron:
 
     def next_after(self, instant: datetime, zone: tzinfo) -> datetime:
         fields = self.line.split()
-        if len(fields) != 5 or "*" in (fields[0][0], fields[1][0]):  # as cron tells the two kinds
-            return self._next_shown_after(instant, zone)
+        # As in cron, a line whose minute or hour starts with * follows the wall clock through a
+        # clock change. Any other line is a fixed time, which is due once on each local date.
+        if len(fields) != 5 or "*" in (fields[0][0], fields[1][0]):
+            return self._next_on_wall_clock(instant, zone)
         return self._first_after(instant, zone)
 
-    def _next_shown_after(self, instant: datetime, zone: tzinfo) -> datetime:
-        """When the clock next shows a match. cronsim assumes that it changes by whole hours."""
+    def _next_on_wall_clock(self, instant: datetime, zone: tzinfo) -> datetime:
+        """When the wall clock next matches. cronsim alone assumes changes of whole hours."""
         while True:
             start = instant.replace(microsecond=0) + _SECOND
             offset = _offset(start, zone)
             due = self._first_after(instant + offset, UTC) - offset
-            # A change can add or remove a match only near either end.
+            # A clock change can add or remove a match only if it is near `start` or `due`.
             probes = (min(start + _NEAR, due), max(due - _NEAR, start), due)
             changed = next((at for at in probes if _offset(at, zone) != offset), None)
             if changed is None:
@@ -70,7 +78,7 @@ class Cron:
             instant = _last_second_of(offset, zone, start, changed)
 
     def _first_after(self, instant: datetime, zone: tzinfo) -> datetime:
-        # In a repeated hour, cronsim starts with instants from the first time round.
+        # In an hour that repeats, cronsim first gives times from its first pass, which are past.
         for local in CronSim(self.line, instant.astimezone(zone)):
             if (due := local.astimezone(UTC)) > instant:
                 return due
@@ -85,6 +93,7 @@ def _offset(instant: datetime, zone: tzinfo) -> timedelta:
 
 
 def _last_second_of(offset: timedelta, zone: tzinfo, inside: datetime, past: datetime) -> datetime:
+    """Bisect for the last second before the clock changes, between `inside` and `past`."""
     while past - inside > _SECOND:
         middle = (inside + (past - inside) / 2).replace(microsecond=0)
         inside, past = (middle, past) if _offset(middle, zone) == offset else (inside, middle)
@@ -120,6 +129,7 @@ def from_micros(micros: int) -> datetime:
 
 
 def parse_once_per(spec: object) -> Every | Cron:
+    """Parse a duration, a cron line or a shorthand such as "@daily"."""
     if isinstance(spec, str):
         fields = _SHORTHANDS.get(spec.strip().lower(), spec).split()
         if len(fields) > 2 or "*" in spec:

@@ -10,7 +10,7 @@ from django_distlock.backends import get_backend
 from django_distlock.db import orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
-from django_distlock.jobs.nodes import node_patterns
+from django_distlock.jobs.spec import node_patterns
 from django_distlock.models import Event, Job
 from django_distlock.utils.text import checked_name, scrub
 

@@ -13,7 +13,7 @@ from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_in
 from django_distlock.backends import get_backend
 from django_distlock.backends.fallback.board import DatabaseBoard
 from django_distlock.db.private import PrivateDatabase
-from django_distlock.jobs.pipeline import run_job
+from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.terms import LockOptions
@@ -83,7 +83,7 @@ def test_grants_go_on_without_the_primary_and_return_to_it(store, node, used_bef
 
 def fire(fired_at):
     spec = JobSpec.parse("job", LockOptions.parse(0, None, None, "default"), once_per=1)
-    return run_job(spec, "job", Trigger(fired_at), lambda: time.sleep(0.05))
+    return JobRun(spec, "job", Trigger(fired_at)).run(lambda: time.sleep(0.05))
 
 
 def test_each_tick_of_the_pause_runs_late_and_once(store, node):

@@ -13,7 +13,7 @@ for module in (
     "django_distlock.backends.database",
     "django_distlock.backends.redis",
     "django_distlock.backends.zookeeper",
-    "django_distlock.jobs.pipeline",
+    "django_distlock.jobs.run",
     "psycopg_pool",
     "tests.support.nodes",
 ):

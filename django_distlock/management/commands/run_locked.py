@@ -12,8 +12,8 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock.backends.holder import this_process
 from django_distlock.errors import LockLost, LockUnavailable
-from django_distlock.jobs.outcomes import Skipped
-from django_distlock.jobs.pipeline import run_job
+from django_distlock.jobs.decisions import Skipped
+from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.lease import Lease
@@ -129,7 +129,7 @@ def _run(
             ended = True
 
     with exits.handling([n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL], leave):
-        return run_job(spec, spec.name, trigger, run_body)
+        return JobRun(spec, spec.name, trigger).run(run_body)
 
 
 def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:

@@ -328,3 +328,22 @@ def test_times_are_stored_in_the_databases_own_zone(store, node):
 
     assert before < started <= finished < before + timedelta(hours=1)
     assert tick.timestamp() % 3600 == kept.timestamp() % 3600 == 0
+
+
+@pytest.mark.stores("postgres")
+def test_a_skip_is_logged_only_once_it_is_stored_and_the_lock_is_free(node, caplog):
+    """A log handler can block, and must then hold up nobody else."""
+    other, seen = node(), []
+
+    def look(record):
+        seen.append((statuses(), other.call(call, name="another", key="job", audit=False)))
+        return True
+
+    assert call(min_interval="1h") == "ran"
+    with caplog.at_level(logging.INFO, "django_distlock"):
+        caplog.handler.addFilter(look)
+        try:
+            assert call(min_interval="1h") is None
+        finally:
+            caplog.handler.removeFilter(look)
+    assert seen == [(["succeeded", "skipped"], "ran")]

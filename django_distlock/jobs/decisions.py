@@ -1,0 +1,197 @@
+"""Whether a call of a job may run. Nothing here does I/O: `JobRun` gathers the facts."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+from django_distlock.jobs.spec import Controls, JobSpec, Trigger, matches_node
+
+if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
+    from django_distlock.models import Run
+
+_MAX_CLOCK_LEAD = timedelta(minutes=5)
+
+
+class Outcome(Enum):
+    RUN = auto()  # go on to the next step
+    SKIP = auto()  # record that the call did not run
+    REQUEUE = auto()  # send the message again, to run later
+    DROP = auto()  # the message is a duplicate, and must not touch the original's result
+
+
+class Decision(NamedTuple):
+    outcome: Outcome
+    reason: str = ""
+    raises: bool = False  # SKIP: the caller gets the lock's error instead of None
+    wrong_node: bool = False  # REQUEUE: another node may be able to run it at once
+    # REQUEUE: it may yet prove to be a duplicate, or it came in time and only we have delayed it.
+    never_expires: bool = False
+
+
+class Skipped(NamedTuple):
+    """What a skipped call returns in place of the body's result."""
+
+    reason: str
+
+
+class NotRun(Exception):
+    """Ends a call before its body, because of `decision`."""
+
+    def __init__(self, decision: Decision, unused_claim: str = "") -> None:
+        super().__init__(decision.reason)
+        self.decision = decision
+        self.unused_claim = unused_claim  # for the requeued message's `unused_claims`
+
+
+class LockAnswer(Enum):
+    NOT_ASKED = auto()
+    GRANTED = auto()
+    BUSY = auto()
+    HELD_BY_OWN_TASK = auto()  # busy, and the holder has this call's task id
+    PAUSED = auto()  # an alias with a FALLBACK grants nothing for the moment
+    UNAVAILABLE = auto()  # the backend is down, or the ledger is and the job needs it
+    LOST = auto()  # granted, but lost or impossible to confirm just before the body
+
+
+@dataclass(slots=True)
+class Facts:
+    """What a call has found out so far. No default stands in the way of a run."""
+
+    spec: JobSpec
+    trigger: Trigger
+    node: str
+    has_ledger: bool = True  # False with audit=False, and once the ledger has failed
+    controls: Controls = field(default_factory=Controls)
+
+    # Earlier runs with the same task id. An attempt is a job, key, task id and retry count.
+    first_run: "Run | None" = None  # the first of this job and key to start
+    same_attempt: "Run | None" = None  # the latest that a copy of this message recorded
+    committed_run: "Run | None" = None  # one whose atomic writes are committed
+
+    # once_per and min_interval. Ages are measured on the ledger's clock.
+    trigger_age: timedelta = timedelta()
+    retention: timedelta = timedelta.max
+    tick: datetime | None = None
+    tick_taken_by: str = ""
+    last_start: datetime | None = None
+    last_start_age: timedelta = timedelta.max
+
+    lock: LockAnswer = LockAnswer.NOT_ASKED
+    lock_error: str = ""
+    has_fallback: bool = False
+
+    @property
+    def needs_ledger(self) -> bool:
+        """Whether the call must not run while the ledger is down."""
+        spec, message = self.spec, self.trigger.message
+        # Only the ledger can tell a redelivered message that its writes are already committed.
+        exactly_once = spec.atomic and spec.audit and message and message.reruns_after_crash
+        return bool(spec.needs_ledger or exactly_once)
+
+
+_RUN = Decision(Outcome.RUN)
+
+
+def decide(facts: Facts) -> Decision:
+    """Say whether a call goes on. `JobRun` asks again each time that it learns something."""
+    message = facts.trigger.message
+    if facts.committed_run:
+        return _drop(facts.committed_run)
+    if facts.lock is LockAnswer.LOST:
+        outcome = Outcome.REQUEUE if message else Outcome.SKIP
+        return Decision(outcome, facts.lock_error, raises=not message)
+    if facts.lock not in (LockAnswer.NOT_ASKED, LockAnswer.GRANTED):
+        return check_duplicate(facts) or _check_lock_error(facts)
+
+    refusal = _check_controls(facts) or _check_timing(facts)
+    if facts.lock is LockAnswer.NOT_ASKED:
+        # Only the lock's holder can tell whether an unfinished attempt has crashed.
+        unfinished = facts.same_attempt and facts.same_attempt.status == "running"
+        if unfinished or not refusal:
+            return _RUN
+    if not refusal:
+        return check_duplicate(facts, holds_lock=True) or _RUN
+    return refusal if refusal.wrong_node else check_duplicate(facts) or refusal
+
+
+def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | None:
+    """Drop or requeue a message if a copy of it came first. None means that it is free to go on."""
+    message, earlier = facts.trigger.message, facts.same_attempt
+    if not (message and earlier):
+        return None
+    # A copy that recorded a start, but was requeued before its body, does not count.
+    if (earlier.status == "skipped" and earlier.series) or earlier.claim in message.unused_claims:
+        return None
+    if earlier.status == "running" and not holds_lock:
+        reason = f"This attempt has not ended on {earlier.node} (pid {earlier.pid})."
+        return Decision(Outcome.REQUEUE, reason, never_expires=True)
+    # If we hold the lock, a run that still looks unfinished has crashed.
+    if earlier.status in ("running", "crashed") and message.reruns_after_crash:
+        return None
+    return _drop(earlier)
+
+
+def _drop(original: "Run") -> Decision:
+    where = f"{original.node} (pid {original.pid})"
+    return Decision(Outcome.DROP, f"It is a copy of a message that {where} has handled.")
+
+
+def _check_controls(facts: Facts) -> Decision | None:
+    if facts.controls.paused:
+        return Decision(Outcome.SKIP, "The job is paused.")
+    nodes, message = facts.controls.nodes or facts.spec.nodes, facts.trigger.message
+    if matches_node(facts.node, nodes):
+        return None
+    reason = f"It runs only on {', '.join(nodes)}, and this is {facts.node}."
+    if message and message.may_try_another_node:
+        is_copy = facts.same_attempt is not None
+        return Decision(Outcome.REQUEUE, reason, wrong_node=True, never_expires=is_copy)
+    return Decision(Outcome.SKIP, reason)
+
+
+def _check_timing(facts: Facts) -> Decision | None:
+    """Apply `once_per` and `min_interval`."""
+    interval = facts.spec.min_interval
+    if facts.trigger_age < -_MAX_CLOCK_LEAD:
+        reason = f"{_fired(facts)}, more than five minutes ahead of the ledger's clock."
+    elif facts.trigger_age > facts.retention:
+        reason = f"{_fired(facts)}, longer ago than the ledger's retention."
+    elif facts.tick_taken_by:
+        reason = f"The tick {facts.tick} was taken by {facts.tick_taken_by}."
+    elif interval and facts.last_start_age < interval:
+        reason = f"It last started at {facts.last_start}, less than min_interval ({interval}) ago."
+    else:
+        return None
+    return Decision(Outcome.SKIP, reason)
+
+
+def _fired(facts: Facts) -> str:
+    return f"It fired at {facts.trigger.fired_at:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _check_lock_error(facts: Facts) -> Decision:
+    if _should_requeue(facts):
+        never_expires = facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK)
+        return Decision(Outcome.REQUEUE, facts.lock_error, never_expires=never_expires)
+    busy = facts.lock in (LockAnswer.BUSY, LockAnswer.HELD_BY_OWN_TASK)
+    # With no message to send again, "requeue" can only raise.
+    raises = not busy or facts.spec.on_busy in ("raise", "requeue")
+    return Decision(Outcome.SKIP, facts.lock_error, raises=raises)
+
+
+def _should_requeue(facts: Facts) -> bool:
+    spec, message = facts.spec, facts.trigger.message
+    if not message:
+        return False
+    if spec.on_busy == "requeue" or facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK):
+        return True
+    if facts.lock is LockAnswer.UNAVAILABLE and facts.needs_ledger:
+        return True
+    # The ticks that a fallback's pause requeued come back together, and must take turns.
+    if spec.once_per and message.was_requeued and facts.has_fallback:
+        return True
+    # A task that has started must be able to finish. Without the ledger, guess whether it has.
+    if facts.has_ledger or spec.on_busy == "raise":
+        return facts.first_run is not None
+    return facts.trigger.retries > 0 or message.was_requeued

@@ -1,0 +1,139 @@
+"""The decision to run, skip, requeue or drop a call, as a table of facts and outcomes."""
+
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from django_distlock.jobs.decisions import Facts, LockAnswer, decide
+from django_distlock.jobs.spec import Controls, JobSpec, Message, Trigger
+from django_distlock.locks.terms import LockOptions
+from django_distlock.models import Run
+
+MINUTE = timedelta(minutes=1)
+
+
+def given(message=None, retries=0, options=None, **facts):
+    spec = JobSpec.parse("job", LockOptions.parse(0, None, None, "default"), **(options or {}))
+    trigger = Trigger(datetime(2030, 1, 1, tzinfo=timezone.utc), "id", retries, message)
+    return Facts(spec, trigger, "web-1", **facts)
+
+
+def run(status, series="started"):
+    return Run(status=status, series=series, claim="its claim", node="web-2", pid=7)
+
+
+def copy_of(status):
+    """The facts of a message whose copy has started."""
+    return {"first_run": run(status), "same_attempt": run(status)}
+
+
+def answer(lock):
+    return {"lock": lock, "lock_error": "the lock's error"}
+
+
+GRANTED = {"lock": LockAnswer.GRANTED}
+BUSY, OWN_TASK = answer(LockAnswer.BUSY), answer(LockAnswer.HELD_BY_OWN_TASK)
+DOWN, SWITCHING = answer(LockAnswer.UNAVAILABLE), answer(LockAnswer.PAUSED)
+LOST = answer(LockAnswer.LOST)
+
+PAUSED, PINNED = {"controls": Controls(paused=True)}, {"controls": Controls(nodes=("db-*",))}
+TICKS, SPACED, ATOMIC = {"once_per": 60}, {"min_interval": 60}, {"atomic": True}
+RAISE, REQUEUE = {"on_busy": "raise"}, {"on_busy": "requeue"}
+NEW, ACKS_LATE, REQUEUED = Message(), Message(reruns_after_crash=True), Message(was_requeued=True)
+
+# The name of the case: the facts, the outcome with its flags, and a part of the reason.
+TABLE = {
+    "nothing known": (given(), "run", ""),
+    "granted": (given(NEW, **GRANTED), "run", ""),
+    # Controls
+    "paused": (given(NEW, **PAUSED), "skip", "paused"),
+    "paused while waiting": (given(**PAUSED, **GRANTED), "skip", "paused"),
+    "another node's job": (given(options={"nodes": "db-*"}), "skip", "only on db-*"),
+    "a pin overrides nodes": (
+        given(options={"nodes": "db-*"}, controls=Controls(nodes=("WEB-*",))),
+        "run",
+        "",
+    ),
+    "a message on the wrong node": (given(NEW, **PINNED), "requeue wrong_node", "this is web-1"),
+    "a copy on the wrong node": (
+        given(NEW, **PINNED, **copy_of("succeeded")),
+        "requeue wrong_node never_expires",
+        "only on",
+    ),
+    "no right node found": (
+        given(Message(may_try_another_node=False), **PINNED),
+        "skip",
+        "only on",
+    ),
+    "paused, and a copy": (given(NEW, **PAUSED, **copy_of("succeeded")), "drop", "web-2 (pid 7)"),
+    "paused, and a copy may have crashed": (given(NEW, **PAUSED, **copy_of("running")), "run", ""),
+    "paused, and a copy has crashed": (
+        given(ACKS_LATE, **PAUSED, **GRANTED, **copy_of("crashed")),
+        "skip",
+        "paused",
+    ),
+    # once_per and min_interval
+    "five minutes ahead": (given(trigger_age=-5 * MINUTE), "run", ""),
+    "six minutes ahead": (given(trigger_age=-6 * MINUTE), "skip", "ahead of"),
+    "as old as the retention": (given(trigger_age=MINUTE, retention=MINUTE), "run", ""),
+    "older": (given(trigger_age=2 * MINUTE, retention=MINUTE), "skip", "retention"),
+    "a used tick": (given(options=RAISE, tick_taken_by="web-2"), "skip", "taken by web-2"),
+    "too soon": (given(options=SPACED, last_start_age=MINUTE / 2), "skip", "min_interval"),
+    "just late enough": (given(options=SPACED, last_start_age=MINUTE), "run", ""),
+    # A busy lock
+    "busy": (given(NEW, **BUSY), "skip", "lock's error"),
+    "busy, raise": (given(NEW, options=RAISE, **BUSY), "skip raises", "lock's error"),
+    "busy, requeue": (given(NEW, options=REQUEUE, **BUSY), "requeue", "lock's error"),
+    "busy, nothing to requeue": (given(options=REQUEUE, **BUSY), "skip raises", "lock's error"),
+    "busy with its own task": (given(NEW, **OWN_TASK), "requeue never_expires", "error"),
+    "busy with its own eager task": (given(**OWN_TASK), "skip", "error"),
+    "a busy retry": (given(NEW, 1, RAISE, first_run=run("retried"), **BUSY), "requeue", "error"),
+    "a busy retry that never started": (given(NEW, 1, **BUSY), "skip", "error"),
+    "busy, no ledger": (given(NEW, has_ledger=False, **BUSY), "skip", "error"),
+    "a busy retry, no ledger": (given(NEW, 1, has_ledger=False, **BUSY), "requeue", "error"),
+    "busy again, no ledger": (given(REQUEUED, has_ledger=False, **BUSY), "requeue", "error"),
+    "raise makes no guess": (given(NEW, 1, RAISE, has_ledger=False, **BUSY), "skip raises", ""),
+    "a late tick": (given(REQUEUED, options=TICKS, has_fallback=True, **BUSY), "requeue", ""),
+    "a late tick, no fallback": (given(REQUEUED, options=TICKS, **BUSY), "skip", ""),
+    "a tick on time": (given(NEW, options=TICKS, has_fallback=True, **BUSY), "skip", ""),
+    # Outages
+    "down": (given(NEW, **DOWN), "skip raises", "error"),
+    "down, a tick": (given(NEW, options=TICKS, **DOWN), "requeue", "error"),
+    "down, a direct call's tick": (given(options=TICKS, **DOWN), "skip raises", "error"),
+    "down, atomic": (given(NEW, options=ATOMIC, **DOWN), "skip raises", "error"),
+    "down, exactly once": (given(ACKS_LATE, options=ATOMIC, **DOWN), "requeue", "error"),
+    "a fallback's pause": (given(NEW, **SWITCHING), "requeue never_expires", "error"),
+    "lost before the body": (given(NEW, **LOST), "requeue", "error"),
+    "lost before a direct call's body": (given(**LOST), "skip raises", "error"),
+    # Copies of a message
+    "a copy succeeded": (given(ACKS_LATE, **GRANTED, **copy_of("succeeded")), "drop", "web-2"),
+    "a copy failed": (given(ACKS_LATE, **GRANTED, **copy_of("failed")), "drop", "web-2"),
+    "a copy crashed": (given(NEW, **GRANTED, **copy_of("crashed")), "drop", "web-2"),
+    "a redelivery": (given(ACKS_LATE, **GRANTED, **copy_of("crashed")), "run", ""),
+    "an unmarked crash": (given(ACKS_LATE, **GRANTED, **copy_of("running")), "run", ""),
+    "a copy is running": (
+        given(ACKS_LATE, **BUSY, **copy_of("running")),
+        "requeue never_expires",
+        "not ended on web-2",
+    ),
+    "a copy was skipped": (given(NEW, same_attempt=run("skipped", None), **BUSY), "drop", "web-2"),
+    "a copy was requeued before its body": (given(NEW, **GRANTED, **copy_of("skipped")), "run", ""),
+    "a copy's start was not real": (
+        given(Message(unused_claims=("its claim",)), **GRANTED, **copy_of("crashed")),
+        "run",
+        "",
+    ),
+    "a slow copy has committed": (
+        given(ACKS_LATE, committed_run=run("succeeded"), **GRANTED, **copy_of("crashed")),
+        "drop",
+        "web-2",
+    ),
+}
+
+
+@pytest.mark.parametrize(("facts", "expected", "reason"), TABLE.values(), ids=TABLE)
+def test_decide(facts, expected, reason):
+    decision = decide(facts)
+    flags = [name for name, value in decision._asdict().items() if value is True]
+    assert " ".join([decision.outcome.name.lower(), *flags]) == expected
+    assert reason in decision.reason
