@@ -1,3 +1,5 @@
+"""The Django app."""
+
 from importlib import import_module
 from importlib.util import find_spec
 

@@ -18,34 +18,37 @@ from django_distlock.utils.text import suggestion
 
 @checks.register("distlock")
 def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
+    """Check the settings, without connecting to anything."""
     return [
-        *(_reported(lambda: check_supported(conf.ledger_database())) or _check_ledger()),
-        *_reported(conf.node),
-        *_reported(conf.retention),
+        *(_errors_of(lambda: check_supported(conf.ledger_database())) or _check_ledger()),
+        *_errors_of(conf.node),
+        *_errors_of(conf.retention),
         *_misspelt_settings(),
         *_celery_time_zones(),
-        *(_reported(conf.aliases) or _check_aliases()),
+        *(_errors_of(conf.aliases) or _check_aliases()),
     ]
 
 
 @checks.register("distlock", deploy=True)
 def check_servers(**kwargs: object) -> list[checks.CheckMessage]:
+    """For `check --deploy`: connect to each backend, and check how its server is set up."""
     if any(message.is_serious() for message in check_settings()):
         return []
     messages = []  # a fallback's table is also tried through the alias that names it
     for alias in conf.aliases():
-        for message in (*get_backend(alias).check_server(), *_check_left_behind(alias)):
+        for message in (*get_backend(alias).check_server(), *_check_removed_fallback(alias)):
             if message not in messages:
                 messages.append(message)
     return messages
 
 
-def _check_left_behind(alias: str) -> Iterator[checks.CheckMessage]:
+def _check_removed_fallback(alias: str) -> Iterator[checks.CheckMessage]:
+    """Report an alias that lost its FALLBACK setting while it was using that fallback."""
     # Imported late, since it needs the models.
     from django_distlock.backends.fallback import left_behind
 
     backend = get_backend(alias)
-    with suppress(LockUnavailable):  # for one, `migrate` has yet to run
+    with suppress(LockUnavailable):  # for example, before the first `migrate`
         if not backend.config.fallback and (problem := left_behind(backend)):
             hint = (
                 "Put FALLBACK back. If no node has it any more, delete this alias's events of "
@@ -61,7 +64,7 @@ def _check_ledger() -> list[checks.CheckMessage]:
 def _check_aliases() -> Iterator[checks.CheckMessage]:
     seen = []  # a mistake in a fallback is also found through the alias that names it
     for alias in conf.aliases():
-        for message in _reported(get_backend, alias) or get_backend(alias).check():
+        for message in _errors_of(get_backend, alias) or get_backend(alias).check():
             if message not in seen:
                 seen.append(message)
                 yield message
@@ -75,6 +78,7 @@ def _misspelt_settings() -> Iterator[checks.CheckMessage]:
 
 
 def _celery_time_zones() -> Iterator[checks.CheckMessage]:
+    # Celery has no public list of its apps. tests/test_canaries.py watches this private one.
     state = sys.modules.get("celery._state")
     year = [datetime.now() + timedelta(weeks=week) for week in range(52)]
     ours = timezone.get_default_timezone()
@@ -89,7 +93,8 @@ def _celery_time_zones() -> Iterator[checks.CheckMessage]:
             )
 
 
-def _reported(parse: Callable[..., object], *args: str) -> list[checks.CheckMessage]:
+def _errors_of(parse: Callable[..., object], *args: str) -> list[checks.CheckMessage]:
+    """Call `parse(*args)`, and turn a SettingError into a check's error."""
     try:
         parse(*args)
     except conf.SettingError as error:

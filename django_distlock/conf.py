@@ -24,6 +24,8 @@ DEFAULT_TIMEOUT = 2.0
 
 
 class SettingError(ImproperlyConfigured):
+    """A mistake in the settings, with the id and the hint of the check that reports it."""
+
     def __init__(self, check_id: str, problem: str, hint: str) -> None:
         super().__init__(check_id, problem, hint)
         self.check_id, self.problem, self.hint = check_id, problem, hint
@@ -34,6 +36,8 @@ class SettingError(ImproperlyConfigured):
 
 @dataclass(frozen=True, repr=False)  # no repr: the options may hold a password
 class AliasConfig:
+    """One entry of DISTLOCK, checked, with its defaults filled in."""
+
     alias: str
     backend: str
     options: Any
@@ -48,6 +52,7 @@ class AliasConfig:
 
 @cache
 def aliases() -> dict[str, Any]:
+    """The entries of DISTLOCK as they were written, by lower-case alias."""
     raw = getattr(settings, "DISTLOCK", None)
     if raw is None or raw == {}:
         return {"default": {}}
@@ -63,6 +68,7 @@ def aliases() -> dict[str, Any]:
 
 
 def checked_alias(alias: object) -> str:
+    """The alias that a `backend=` argument names. Raises TypeError or ValueError."""
     if not isinstance(alias, str):
         raise TypeError(f"backend must be the name of an alias in DISTLOCK, not {alias!r}.")
     clean = alias.strip().lower()
@@ -73,6 +79,7 @@ def checked_alias(alias: object) -> str:
 
 
 def alias_config(alias: str) -> AliasConfig:
+    """Parse one entry of DISTLOCK. Raises SettingError."""
     where = f"DISTLOCK[{alias!r}]"
     entry = known_keys(aliases()[checked_alias(alias)], _ALIAS_KEYS, where)
     return AliasConfig(
@@ -94,6 +101,7 @@ def _fallback(value: object, where: str) -> str | None:
 
 @cache
 def ledger_database() -> str:
+    """DISTLOCK_DATABASE: the alias in DATABASES that holds the ledger."""
     return database(getattr(settings, "DISTLOCK_DATABASE", DEFAULT_DB_ALIAS), "DISTLOCK_DATABASE")
 
 
@@ -105,17 +113,20 @@ def ledger_timeout() -> float:
 
 @cache
 def node() -> str:
+    """DISTLOCK_NODE: this node's name, which defaults to the host's."""
     name = getattr(settings, "DISTLOCK_NODE", None) or socket.gethostname()
     return text(str(name) if isinstance(name, int) else name, "DISTLOCK_NODE")
 
 
 @cache
 def retention() -> float:
+    """DISTLOCK_RETENTION, in seconds."""
     value = getattr(settings, "DISTLOCK_RETENTION", timedelta(days=30))
     return duration(value, "DISTLOCK_RETENTION", 1)
 
 
 def known_keys(entry: object, known: Collection[str], where: str) -> dict[str, Any]:
+    """`entry` with upper-case keys, all of them `known`. `where` names it in an error."""
     if not isinstance(entry, Mapping):
         raise SettingError("E001", f"{where} is not a dict.", f"Its keys: {', '.join(known)}.")
     clean = {str(key).strip().upper(): value for key, value in entry.items()}
@@ -128,6 +139,7 @@ def known_keys(entry: object, known: Collection[str], where: str) -> dict[str, A
 
 
 def duration(value: object, where: str, minimum: float) -> float:
+    """A setting's duration, in seconds."""
     try:
         return seconds(value, where, minimum=minimum)
     except (TypeError, ValueError) as error:
@@ -135,6 +147,7 @@ def duration(value: object, where: str, minimum: float) -> float:
 
 
 def text(value: object, where: str, longest: int = 255) -> str:
+    """A setting's text, without edge spaces."""
     try:
         return checked_name(value.strip() if isinstance(value, str) else value, where, longest)
     except ValueError as error:
@@ -142,11 +155,12 @@ def text(value: object, where: str, longest: int = 255) -> str:
 
 
 def database(value: object, where: str) -> str:
-    return alias_in(connections.settings, "DATABASES", value, where, "E005")
+    """The alias in DATABASES that a setting names."""
+    return alias_in(list(connections), "DATABASES", value, where, "E005")
 
 
 def alias_in(known: Collection[str], setting: str, value: object, where: str, check: str) -> str:
-    """The alias of another Django setting that `value` means."""
+    """The alias in `known` that `value` names, ignoring case. `check` is an error's id."""
     typed = str(value).strip()
     matches = [typed] if typed in known else [a for a in known if a.lower() == typed.lower()]
     if len(matches) != 1:
@@ -157,7 +171,7 @@ def alias_in(known: Collection[str], setting: str, value: object, where: str, ch
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around the import of an optional library."""
+    """Wrap the import of an optional library, so that its absence names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -166,6 +180,6 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 @receiver(setting_changed)
-def _forget(**kwargs: object) -> None:
+def _clear_caches(**kwargs: object) -> None:
     for parsed in (aliases, ledger_database, ledger_timeout, node, retention):
         parsed.cache_clear()

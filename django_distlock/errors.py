@@ -1,20 +1,70 @@
+"""The errors of taking and holding a lock. Import them from `django_distlock`."""
+
+
 class LockError(Exception):
-    """The base of every error that taking or holding a lock can raise."""
+    """The base class of `LockBusy`, `LockLost` and `LockUnavailable`.
+
+    Example:
+        Handle every way in which a lock can fail::
+
+            try:
+                with Lock("report"):
+                    build_report()
+            except LockError as error:
+                logger.warning("No report: %s", error)
+    """
 
 
 class LockBusy(LockError):
-    """Someone else held the lock for the whole wait."""
+    """Someone else held the lock for the whole of `wait`.
+
+    Example:
+        Give up after five seconds::
+
+            try:
+                with Lock("report", wait=5):
+                    build_report()
+            except LockBusy:
+                print("A report is already being built.")
+    """
 
     _holder_task_id = ""
 
 
 class LockLost(LockError):
-    """The lease is no longer valid, and never will be again."""
+    """The lease was lost, so someone else may hold the lock. A lost lease stays lost.
+
+    For example, it could not be renewed in time, it reached `max_hold`, or an operator released it.
+    `lease.check()`, `lease.atomic()` and the end of the `with` block raise this error.
+
+    Example:
+        Stop between two steps::
+
+            try:
+                with Lock("import") as lease:
+                    for row in rows:
+                        lease.check()
+                        save(row)
+            except LockLost:
+                print("The import was cut short.")
+    """
 
 
 class LockUnavailable(LockError):
-    """The backend gave no answer, so nobody knows whether the lock is free."""
+    """The backend or the ledger did not answer, so nobody knows whether the lock is free.
+
+    Example:
+        Tell an outage from a busy lock::
+
+            try:
+                with Lock("checkout"):
+                    charge()
+            except LockBusy:
+                return HttpResponse(status=409)
+            except LockUnavailable:
+                return HttpResponse(status=503)
+    """
 
 
 class Refused(LockUnavailable):
-    """Not public. The server will not serve us until someone changes its set-up or ours."""
+    """Internal. The server refuses us until its set-up or ours changes, so a retry is useless."""

@@ -13,9 +13,43 @@ else:
 
 
 class Run(models.Model):
-    """One run or skip of a job."""
+    """One run of a job, or one call that was skipped. Query it on `DISTLOCK_DATABASE`.
+
+    Attributes:
+        job: The job's name.
+        key: The name of the lock that the call needed.
+        tick: The start of the `once_per` period that the run belongs to, or None.
+        status: One of `Run.Status`.
+        reason: Why the call was skipped, or why the run failed.
+        node: The node that the call was made on.
+        pid: The id of the process on that node.
+        task_id: The id of the Celery task, or "".
+        retries: How often Celery had retried the task before this run.
+        token: The lease's fencing token, or None if the run did not start.
+        started_at: When it started, on the database's clock.
+        finished_at: When it ended, or None while it runs. For a crash, when that was noticed.
+        error: The traceback of a failure.
+
+    Example:
+        Find a job's latest failure::
+
+            failures = Run.objects.filter(job="shop.tasks.warm_cache", status=Run.Status.FAILED)
+            print(failures.latest("started_at").error)
+    """
 
     class Status(models.TextChoices):
+        """How a run stands.
+
+        Attributes:
+            RUNNING: It has started, and has recorded no end.
+            SUCCEEDED: The function returned.
+            FAILED: The function raised an exception.
+            RETRIED: The Celery task called `retry()`.
+            SKIPPED: The call was skipped, and `reason` says why.
+            LOST: It ended with `LockLost`, because its lease was lost.
+            CRASHED: Its lock passed on before it recorded an end.
+        """
+
         RUNNING = "running"
         SUCCEEDED = "succeeded"
         FAILED = "failed"
@@ -38,18 +72,20 @@ class Run(models.Model):
     finished_at = models.DateTimeField(null=True, blank=True)
     error = TextField(blank=True)
 
-    # The rest is bookkeeping. Digests stand in for text, which MySQL neither indexes whole nor
-    # compares exactly, and NULL stands in for the partial indexes that it lacks.
+    # The other fields are internal. They hold hashes, since MySQL cannot index long text and does
+    # not compare it exactly. They are NULL where they do not apply, as it has no partial indexes.
     backend = CharField(max_length=255, editable=False)
     claim = CharField(max_length=40, editable=False)
-    # Decides between two copies of one message, and finds the row again after a lost reply.
+    # Unique, so that only one of two copies of a message runs. It also finds this row again if the
+    # reply to its INSERT was lost.
     attempt = CharField(max_length=64, null=True, editable=False)
-    # Decides who runs a tick.
+    # Unique, so that only one run gets a tick.
     tick_claim = CharField(max_length=40, null=True, editable=False)
-    # (job, key), on runs that started.
+    # The hash of (job, key), on runs that started.
     series = CharField(max_length=40, null=True, editable=False)
-    # (backend, key), until the run's end is recorded.
+    # The hash of (backend, key), until the run's end is recorded.
     running_under = CharField(max_length=40, null=True, editable=False)
+    # `prune` keeps the row until then, since `once_per` or `min_interval` still needs it.
     keep_until = models.DateTimeField(null=True, editable=False)
 
     class Meta:
@@ -72,12 +108,26 @@ class Run(models.Model):
 
 
 class Job(models.Model):
-    """A job's controls. The row appears when the job is first called."""
+    """What operators have set for a job. The row appears when the job is first called.
+
+    Change it in the admin or with `manage.py distlock`, which also record an `Event`.
+
+    Attributes:
+        name: The job's name, as in `Run.job`.
+        paused: Whether its calls are skipped.
+        nodes: The names or patterns of the nodes that it is pinned to. If the list is empty, the
+            decorator's `nodes` applies.
+
+    Example:
+        List the paused jobs::
+
+            Job.objects.filter(paused=True).values_list("name", flat=True)
+    """
 
     name = ExactCharField(max_length=255, unique=True)
     paused = models.BooleanField(default=False)
     nodes = JSONField(default=list, blank=True)
-    # As the code last declared it. It only tells operators whether the job is overdue.
+    # The decorator's latest `once_per`. It is used only to show whether the job is overdue.
     once_per = TextField(blank=True, editable=False)
 
     class Meta:
@@ -93,9 +143,26 @@ class Job(models.Model):
 
 
 class Event(models.Model):
-    """An operator's action, or a switch to or from a fallback."""
+    """An operator's action, or a switch to or from a fallback.
+
+    Attributes:
+        kind: One of `Event.Kind`.
+        subject: The name of the lock, the job or the alias.
+        detail: What changed.
+        actor: The user who acted, or the node that made the switch.
+        reason: Why.
+        created_at: When, on the database's clock.
+
+    Example:
+        Find out who last released a lock by force::
+
+            releases = Event.objects.filter(kind=Event.Kind.RELEASED, subject="report")
+            print(releases.latest("created_at").actor)
+    """
 
     class Kind(models.TextChoices):
+        """What happened: a forced release, a change to a job, or a switch of backend."""
+
         RELEASED = "released"
         PAUSED = "paused"
         RESUMED = "resumed"
@@ -103,15 +170,15 @@ class Event(models.Model):
         SWITCHED = "switched"
 
     kind = CharField(max_length=10, choices=Kind.choices)
-    subject = TextField()  # the name of a lock, a job or an alias
+    subject = TextField()
     detail = TextField(blank=True)
     actor = TextField()
     reason = TextField(blank=True)
     created_at = models.DateTimeField()
 
-    # Finds the row again after a lost reply.
+    # Finds this row again if the reply to its INSERT was lost.
     nonce = CharField(max_length=40, null=True, editable=False)
-    # Whoever stores a switch's next epoch has made that switch.
+    # Unique together. Of the nodes that try to switch an alias, the one that stores this row wins.
     switch = CharField(max_length=40, null=True, editable=False)
     epoch = models.BigIntegerField(null=True, editable=False)
 
@@ -138,7 +205,7 @@ class BeatEntry(models.Model):
     tick = models.BigIntegerField()
     fired = models.BooleanField(default=False)
     pending_since = models.BigIntegerField(null=True)  # until the tick's publish returns
-    # These two only tell operators whether it is overdue.
+    # These two are used to show whether the entry is overdue, and to prune it.
     next_due = models.BigIntegerField(null=True)
     seen_at = models.BigIntegerField()
 
@@ -170,7 +237,7 @@ class LockRow(models.Model):
 
 
 class LiveLock(LockRow):
-    """Carries the admin's page and permissions for every backend's locks. Its rows are not read."""
+    """Gives the admin a page and permissions for live locks. The page asks the backends."""
 
     class Meta:
         proxy = True  # not unmanaged: `dumpdata` would look for a table
@@ -179,12 +246,12 @@ class LiveLock(LockRow):
 
 
 class Waiter(models.Model):
-    """A place in a lock's queue. It decides only the order."""
+    """A place in a lock's queue. It decides the order of waiters, but never who holds the lock."""
 
     lock_id = models.CharField(max_length=40)
     claim = models.CharField(max_length=40)
     label = models.TextField()
-    doorbell = models.CharField(max_length=63)
+    doorbell = models.CharField(max_length=63)  # the NOTIFY channel that wakes the waiter
     expires = models.BigIntegerField()
 
     class Meta:
@@ -200,7 +267,7 @@ class SwitchRow(models.Model):
     """Which store an alias with a FALLBACK uses. Times are microseconds since 1970."""
 
     id = models.CharField(max_length=40, primary_key=True)
-    epoch = models.BigIntegerField()  # odd while it is the table
+    epoch = models.BigIntegerField()  # counts switches, so it is odd while on the fallback
     switched = models.BigIntegerField()
     failed = models.BigIntegerField()  # when a node last could not reach the primary
 
@@ -212,10 +279,11 @@ class SwitchRow(models.Model):
 
 
 class Guard(models.Model):
-    """The row that `transaction_lock` locks. Not the `LockRow`, or renewals would wait on it."""
+    """The row that `transaction_lock` locks. If it locked the `LockRow`, renewals would wait."""
 
     id = models.CharField(max_length=40, primary_key=True)
-    # Changed by each holder under MySQL's REPEATABLE READ, so that an older snapshot shows.
+    # Under MySQL's REPEATABLE READ each holder changes this, so that the next holder can tell
+    # whether its snapshot is out of date.
     version = models.BigIntegerField(null=True)
 
     class Meta:

@@ -10,7 +10,23 @@ if find_spec("celery"):  # other task queues import every app's `tasks` too
 
     @shared_task  # type: ignore[untyped-decorator]
     def prune() -> dict[str, int]:
-        """Like `manage.py distlock prune`. Two at once do no harm."""
+        """Remove records older than `DISTLOCK_RETENTION`, and what idle locks left behind.
+
+        This is `manage.py distlock prune` as a Celery task. Two at once do no harm.
+
+        Returns:
+            How many things of each kind were removed, such as `{"runs": 120}`.
+
+        Raises:
+            LockUnavailable: A backend or the ledger did not answer.
+
+        Example:
+            Prune each night::
+
+                CELERY_BEAT_SCHEDULE = {
+                    "prune": {"task": "django_distlock.tasks.prune", "schedule": crontab(0, 4)},
+                }
+        """
         removed: Counter[str] = Counter()
         for what, count in pruning.prune():
             removed[what] += count

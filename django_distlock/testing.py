@@ -13,7 +13,26 @@ __all__ = ["held"]
 
 @contextmanager
 def held(name: str, *, backend: str = "default") -> Iterator[None]:
-    """Make the lock `name`, or a job with that key, look held by the node "other-node"."""
+    """Hold a lock as if another node held it, for the length of a `with` block.
+
+    The code under test finds the lock busy, and its holder is the node "other-node".
+
+    Args:
+        name: The lock's name, or a job's key.
+        backend: An alias of `DISTLOCK`.
+
+    Raises:
+        LockBusy: The lock is already held.
+        LockUnavailable: The backend did not answer.
+        ValueError: The name is not valid, or the alias is unknown.
+
+    Example:
+        Test what a view does when the lock is busy::
+
+            with held("checkout"):
+                response = client.post("/checkout/")
+            assert response.status_code == 409
+    """
     terms = LockOptions.parse(0, None, None, backend)
     rival = terms._replace(holder=Holder("other-node", 1), reentrant=False)
     lease = acquire(checked_name(name), rival)

@@ -1,3 +1,5 @@
+"""The admin pages for live locks, jobs, runs and events."""
+
 from django.contrib import admin
 
 from django_distlock.admin.jobs import JobAdmin

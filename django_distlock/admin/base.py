@@ -44,27 +44,33 @@ class ReadOnlyAdmin(ModelAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: object = None) -> bool:
         return False
 
-    def may(self, request: HttpRequest, codename: str) -> bool:
+    def has_permission(self, request: HttpRequest, codename: str) -> bool:
         user: Any = request.user
         return bool(user.has_perm(f"django_distlock.{codename}"))
 
-    def require(self, request: HttpRequest, codename: str) -> None:
-        if not self.may(request, codename):
+    def require_permission(self, request: HttpRequest, codename: str) -> None:
+        if not self.has_permission(request, codename):
             raise PermissionDenied
 
     def url(self, name: str, *args: object, **query: str) -> str:
         path = reverse(f"admin:django_distlock_{name}", args=args, current_app=self.admin_site.name)
         return f"{path}?{urlencode(query)}" if query else path
 
-    def page(self, request: HttpRequest, template: str, **context: object) -> HttpResponse:
+    def render_page(self, request: HttpRequest, template: str, **context: object) -> HttpResponse:
         request.current_app = self.admin_site.name
         context |= {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
         return TemplateResponse(request, f"admin/django_distlock/{template}.html", context)
 
-    def confirm(self, request: HttpRequest, form: forms.Form, **context: object) -> HttpResponse:
-        return self.page(request, "confirm", form=form, back=self._list_url(request), **context)
+    def render_confirmation(
+        self, request: HttpRequest, form: forms.Form, **context: object
+    ) -> HttpResponse:
+        return self.render_page(
+            request, "confirm", form=form, back=self._list_url(request), **context
+        )
 
-    def back(self, request: HttpRequest, text: str, level: int = messages.SUCCESS) -> HttpResponse:
+    def back_to_list(
+        self, request: HttpRequest, text: str, level: int = messages.SUCCESS
+    ) -> HttpResponse:
         self.message_user(request, text, level)
         return HttpResponseRedirect(self._list_url(request))
 

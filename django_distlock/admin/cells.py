@@ -28,7 +28,7 @@ _STEP, _TALLEST, _HEIGHT = 9, 20, 32  # pixels
 
 
 def name(text: str, longest: int = 1000) -> str:
-    """With its edge spaces and control characters visible, since they tell two names apart."""
+    """A lock's name. Edge spaces and control characters show, since they tell names apart."""
     return format_html('<code class="distlock-name">{}</code>', printable(shorten(text, longest)))
 
 
@@ -45,12 +45,12 @@ def local(instant: datetime) -> datetime:
     return timezone.localtime(instant) if settings.USE_TZ else orm.stored(orm.loaded(instant))
 
 
-def moment(instant: datetime | None) -> str:
+def _timestamp(instant: datetime | None) -> str:
     return f"{local(instant):%Y-%m-%d %H:%M:%S}" if instant else ""
 
 
 def time(instant: datetime | None) -> str:
-    return format_html("<time>{}</time>", moment(instant)) if instant else ""
+    return format_html("<time>{}</time>", _timestamp(instant)) if instant else ""
 
 
 def outcome(status: str) -> str:
@@ -60,15 +60,15 @@ def outcome(status: str) -> str:
     return format_html(template, status, _MARKS.get(status, ""))
 
 
-def picture(runs: Sequence[Run]) -> str:
-    """A bar for each run, newest on the right and as tall as it was long."""
+def chart(runs: Sequence[Run]) -> str:
+    """An SVG bar chart of the runs' durations, with the newest on the right."""
     longest = max((duration(run) or 0 for run in runs), default=0) or 1
     bars = []
     for place, run in enumerate(runs, RECENT - len(runs)):
         took, x = duration(run), place * _STEP
         height = max(round(_TALLEST * (took or 0) / longest), 2)
         mark = "" if run.status == Run.Status.SUCCEEDED else _MARKS.get(run.status, "")
-        title = f"{moment(run.started_at)} on {run.node}: {run.status} {brief(took)}"
+        title = f"{_timestamp(run.started_at)} on {run.node}: {run.status} {brief(took)}"
         bars.append((run.status, title, x + 1, _HEIGHT - height, height, x + 4.5, mark))
     bar = (
         '<g class="distlock-{0}"><title>{1}</title><rect x="{2}" y="{3}" width="7" height="{4}"/>'

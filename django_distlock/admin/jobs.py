@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django import forms
 from django.contrib import messages
 from django.contrib.admin.views.main import ChangeList
 from django.http import HttpRequest, HttpResponse
@@ -10,10 +11,10 @@ from django.urls import URLPattern, path, re_path
 
 from django_distlock.admin import cells
 from django_distlock.admin.base import ReadOnlyAdmin
-from django_distlock.admin.forms import PinForm, ReasonForm
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs.spec import node_patterns
 from django_distlock.operations import actions
-from django_distlock.operations.jobs import Summary, overdue_beat_entries, summaries
+from django_distlock.operations.jobs import JobSummary, overdue_beat_entries, summaries
 from django_distlock.utils.durations import brief
 
 _ACTIONS = {
@@ -23,19 +24,40 @@ _ACTIONS = {
 }
 
 
-class JobList(ChangeList):
+class ReasonForm(forms.Form):
+    reason = forms.CharField(
+        max_length=actions.LONGEST_REASON, required=False, help_text="Optional."
+    )
+
+
+class PinForm(ReasonForm):
+    field_order = ["nodes"]
+    nodes = forms.CharField(
+        required=False,
+        widget=forms.Textarea({"rows": 4}),
+        help_text="Names or patterns such as web-*, one to a line. Leave it empty to unpin.",
+    )
+
+    def clean_nodes(self) -> tuple[str, ...]:
+        try:
+            return node_patterns(self.cleaned_data["nodes"])
+        except ValueError as error:
+            raise forms.ValidationError(str(error)) from error
+
+
+class JobChangeList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
         admin: Any = self.model_admin
-        allowed = [action for action in _ACTIONS if admin.may(request, f"{action}_job")]
-        self.sees_runs = admin.may(request, "view_run")
-        self.rows = [_row(admin, found, allowed) for found in summaries(list(self.result_list))]
+        allowed = [action for action in _ACTIONS if admin.has_permission(request, f"{action}_job")]
+        self.sees_runs = admin.has_permission(request, "view_run")
+        self.rows = [_row(admin, each, allowed) for each in summaries(list(self.result_list))]
         self.overdue_entries = [(name, cells.time(due)) for name, due in overdue_beat_entries()]
 
 
-def _row(admin: ReadOnlyAdmin, summary: Summary, allowed: list[str]) -> dict[str, object]:
+def _row(admin: ReadOnlyAdmin, summary: JobSummary, allowed: list[str]) -> dict[str, object]:
     job, last = summary.job, summary.last
-    pointless = "pause" if job.paused else "resume"
+    already_done = "pause" if job.paused else "resume"
     return {
         "job": job,
         "name": cells.dotted(job.name),
@@ -47,8 +69,8 @@ def _row(admin: ReadOnlyAdmin, summary: Summary, allowed: list[str]) -> dict[str
         "last_start": last and cells.time(last.started_at),
         "last_success": cells.time(summary.last_success),
         "typical": brief(summary.typical_duration),
-        "picture": last and cells.picture(summary.recent),
-        "actions": [(a, admin.url("job_action", job.pk, a)) for a in allowed if a != pointless],
+        "chart": last and cells.chart(summary.recent),
+        "actions": [(a, admin.url("job_action", job.pk, a)) for a in allowed if a != already_done],
     }
 
 
@@ -65,17 +87,17 @@ class JobAdmin(ReadOnlyAdmin):
         ]
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return JobList
+        return JobChangeList
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         try:
             return super().changelist_view(request, extra_context)
         except LockUnavailable as error:
             self.message_user(request, str(error), messages.ERROR)
-            return self.page(request, "page", title="Jobs")
+            return self.render_page(request, "page", title="Jobs")
 
     def action_view(self, request: HttpRequest, pk: str, action: str) -> HttpResponse:
-        self.require(request, f"{action}_job")
+        self.require_permission(request, f"{action}_job")
         job = get_object_or_404(self.get_queryset(request), pk=pk)
         form = (PinForm if action == "pin" else ReasonForm)(
             request.POST if request.method == "POST" else None,
@@ -86,9 +108,11 @@ class JobAdmin(ReadOnlyAdmin):
             try:
                 event = getattr(actions, action)(job, actor=actor, **form.cleaned_data)
             except LockUnavailable as error:
-                return self.back(request, f"Nothing was changed. {error}", messages.ERROR)
+                return self.back_to_list(request, f"Nothing was changed. {error}", messages.ERROR)
             done = f"The job {job.name!r} is {event.kind} {event.detail}".strip()
-            return self.back(request, f"{cells.shorten(done, 500)}.")
+            return self.back_to_list(request, f"{cells.shorten(done, 500)}.")
         facts = {"Job": cells.name(job.name), "State": "paused" if job.paused else "active"}
         title = f"{action.capitalize()} job"
-        return self.confirm(request, form, title=title, facts=facts, effect=_ACTIONS[action])
+        return self.render_confirmation(
+            request, form, title=title, facts=facts, effect=_ACTIONS[action]
+        )

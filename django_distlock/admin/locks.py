@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django import forms
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import Http404, HttpRequest, HttpResponse
@@ -10,15 +11,18 @@ from django.urls import URLPattern, path
 from django_distlock import conf
 from django_distlock.admin import cells
 from django_distlock.admin.base import ReadOnlyAdmin
-from django_distlock.admin.forms import ReleaseForm
 from django_distlock.backends.base import LockState
 from django_distlock.errors import LockUnavailable
-from django_distlock.operations.actions import force_release
-from django_distlock.operations.locks import survey
+from django_distlock.operations.actions import LONGEST_REASON, force_release
+from django_distlock.operations.locks import backend_statuses
 from django_distlock.utils.durations import brief
 
 _GONE = "That claim no longer holds the lock, so nothing was released."
 _SWITCHING = "That alias is switching between its stores. Try again in a moment."
+
+
+class ReleaseForm(forms.Form):
+    reason = forms.CharField(max_length=LONGEST_REASON, help_text="Recorded with your name.")
 
 
 class LiveLockAdmin(ReadOnlyAdmin):
@@ -30,43 +34,47 @@ class LiveLockAdmin(ReadOnlyAdmin):
         ]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        self.require(request, "view_livelock")
-        surveys, query = survey(), request.GET.get("q", "").strip()
+        self.require_permission(request, "view_livelock")
+        statuses, query = backend_statuses(), request.GET.get("q", "").strip()
         held = [
-            (found.alias, lock)
-            for found in surveys
-            for lock in found.locks
+            (status.alias, lock)
+            for status in statuses
+            for lock in status.locks
             if query.lower() in f"{lock.name}\n{lock.holder}\n{lock.holder.task_id}".lower()
         ]
         page = Paginator(held, self.list_per_page).get_page(request.GET.get("p"))
-        return self.page(
+        return self.render_page(
             request,
             "locks",
             title="Live locks",
-            surveys=surveys,
+            statuses=statuses,
             query=query,
             page=page,
             rows=[self._row(alias, lock) for alias, lock in page],
-            may_release=self.may(request, "release_livelock"),
+            may_release=self.has_permission(request, "release_livelock"),
         )
 
     def release_view(self, request: HttpRequest) -> HttpResponse:
-        """The address names the claim and not the lock, whose name a browser could alter."""
-        self.require(request, "release_livelock")
+        """The URL holds the claim's id, since a browser could alter a lock's name."""
+        self.require_permission(request, "release_livelock")
         alias, claim = request.GET.get("alias", ""), request.GET.get("claim")
         if alias not in conf.aliases():
             raise Http404("DISTLOCK has no such alias.")
-        [found] = survey(aliases=[alias])
-        lock = next((lock for lock in found.locks if lock.claim_id == claim), None)
-        if found.error:
-            return self.back(request, f"Nothing was released. {found.error}", messages.ERROR)
+        [status] = backend_statuses(aliases=[alias])
+        lock = next((lock for lock in status.locks if lock.claim_id == claim), None)
+        if status.error:
+            return self.back_to_list(
+                request, f"Nothing was released. {status.error}", messages.ERROR
+            )
         if lock is None:
-            return self.back(request, _SWITCHING if found.switching else _GONE, messages.WARNING)
+            return self.back_to_list(
+                request, _SWITCHING if status.switching else _GONE, messages.WARNING
+            )
         form = ReleaseForm(request.POST if request.method == "POST" else None)
         if form.is_valid():
             return self._release(request, alias, lock, form.cleaned_data["reason"])
         row = self._row(alias, lock)
-        return self.confirm(
+        return self.render_confirmation(
             request,
             form,
             title="Force release",
@@ -89,13 +97,15 @@ class LiveLockAdmin(ReadOnlyAdmin):
         try:
             event = force_release(alias, lock.name, lock.claim_id, actor=actor, reason=reason)
         except LockUnavailable as error:
-            return self.back(request, f"The release is not confirmed. {error}", messages.ERROR)
+            return self.back_to_list(
+                request, f"The release is not confirmed. {error}", messages.ERROR
+            )
         if event is None:
-            return self.back(request, _GONE, messages.WARNING)
+            return self.back_to_list(request, _GONE, messages.WARNING)
         done = f"Revoked the claim of {lock.holder} on {cells.shorten(lock.name, 100)!r}."
         if event.pk is None:
-            return self.back(request, f"{done} Only the log records it.", messages.WARNING)
-        return self.back(request, f"{done} The lock passes on within one lease.")
+            return self.back_to_list(request, f"{done} Only the log records it.", messages.WARNING)
+        return self.back_to_list(request, f"{done} The lock passes on within one lease.")
 
     def _row(self, alias: str, lock: LockState) -> dict[str, object]:
         return {

@@ -19,6 +19,7 @@ with conf.needs_extra("beat"):
     from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
 from django_distlock.beat.scheduler import CeleryEntry, Scheduler
+from django_distlock.db import compat
 from django_distlock.db.private import private_database
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros
@@ -160,7 +161,7 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
 
     def _entry_for(self, task: Any, now: datetime) -> CeleryEntry | None:
         # ModelEntry may save the task, which was read on our private connection.
-        task._state.db = router.db_for_write(PeriodicTask)
+        compat.set_database(task, router.db_for_write(PeriodicTask))
         try:
             entry = _PeriodicTaskEntry(self, task, now)
         except Exception as error:

@@ -9,8 +9,8 @@ from django.utils import timezone
 
 from django_distlock.db import orm
 from django_distlock.models import Run
-from django_distlock.operations.jobs import Summary, duration
-from django_distlock.operations.locks import Survey
+from django_distlock.operations.jobs import JobSummary, duration
+from django_distlock.operations.locks import BackendStatus
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import printable
 
@@ -20,11 +20,11 @@ _DURATIONS = ("held_for", "expires_in", "duration", "typical_duration")
 _RUN_FIELDS = ("id", "job", "key", "tick", "status", "reason", "node", "pid", "task_id", "retries")
 
 
-def lock_rows(survey: Survey) -> list[Row]:
+def lock_rows(status: BackendStatus) -> list[Row]:
     return [
         {
             "name": lock.name,
-            "backend": survey.alias,
+            "backend": status.alias,
             "node": lock.holder.node,
             "pid": lock.holder.pid,
             "task_id": lock.holder.task_id,
@@ -34,7 +34,7 @@ def lock_rows(survey: Survey) -> list[Row]:
             "waiters": lock.waiters,
             "revoked": lock.revoked,
         }
-        for lock in survey.locks
+        for lock in status.locks
     ]
 
 
@@ -43,19 +43,19 @@ def run_row(run: Run) -> Row:
     return {name: _aware(getattr(run, name)) for name in names} | {"duration": duration(run)}
 
 
-def backend_row(survey: Survey, problem: str) -> Row:
+def backend_row(status: BackendStatus, problem: str) -> Row:
     return {
-        "alias": survey.alias,
-        "backend": survey.backend,
+        "alias": status.alias,
+        "backend": status.backend,
         "healthy": not problem,
-        "mode": survey.mode,
-        "fallen_back": survey.fallen_back,
-        "epoch": survey.epoch,
-        "error": survey.error,
+        "mode": status.mode,
+        "fallen_back": status.fallen_back,
+        "epoch": status.epoch,
+        "error": status.error,
     }
 
 
-def job_row(summary: Summary) -> Row:
+def job_row(summary: JobSummary) -> Row:
     return {
         "name": summary.job.name,
         "last_result": summary.last and summary.last.status,

@@ -1,1 +1,1 @@
-"""What operators see and do. The admin and `manage.py distlock` are both doors on this."""
+"""What operators see and do. The admin and `manage.py distlock` both call this."""

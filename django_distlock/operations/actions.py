@@ -7,7 +7,7 @@ from django.db import transaction
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
-from django_distlock.db import orm
+from django_distlock.db import compat, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.spec import node_patterns
@@ -20,9 +20,13 @@ LONGEST_REASON = 1000
 
 
 def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: str) -> Event | None:
-    """Revoke that one claim. None if it no longer holds the lock.
+    """Revoke one claim on a lock. Return the event, or None if that claim no longer holds it.
 
-    The event is unsaved if the ledger is down, which must not keep a lock stuck.
+    A ledger that is down must not keep a lock stuck. The event is then logged, and left unsaved.
+
+    Raises:
+        ValueError: The reason is empty or is not valid text.
+        LockUnavailable: The backend did not answer. The claim may have been revoked.
     """
     if not reason.strip():
         raise ValueError("A forced release needs a reason.")
@@ -43,15 +47,17 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
 
 
 def pause(job: Job, *, actor: str, reason: str = "") -> Event:
+    """Make every node skip the job's calls. A run in progress goes on."""
     return _change(job, "paused", True, _event(Event.Kind.PAUSED, job.name, actor, reason))
 
 
 def resume(job: Job, *, actor: str, reason: str = "") -> Event:
+    """Let a paused job run again."""
     return _change(job, "paused", False, _event(Event.Kind.RESUMED, job.name, actor, reason))
 
 
 def pin(job: Job, nodes: object, *, actor: str, reason: str = "") -> Event:
-    """With no nodes, the job goes back to those that its code names."""
+    """Run the job only on these nodes. With none, its decorator's `nodes` applies again."""
     patterns, event = node_patterns(nodes), _event(Event.Kind.PINNED, job.name, actor, reason)
     event.detail = f"to {', '.join(patterns)}" if patterns else "to no node: unpinned"
     return _change(job, "nodes", list(patterns), event)
@@ -80,7 +86,7 @@ def _store_or_log(event: Event) -> None:
     try:
         event.created_at = orm.stored(ledger.now())
         ledger.query(lambda using: orm.insert_once(using, event))
-        event._state.db = conf.ledger_database()
+        compat.set_database(event, conf.ledger_database())
     except LockUnavailable as error:
         logger.warning("The ledger misses the release of %r: %s", event.subject, error)
 

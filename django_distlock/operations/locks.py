@@ -18,15 +18,15 @@ NO_LOCK = "\0"  # a name that nobody can hold, to ask for health alone
 
 
 @dataclass
-class Survey:
-    """One alias of DISTLOCK, as it is right now."""
+class BackendStatus:
+    """The health and the locks of one alias of DISTLOCK, right now."""
 
     alias: str
     backend: str = ""
     error: str = ""  # why its locks cannot be read
     fallback: str | None = None
     epoch: int = 0
-    switching: bool = False  # in the pause, when holders that have not moved are not listed
+    switching: bool = False  # if so, `locks` lacks those that have yet to move to the new store
     locks: list[LockState] = field(default_factory=list)
 
     @property
@@ -45,59 +45,69 @@ class Survey:
         return f"{'switching to' if self.switching else 'on'} its {store}"
 
 
-def survey(name: str | None = None, aliases: Iterable[str] | None = None) -> list[Survey]:
-    """All locks, or those of one name. Aliases are asked at once, so timeouts do not add up."""
-    with ThreadPoolExecutor(len(conf.aliases()), "distlock-survey") as threads:
+def backend_statuses(
+    name: str | None = None, aliases: Iterable[str] | None = None
+) -> list[BackendStatus]:
+    """Ask each alias for its locks, or only for the lock `name`.
+
+    The aliases are asked in parallel, so that their timeouts do not add up. A failure is not
+    raised, but put in that alias's `error`.
+    """
+    with ThreadPoolExecutor(len(conf.aliases()), "distlock-status") as threads:
         asked = conf.aliases() if aliases is None else aliases
-        return list(threads.map(partial(_survey, name), asked))
+        return list(threads.map(partial(_backend_status, name), asked))
 
 
-def _survey(name: str | None, alias: str) -> Survey:
-    found = Survey(alias)
+def _backend_status(name: str | None, alias: str) -> BackendStatus:
+    status = BackendStatus(alias)
     try:
         backend = get_backend(alias)
-        found.backend = backend.config.backend.rpartition(".")[2].removesuffix("Backend")
-        found.fallback = backend.config.fallback
+        status.backend = backend.config.backend.rpartition(".")[2].removesuffix("Backend")
+        status.fallback = backend.config.fallback
         if isinstance(backend, FallbackBackend):
-            found.epoch, found.switching = backend.mode()
-        found.locks = sorted(backend.inspect(name), key=lambda lock: lock.name)
-        if isinstance(backend, FallbackBackend) and backend.mode()[0] != found.epoch:
-            found.switching = True
+            status.epoch, status.switching = backend.mode()
+        status.locks = sorted(backend.inspect(name), key=lambda lock: lock.name)
+        if isinstance(backend, FallbackBackend) and backend.mode()[0] != status.epoch:
+            status.switching = True
     except (LockUnavailable, conf.SettingError) as error:
-        found.error = str(error)
-    return found
+        status.error = str(error)
+    return status
 
 
-def problem_of(found: Survey) -> str:
-    """What `status` has to say against an alias, or ""."""
-    if found.error and not found.fallen_back:
-        return found.error
-    backend, details = get_backend(found.alias), ""
+def problem_of(status: BackendStatus) -> str:
+    """The problem that `distlock status` reports for an alias, or "" if it has none."""
+    if status.error and not status.fallen_back:
+        return status.error
+    backend, details = get_backend(status.alias), ""
     with suppress(LockUnavailable):  # `status` reports a ledger that is down by itself
         if not isinstance(backend, FallbackBackend):
             return left_behind(backend)
-        if found.fallen_back:
+        if status.fallen_back:
             details = backend.why_on_the_table()
-    if found.healthy:
+    if status.healthy:
         return ""
     return " ".join(
-        filter(None, (f"The alias {found.alias!r} is {found.mode}.", found.error, details))
+        filter(None, (f"The alias {status.alias!r} is {status.mode}.", status.error, details))
     )
 
 
 def show_crashes(runs: Iterable[Run]) -> list[Run]:
-    """Show a `running` run whose claim is gone as crashed, and return those. Nothing is stored."""
+    """Mark each `running` run whose claim is gone as `crashed`, and return those runs.
+
+    Only the objects change. Nothing is saved.
+    """
     running = [r for r in runs if r.status == Run.Status.RUNNING and r.backend in conf.aliases()]
     if not running:
         return []
     only_name = running[0].key if len({run.key for run in running}) == 1 else None
     claims = {
-        found.alias: {lock.claim_id for lock in found.locks}
-        for found in survey(only_name, {run.backend for run in running})
-        if not (found.error or found.switching)
+        status.alias: {lock.claim_id for lock in status.locks}
+        for status in backend_statuses(only_name, {run.backend for run in running})
+        if not (status.error or status.switching)
     }
     gone = {r.pk: r for r in running if r.backend in claims and r.claim not in claims[r.backend]}
-    # A run records its end before it releases, so those that have just ended drop out here.
+    # A claim is also gone if its run has just ended. A run records its end before it releases its
+    # lock, so reading the rows again tells the two apart.
     rows = Run.objects.using(conf.ledger_database()).filter(pk__in=gone, status=Run.Status.RUNNING)
     crashed = [gone[pk] for pk in rows.values_list("pk", flat=True)]
     for run in crashed:

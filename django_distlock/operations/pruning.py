@@ -1,4 +1,4 @@
-"""Removing old records and what idle locks left behind, in short batches beside live traffic."""
+"""Removing old records and what idle locks left behind. Short batches let live work go on."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -11,7 +11,7 @@ from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 from django_distlock import conf
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import batches
-from django_distlock.db import orm
+from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
@@ -24,7 +24,10 @@ _BATCH = 900
 
 
 def prune() -> Iterator[tuple[str, int]]:
-    """Yields what each batch removed, and how many. A backend that is down is raised last."""
+    """Yield the kind and the number of the things that each batch removed.
+
+    If a backend is down, everything else is still pruned. LockUnavailable is raised at the end.
+    """
     now, using = ledger.now(), conf.ledger_database()
     cutoff = now - timedelta(seconds=conf.retention())
     steps = {
@@ -46,7 +49,7 @@ def prune() -> Iterator[tuple[str, int]]:
 
 
 def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
-    # A key that is never used again has no next holder to store its crash.
+    # A crash is stored by the key's next holder. A key that is never used again has none.
     crashed = show_crashes(all_runs().filter(running_under__gt=""))
     for batch in batches(crashed):
         ledger.mark_crashed([run.pk for run in batch])
@@ -58,7 +61,7 @@ def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
 def _events(using: str, cutoff: datetime) -> Iterator[int]:
     events = Event.objects.using(using)
     old = events.filter(created_at__lt=orm.stored(cutoff))
-    # A switch's last event restores its row, should that be deleted.
+    # Keep each alias's last switch: a deleted SwitchRow is restored from that event.
     for switch, epoch in events.exclude(switch=None).values_list("switch").annotate(Max("epoch")):
         old = old.exclude(switch=switch, epoch__gte=epoch)
     yield from _delete(old)
@@ -87,8 +90,8 @@ def _delete(rows: QuerySet[Any]) -> Iterator[int]:
 
 
 def _delete_unlocked(rows: QuerySet[Any], using: str) -> Iterator[int]:
-    """One pass, since live traffic makes such rows again."""
-    can_skip = connections[using].features.has_select_for_update_skip_locked
+    """Delete the rows that no transaction has locked. Only one pass, since live work adds more."""
+    can_skip = compat.can_skip_locked(connections[using])
     after = Q()
     while ids := list(rows.filter(after).order_by("pk").values_list("pk", flat=True)[:_BATCH]):
         batch, after = rows.filter(pk__in=ids), Q(pk__gt=ids[-1])

@@ -1,3 +1,5 @@
+"""`manage.py distlock`: see and control locks and jobs."""
+
 import argparse
 import getpass
 import json
@@ -21,7 +23,7 @@ from django_distlock.operations import actions, jobs, locks, pruning
 from django_distlock.utils.text import checked_name, describe, printable, suggestion
 
 EXIT_UNAVAILABLE = 69
-_MOST_RUNS = 10_000
+_MAX_RUNS = 10_000
 _EXAMPLES = """examples:
   manage.py distlock status --json
   manage.py distlock history shop.tasks.warm_cache
@@ -45,7 +47,7 @@ class Command(BaseCommand):
         for name in ("list", "history", "status", "release", "pause", "resume", "pin", "prune"):
             summary = getattr(self, f"_{name}").__doc__
             parsers[name] = each = choices.add_parser(name, help=summary, description=summary)
-            # People put Django's own options last.
+            # Accept Django's own options after the action too.
             hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
             each.add_argument("--settings", **hidden)
             each.add_argument("--pythonpath", **hidden)
@@ -77,13 +79,13 @@ class Command(BaseCommand):
 
     def _list(self) -> None:
         """Show the locks that are held."""
-        surveys = locks.survey()
-        rows = [row for survey in surveys for row in reports.lock_rows(survey)]
-        errors = " ".join(survey.error for survey in surveys if survey.error)
+        statuses = locks.backend_statuses()
+        rows = [row for status in statuses for row in reports.lock_rows(status)]
+        errors = " ".join(status.error for status in statuses if status.error)
         columns = ("name", "backend", "node", "pid", "held_for", "expires_in", "waiters", "revoked")
         if rows or not errors:
             self._print(rows, reports.table(rows, columns) if rows else "No lock is held.")
-        if any(survey.switching for survey in surveys):
+        if any(status.switching for status in statuses):
             self.stderr.write("A switch is under way, and locks that have not moved are left out.")
         if errors:
             raise LockUnavailable(errors)
@@ -91,8 +93,8 @@ class Command(BaseCommand):
     def _history(self) -> None:
         """Show the latest runs, of one job or of all."""
         typed, limit = self._options["job"], self._options["limit"]
-        if not 0 < limit <= _MOST_RUNS:
-            raise ValueError(f"--limit must be between 1 and {_MOST_RUNS:,}.")
+        if not 0 < limit <= _MAX_RUNS:
+            raise ValueError(f"--limit must be between 1 and {_MAX_RUNS:,}.")
         runs = jobs.history(None if typed is None else jobs.find_job(typed), limit)
         rows = [reports.run_row(run) for run in runs]
         columns = ["started_at", "job", "key", "status", "duration", "node", "pid", "reason"]
@@ -102,9 +104,9 @@ class Command(BaseCommand):
 
     def _status(self) -> None:
         """Report on backends and jobs. Exits 1 if any is down, has fallen back or is overdue."""
-        surveys = locks.survey(locks.NO_LOCK)
-        found = [locks.problem_of(survey) for survey in surveys]
-        backends = list(map(reports.backend_row, surveys, found))
+        statuses = locks.backend_statuses(locks.NO_LOCK)
+        found = [locks.problem_of(status) for status in statuses]
+        backends = list(map(reports.backend_row, statuses, found))
         problems = list(filter(None, found))
         summaries, entries = [], []
         try:
@@ -122,9 +124,9 @@ class Command(BaseCommand):
             reports.table(summaries) if summaries else "",
             "\n".join(map(printable, problems)) or "All is well.",
         ]
-        status = {"ok": not problems, "problems": problems, "backends": backends}
-        status |= {"jobs": summaries, "overdue_beat_entries": entries}
-        self._print(status, "\n\n".join(filter(None, parts)))
+        report = {"ok": not problems, "problems": problems, "backends": backends}
+        report |= {"jobs": summaries, "overdue_beat_entries": entries}
+        self._print(report, "\n\n".join(filter(None, parts)))
         if problems:
             raise CommandError(f"{len(problems)} problem(s) found.")
 
@@ -132,18 +134,20 @@ class Command(BaseCommand):
         """Revoke the claim that holds a lock. It is handed on when its holder has been told."""
         name, alias = checked_name(self._options["name"]), self._options["backend"]
         aliases = None if alias is None else [conf.checked_alias(alias)]
-        surveys = locks.survey(name, aliases)
-        claims = {lock.claim_id: (each.alias, lock) for each in surveys for lock in each.locks}
+        statuses = locks.backend_statuses(name, aliases)
+        claims = {lock.claim_id: (each.alias, lock) for each in statuses for lock in each.locks}
         if len(claims) > 1:
             held_on = ", ".join(alias for alias, _ in claims.values())
             raise ValueError(f"{name!r} is held on several aliases ({held_on}). Give --backend.")
-        # Where we cannot see, someone else may hold it, and be the one that is meant.
-        unsure = [each for each in surveys if each.error or (each.switching and not each.locks)]
+        # An alias that we cannot read may hold the very claim that the operator means.
+        unsure = [each for each in statuses if each.error or (each.switching and not each.locks)]
         if unsure:
             cause = unsure[0].error or f"The alias {unsure[0].alias!r} is {unsure[0].mode}."
             raise LockUnavailable(f"{cause} Try again, or give another alias with --backend.")
         if not claims:
-            held = [lock.name for each in locks.survey(None, aliases) for lock in each.locks]
+            held = [
+                lock.name for each in locks.backend_statuses(None, aliases) for lock in each.locks
+            ]
             raise LookupError(f"No lock named {name!r} is held. {suggestion(name, held)}")
         ((alias, lock),) = claims.values()
         if not actions.force_release(alias, name, lock.claim_id, **self._who_and_why()):

@@ -1,3 +1,5 @@
+"""`manage.py run_locked`: run a management command, or any program, as a job."""
+
 import argparse
 import os
 import signal
@@ -7,10 +9,10 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import Any
 
-from django.core.management import get_commands, load_command_class
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock.backends.holder import this_process
+from django_distlock.db import compat
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.run import JobRun
@@ -20,13 +22,11 @@ from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
 from django_distlock.locks.terms import LockOptions
 from django_distlock.management.program import exits
-from django_distlock.management.program.ending import ExitWatch, is_whole_process
-from django_distlock.management.program.group import Group
+from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost
-from django_distlock.management.program.lookup import check_program
 from django_distlock.utils.text import printable, suggestion
 
-AtEnd = Callable[[], AbstractContextManager[None]]
+GuardExit = Callable[[], AbstractContextManager[None]]
 
 
 class Command(BaseCommand):
@@ -38,7 +38,6 @@ class Command(BaseCommand):
     )
     # The wrapped command runs the checks that it needs.
     requires_system_checks = []
-    _called_from_command_line: bool
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
@@ -54,12 +53,16 @@ class Command(BaseCommand):
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
-        watched = self._called_from_command_line and is_whole_process()
-        at_end = ExitWatch().after if watched else nullcontext
-        with at_end():
-            self._handle(args, options, at_end)
+        # Under call_command the process is the caller's, and we must never end it.
+        self._own_process = compat.called_from_command_line(self)
+        watched = self._own_process and exits.is_whole_process()
+        guard_exit = exits.BlockedExitGuard().after if watched else nullcontext
+        with guard_exit():
+            self._handle(args, options, guard_exit)
 
-    def _handle(self, args: tuple[str, ...], options: dict[str, Any], at_end: AtEnd) -> None:
+    def _handle(
+        self, args: tuple[str, ...], options: dict[str, Any], guard_exit: GuardExit
+    ) -> None:
         trigger = Trigger(datetime.now(UTC))
         argv = list(args[1:] if args[:1] == ("--",) else args)
         try:
@@ -68,9 +71,9 @@ class Command(BaseCommand):
             raise CommandError(error, returncode=exits.USAGE) from None
         body = self._program(argv) if options["exec"] else self._management_command(argv)
         try:
-            result = _run(spec, trigger, body, at_end)
+            result = _run(spec, trigger, body, guard_exit)
         except KeyboardInterrupt:
-            if not self._called_from_command_line:
+            if not self._own_process:
                 raise
             sys.exit(exits.SIGNALLED + signal.SIGINT)
         except LockUnavailable as error:
@@ -84,34 +87,32 @@ class Command(BaseCommand):
                 sys.exit(options["skip_exit_code"])
 
     def _management_command(self, argv: list[str]) -> Callable[[Lease], None]:
-        """The call to make. Mistakes are found here, before they can use up a tick."""
-        name, commands = argv[0].strip(), get_commands()
+        """Return the job's body. A bad name or argument fails here, before a tick is claimed."""
+        name, commands = argv[0].strip(), compat.command_names()
         if name not in commands:
             raise CommandError(f"Unknown command {name!r}. {suggestion(name, commands)}")
-        command: Any = load_command_class(commands[name], name)
-        command._called_from_command_line = self._called_from_command_line
+        command = compat.load_command(name)
+        compat.set_called_from_command_line(command, self._own_process)
         options = vars(command.create_parser("manage.py", name).parse_args(argv[1:]))
         args = options.pop("args", ())
-        if not self._called_from_command_line:  # as call_command would
-            options.update(stdout=self.stdout._out, stderr=self.stderr._out, skip_checks=True)
+        if not self._own_process:  # as call_command would
+            options.update(compat.output_streams(self), skip_checks=True)
         return lambda lease: run_until_lost(
-            lambda: command.execute(*args, **options),
-            lease,
-            own_process=self._called_from_command_line,
+            lambda: command.execute(*args, **options), lease, own_process=self._own_process
         )
 
     def _program(self, argv: list[str]) -> Callable[[Lease], None]:
         check_program(argv[0])
-        return lambda lease: Group(lease, own_process=self._called_from_command_line).run(argv)
+        return lambda lease: ProcessGroup(lease, own_process=self._own_process).run(argv)
 
 
 def _run(
-    spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None], at_end: AtEnd
+    spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None], guard_exit: GuardExit
 ) -> Skipped | None:
     """Run the job so that a fatal signal still leaves a record and frees the lock."""
     pid, ended = os.getpid(), False
 
-    def leave(number: int, _: object) -> None:
+    def on_signal(number: int, _: object) -> None:
         if os.getpid() != pid:  # a worker that the command forked dies as it would without us
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -123,12 +124,13 @@ def _run(
         lease = current_lease()
         assert lease
         try:
-            with at_end():
+            with guard_exit():
                 body(lease)
         finally:
             ended = True
 
-    with exits.handling([n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL], leave):
+    fatal = [n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
+    with exits.handling(fatal, on_signal):
         return JobRun(spec, spec.name, trigger).run(run_body)
 
 
@@ -137,7 +139,7 @@ def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
         raise ValueError("Give a command to run, such as: run_locked clearsessions")
     if not 0 <= options["skip_exit_code"] <= 255:
         raise ValueError("--skip-exit-code must be between 0 and 255.")
-    terms = LockOptions.parse(
+    lock_options = LockOptions.parse(
         options["wait"], options["lease"], options["max_hold"], options["backend"]
     )
     if options["exec"]:
@@ -145,11 +147,12 @@ def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
             raise ValueError("--exec needs --name, such as: --name backup --exec -- ./backup.sh")
         if os.name != "posix":
             raise ValueError("--exec needs process groups, which this system does not have.")
-        # The command outlives us by a moment, so our death must not free the lock for a neighbour.
-        terms = terms._replace(holder=this_process()._replace(machine=""))
+        # A process on the same host takes a dead holder's lock at once. The program outlives us
+        # by a moment, so prevent that by hiding our host.
+        lock_options = lock_options._replace(holder=this_process()._replace(machine=""))
     return JobSpec.parse(
         argv[0].strip() if options["name"] is None else options["name"],
-        terms,
+        lock_options,
         once_per=options["once_per"],
         min_interval=options["min_interval"],
     )

@@ -1,1 +1,1 @@
-"""The bodies that run_locked runs: any program, or a management command in this process."""
+"""What `run_locked` runs: an external program, or a management command in its own process."""

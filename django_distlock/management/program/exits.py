@@ -1,23 +1,34 @@
-"""Exit codes, and the signals that lead to them."""
+"""How `run_locked` ends: its exit codes, its signals, and exiting when output is blocked."""
 
+import logging
+import os
+import select
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
 
 from django.core.management.base import CommandError
 
 from django_distlock.errors import LockLost
+from django_distlock.utils import logs
+from django_distlock.utils.threads import spawn
 
 USAGE, UNAVAILABLE, LOST, NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 2, 69, 75, 126, 127, 128
 
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
+_TIME_TO_FLUSH = 0.1
+# Seconds until a log handler counts as blocked. One that mails a failure may only be slow.
+_BLOCKED_AFTER, _BLOCKED_AFTER_A_STOP = 20, 3
+
 
 class Exit(SystemExit):
-    """Its text is the run's reason. As a SystemExit it gets past `except Exception`."""
+    """Ends the command. Its text becomes the run's reason. `except Exception` does not catch it."""
 
     def __str__(self) -> str:
         return f"The command ended with exit code {self.code}."
@@ -38,8 +49,88 @@ def code_for(error: BaseException) -> int:
 
 @contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int, Any], object] | int) -> Iterator[None]:
+    """Handle these signals with `handler` inside the block. Off the main thread, do nothing."""
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
                 restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def is_whole_process() -> bool:
+    """False in a script that calls `execute_from_command_line`, and may go on afterwards."""
+    return "run_locked" in sys.argv
+
+
+def end_now(code: int) -> NoReturn:
+    """End the process at once, after a moment for pending output and log records."""
+    flushed = threading.Event()
+
+    def flush() -> None:
+        logs.flush(_TIME_TO_FLUSH)
+        _flush_stdout()
+        flushed.set()
+
+    try:
+        spawn("flush", flush)
+        flushed.wait(_TIME_TO_FLUSH)
+    finally:
+        os._exit(code)
+
+
+class BlockedExitGuard:
+    """Ends the process if stderr or a log handler is blocked once the command has ended.
+
+    Otherwise the process could hang: recording the run may log, and Python's own exit waits for
+    stderr and for every log handler.
+    """
+
+    def __init__(self) -> None:
+        self._code: int | None = None
+
+    @contextmanager
+    def after(self) -> Iterator[None]:
+        """Start watching when this block ends. The last such block to end sets the exit code."""
+        code = 0
+        try:
+            yield
+        except BaseException as error:
+            code = code_for(error)
+            raise
+        finally:
+            earlier, self._code = self._code, code
+            if earlier is None:
+                with suppress(RuntimeError):  # the process is out of threads
+                    spawn("exit", self._watch, code)
+            elif not _was_stopped(code):
+                _flush_stdout()  # Python aborts if it exits while another thread is flushing
+
+    def _watch(self, code: int) -> None:
+        if not _was_stopped(code):
+            _flush_stdout()  # a command that ended by itself loses no output to a slow reader
+        while _can_log(_BLOCKED_AFTER_A_STOP if _was_stopped(code) else _BLOCKED_AFTER):
+            time.sleep(0.1)
+        end_now(self._code or 0)
+
+
+def _was_stopped(code: int) -> bool:
+    return code == LOST or code >= SIGNALLED
+
+
+def _flush_stdout() -> None:
+    with suppress(AttributeError, OSError, ValueError):  # it is missing, broken or closed
+        sys.stdout.flush()
+
+
+def _can_log(timeout: float) -> bool:
+    logger: logging.Logger | None = logging.getLogger("django_distlock")
+    while logger:
+        for lock in filter(None, [handler.lock for handler in logger.handlers]):
+            if not lock.acquire(timeout=timeout):
+                return False
+            lock.release()
+        logger = logger.parent
+    try:
+        return bool(select.select([], [2], [], timeout)[1])
+    except OSError:  # stderr is closed, or this is Windows
+        return True

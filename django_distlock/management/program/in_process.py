@@ -1,30 +1,36 @@
-"""Running a management command here, where it can use `current_lease()`."""
+"""Running a management command in this process, where it can use `current_lease()`."""
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from django_distlock.locks.lease import Lease
 from django_distlock.management.program import exits
-from django_distlock.management.program.ending import end_now, is_whole_process
-from django_distlock.management.program.threads import CommandThreads
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger
 
 logger = BackgroundLogger()
 
-_TIME_TO_UNWIND = 0.8  # the renewer hands a lost lock on after a second
+_TIME_TO_UNWIND = 0.8  # seconds; a lost lock is released after one second
 _TIME_FOR_THREADS = 0.2  # the rest of that time is for recording the run
-_STOPS = (exits.Exit, KeyboardInterrupt)
+_INTERRUPTIONS = (exits.Exit, KeyboardInterrupt)
 
 
 def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: bool) -> None:
-    """Call `command`, and stop it if the lease is lost. Only our `own_process` may be ended."""
+    """Call `command`. If the lease is lost, interrupt it and raise LockLost.
+
+    `own_process` is true under `manage.py`, and false under `call_command`. If it is true, the lock
+    also covers the command's threads, and a command that does not stop ends the whole process.
+    """
     ended, thread = threading.Event(), threading.current_thread()
     on_main_thread = thread is threading.main_thread()
     # Not SIGTERM, for which the command may have a handler that lets it go on.
     alarm = getattr(signal, "SIGURG", None) if on_main_thread else None
-    threads = CommandThreads() if own_process and on_main_thread and is_whole_process() else None
+    will_exit = own_process and exits.is_whole_process()
+    threads = _CommandThreads() if will_exit and on_main_thread else None
 
     def is_lost() -> bool:
         return lease.lost and not lease._inherited
@@ -38,14 +44,14 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
             signal.pthread_kill(thread.ident, alarm)
         if own_process and not ended.wait(_TIME_TO_UNWIND):
             logger.error("%s The command did not stop, so its process ends.", lease._error())
-            end_now(exits.LOST)
+            exits.end_now(exits.LOST)
 
     def wait_for_threads() -> None:
         if threads and not lease.lost:
             threads.wait()
 
     def stop_threads(code: int) -> bool:
-        """Return whether they have ended. If not, the process will."""
+        """Return whether the threads end in time. If not, the process is set to end."""
         if threads:
             threads.wait_at_most(_TIME_FOR_THREADS)
             if running := threads.running():
@@ -60,12 +66,12 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
             try:
                 command()
             except BaseException as error:
-                if not isinstance(error, _STOPS):
+                if not isinstance(error, _INTERRUPTIONS):
                     wait_for_threads()
                 raise
             wait_for_threads()
     except BaseException as error:
-        if isinstance(error, _STOPS):
+        if isinstance(error, _INTERRUPTIONS):
             stopped_with = exits.code_for(error)
         if is_lost() and isinstance(error, (Exception, SystemExit)):
             raise lease._error() from None
@@ -79,9 +85,10 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
 
 
 def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread]) -> None:
-    """End the process between the run's record and the lock's release, so that the lock expires.
+    """End the process after the run is recorded, but before the lock is released.
 
-    Nothing else stops a thread, and a release would let the next holder start beside it.
+    Only the end of the process can stop a thread. A release would let the next holder start while
+    those threads still run, so the lock is left to expire.
     """
 
     def end(**_: object) -> None:
@@ -91,6 +98,55 @@ def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread])
                 lease._error() if lease.lost else exits.Exit(code),
                 ", ".join(sorted(thread.name for thread in running)),
             )
-            end_now(code)
+            exits.end_now(code)
 
     run_finished.connect(end, weak=False)
+
+
+class _CommandThreads:
+    """The threads started after this object. Only for the main thread of an exiting process."""
+
+    def __init__(self) -> None:
+        self._earlier, self._pid = set(threading.enumerate()), os.getpid()
+
+    def running(self) -> list[threading.Thread]:
+        if os.getpid() != self._pid:  # a child that the command forked holds no lock
+            return []
+        # Not is_alive(), which can be False for a running thread once a signal has hit its join().
+        started = set(threading.enumerate()) - self._earlier
+        return [
+            thread
+            for thread in started
+            # A "Dummy" is a thread that `threading` did not start. It stays listed after it ends.
+            if not thread.name.startswith(("distlock-", "Dummy-"))
+        ]
+
+    def wait(self) -> None:
+        """Wait for those that are not daemons, as Python does when it exits."""
+        if self._any_non_daemon():
+            # An executor's idle workers end only at this call, so a plain join() would never
+            # return. It has no public form; multiprocessing ends its children with it too.
+            # tests/test_canaries.py fails if Python changes it.
+            threading._shutdown()  # type: ignore[attr-defined]
+        while self._any_non_daemon():
+            time.sleep(0.02)
+
+    def wait_at_most(self, seconds: float) -> None:
+        """Like wait(), but any signal that stops a command also ends the wait."""
+
+        def give_up(*_: object) -> None:
+            raise TimeoutError
+
+        if self._any_non_daemon() and hasattr(signal, "setitimer"):
+            with (
+                suppress(TimeoutError, KeyboardInterrupt, exits.Exit),
+                exits.handling([signal.SIGALRM], give_up),
+            ):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, seconds)
+                    self.wait()
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _any_non_daemon(self) -> bool:
+        return any(not thread.daemon for thread in self.running())

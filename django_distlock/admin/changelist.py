@@ -14,8 +14,8 @@ from django.http import HttpRequest
 from django_distlock.admin import cells
 
 
-class Timeline(ChangeList):
-    """Its page number is the id of the last row of the page before."""
+class KeysetChangeList(ChangeList):
+    """Pages by keyset: the page parameter is the id of the last row on the previous page."""
 
     date_hierarchy: str
 
@@ -29,30 +29,30 @@ class Timeline(ChangeList):
         field, rows = self.date_hierarchy, self.queryset
         self.continued = PAGE_VAR in request.GET
         if self.continued:
-            edge = Subquery(self.root_queryset.filter(pk=self.page_num).values(field))
-            rows = rows.filter(**{f"{field}__lte": edge})
-            rows = rows.filter(Q(**{f"{field}__lt": edge}) | Q(pk__lt=self.page_num))
+            boundary = Subquery(self.root_queryset.filter(pk=self.page_num).values(field))
+            rows = rows.filter(**{f"{field}__lte": boundary})
+            rows = rows.filter(Q(**{f"{field}__lt": boundary}) | Q(pk__lt=self.page_num))
         rows, enough = rows.order_by(f"-{field}", "-pk"), self.list_per_page + 1
-        matches = {row for way in self.ways_to_match() for row in rows.filter(way)[:enough]}
+        matches = {row for q in self.search_conditions() for row in rows.filter(q)[:enough]}
         found = sorted(matches, key=attrgetter(field, "pk"), reverse=True)[:enough]
         self.result_list = found[: self.list_per_page]
         self.multi_page = len(found) > self.list_per_page
         self.older = self.multi_page and self.get_query_string({PAGE_VAR: found[-2].pk})
         self.result_count = self.full_result_count = len(self.result_list)
 
-    def ways_to_match(self) -> list[Q]:
-        """Each is a query of its own, since joined by OR they would use none of their indexes."""
+    def search_conditions(self) -> list[Q]:
+        """A row may match any of these. Each gets its own query, since OR would use no index."""
         return [Q()]
 
     def calendar(self) -> ChangeList:
-        """This list, for Django's date drill-down."""
+        """A copy of this list for the `date_hierarchy` tag, which would otherwise use DISTINCT."""
         stand_in: Any = copy(self)
-        stand_in.queryset = _Calendar(self.root_queryset, self.date_hierarchy, self.params)
+        stand_in.queryset = _DateRange(self.root_queryset, self.date_hierarchy, self.params)
         return stand_in  # type: ignore[no-any-return]
 
 
-class _Calendar:
-    """Offers each date from the table's first row to its last, whether or not it has rows."""
+class _DateRange:
+    """Stands in for a queryset. It offers every date from the first row's to the last row's."""
 
     def __init__(self, rows: QuerySet[Any], field: str, params: dict[str, Any]) -> None:
         self._ends = rows.aggregate(first=Min(field), last=Max(field))

@@ -1,0 +1,208 @@
+"""Running an external program, for `run_locked --exec`.
+
+The program gets a process group of its own, which is killed if the lease is lost. In case this
+process is killed or frozen, a second process (watchdog.py) kills the group at the lease's deadline.
+"""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from queue import Empty
+
+from django.core.management.base import CommandError
+
+from django_distlock.locks.lease import Lease
+from django_distlock.management.program import exits, watchdog
+from django_distlock.utils import clock
+from django_distlock.utils.queues import SignalSafeQueue
+
+_POLL_SECONDS = 0.05
+# Seconds that processes which outlive the program get before SIGTERM, and then before SIGKILL.
+_BEFORE_TERM, _BEFORE_KILL = 1, 5
+_SHEBANG = re.compile(rb"#![ \t]*([^ \t\n]+)[ \t]*([^\n]*)")
+
+
+def check_program(name: str) -> None:
+    """Raise CommandError if the program cannot start. Call it before a tick is claimed."""
+    try:
+        with open(_find(name, repr(name)), "rb") as file:
+            head = file.read(256)
+    except OSError:  # a binary can be run without being readable
+        return
+    if shebang := _SHEBANG.match(head):
+        interpreter, argument = (os.fsdecode(part).rstrip(" \t") for part in shebang.groups())
+        _find(os.path.join(".", interpreter), f"The interpreter {interpreter!r} of {name!r}")
+        if os.path.basename(interpreter) == "env" and re.fullmatch(r"\w[\w.-]*\r?", argument):
+            _find(argument, f"The interpreter {argument!r} of {name!r}")
+    elif b"\0" not in head:
+        message = f"{name!r} is not a binary, and has no #! line."
+        raise CommandError(message, returncode=exits.NOT_EXECUTABLE)
+
+
+def _find(name: str, what: str) -> str:
+    if path := shutil.which(name):
+        return path
+    if os.path.exists(name) if os.sep in name else shutil.which(name, os.F_OK):
+        raise CommandError(f"{what} is not executable.", returncode=exits.NOT_EXECUTABLE)
+    raise CommandError(f"{what} was not found.", returncode=exits.NOT_FOUND)
+
+
+class ProcessGroup:
+    """A program and its child processes, which must not outlive `lease`.
+
+    `own_process` is true under `manage.py`, and false under `call_command`.
+    """
+
+    def __init__(self, lease: Lease, *, own_process: bool) -> None:
+        self._lease, self._id = lease, 0
+        self._own_process = own_process
+        self._exit_status: int | None = None
+        self._deadline = lease._hold.deadline
+        self._signals: SignalSafeQueue[int] = SignalSafeQueue()
+
+    def run(self, argv: list[str]) -> None:
+        """Run the program to its end. Raise Exit if it fails, or LockLost."""
+        # A signal that our caller ignores, as nohup does, stays ignored in the program.
+        forwarded = [
+            n for n in (*exits.SIGNALS, signal.SIGTSTP) if signal.getsignal(n) != signal.SIG_IGN
+        ]
+        script = [sys.executable, "-IS", watchdog.__file__, clock.__file__]
+        with ExitStack() as stack:
+            stack.enter_context(
+                exits.handling([*forwarded, signal.SIGCHLD], lambda n, _: self._signals.put(n))
+            )
+            self._watchdog = stack.enter_context(
+                subprocess.Popen(script, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+            )
+            stack.callback(self._watchdog.kill)
+            process = self._start(argv)
+            self._id = process.pid
+            stack.callback(self._end)
+            # The renewer lets this run before it releases a lost claim.
+            self._lease.on_lost(lambda _: self._send(signal.SIGKILL))
+            if _offer_terminal(self._id):
+                self._send(signal.SIGCONT)  # it may have tried to read already
+            code = process.returncode = self._wait()
+            self._wait_for_group(_BEFORE_TERM)
+            self._send(signal.SIGTERM)
+            self._wait_for_group(_BEFORE_KILL)
+        self._lease.check()
+        if code:
+            raise exits.Exit(code if code > 0 else exits.SIGNALLED - code)
+
+    def _start(self, argv: list[str]) -> "subprocess.Popen[bytes]":
+        def start_group() -> None:  # runs in the child, so that it is watched from its start
+            os.setpgid(0, 0)
+            self._tell_watchdog(os.getpid())
+
+        lease = self._lease
+        env = os.environ | {"DISTLOCK_TOKEN": str(lease.token), "DISTLOCK_EPOCH": str(lease.epoch)}
+        try:
+            return subprocess.Popen(argv, env=env, close_fds=False, preexec_fn=start_group)
+        except OSError as error:
+            code = exits.NOT_FOUND if isinstance(error, FileNotFoundError) else exits.NOT_EXECUTABLE
+            message = f"The command could not start (exit code {code}): {error.strerror}."
+            raise CommandError(message, returncode=code) from None
+
+    def _wait(self) -> int:
+        while True:
+            self._poll()
+            if self._exit_status is not None:
+                return os.waitstatus_to_exitcode(self._exit_status)
+            changed, status = os.waitpid(self._id, os.WNOHANG | os.WUNTRACED)
+            if changed and not os.WIFSTOPPED(status):
+                return os.waitstatus_to_exitcode(status)
+            if changed and _handle_stop(self._id, os.WSTOPSIG(status)):
+                self._send(signal.SIGKILL if self._lease.lost else signal.SIGCONT)
+
+    def _wait_for_group(self, seconds: float) -> None:
+        until = clock.monotonic() + seconds
+        while self._send(0) and not self._lease.lost and clock.monotonic() < until:
+            self._poll()
+
+    def _poll(self) -> None:
+        """Forward a signal, reap children, and kill the group or extend its deadline."""
+        with suppress(Empty):
+            if (number := self._signals.get(timeout=_POLL_SECONDS)) != signal.SIGCHLD:
+                self._send(number)
+        self._reap()
+        hold = self._lease._hold
+        if self._watchdog.poll() is not None and not hold.lost:
+            hold.lose("the command's watchdog has ended")
+        if hold.lost:
+            self._send(signal.SIGKILL)
+        elif hold.deadline != self._deadline:
+            self._deadline = hold.deadline
+            self._tell_watchdog(self._id)
+
+    def _reap(self) -> None:
+        """Collect ended children.
+
+        As PID 1 or a subreaper we inherit orphans. Their zombies would make the group look alive.
+        """
+        # Under call_command, children outside the group are the caller's to wait for.
+        children = -1 if self._own_process else -self._id
+        with suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(children, os.WNOHANG)
+                if not pid:
+                    return
+                if pid == self._id:
+                    self._exit_status = status
+
+    def _tell_watchdog(self, group: int) -> None:
+        assert self._watchdog.stdin
+        with suppress(BrokenPipeError):
+            self._watchdog.stdin.write(f"{group} {self._deadline}\n".encode())
+
+    def _send(self, number: int) -> bool:
+        """Signal the group, and return whether it still has a process."""
+        with suppress(ProcessLookupError, PermissionError):
+            if group := self._id:
+                os.killpg(group, number)
+                return True
+        return False
+
+    def _end(self) -> None:
+        self._send(signal.SIGKILL)
+        _pass_terminal(self._id, os.getpgrp())
+        self._id = 0  # the number may be given to another process
+
+
+def _pass_terminal(owner: int, new_owner: int) -> bool:
+    """Make the group `new_owner` the terminal's foreground, if the group `owner` is."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == owner:
+            with exits.handling([signal.SIGTTOU], signal.SIG_IGN):
+                os.tcsetpgrp(terminal.fileno(), new_owner)
+            return True
+    return False
+
+
+def _offer_terminal(group: int) -> bool:
+    """Give the program the terminal, unless a calling script or a pager may need it."""
+    alone = os.getpgrp() == os.getpid() and os.isatty(0) and os.isatty(1)
+    return alone and _pass_terminal(os.getpgrp(), group)
+
+
+def _handle_stop(group: int, cause: int) -> bool:
+    """Do a shell's job control for a program that the signal `cause` has stopped.
+
+    If it wants the terminal and we have it, hand it over. Otherwise stop with it, as for Ctrl-Z.
+    Return whether the program should now be continued.
+    """
+    wants_terminal = cause in (signal.SIGTTIN, signal.SIGTTOU)
+    if wants_terminal and _pass_terminal(os.getpgrp(), group):
+        return True
+    had_terminal = _pass_terminal(group, os.getpgrp())
+    if cause == signal.SIGSTOP and not had_terminal:
+        return False  # whoever stopped it will continue it
+    with exits.handling([signal.SIGTSTP], signal.SIG_DFL):
+        # A stop that came from the terminal was meant for our whole process group.
+        os.kill(0 if had_terminal or wants_terminal else os.getpid(), signal.SIGTSTP)
+    _offer_terminal(group)
+    return True
