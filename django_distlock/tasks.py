@@ -15,7 +15,7 @@ if find_spec("celery"):  # other task queues import every app's `tasks` too
         This is `manage.py distlock prune` as a Celery task. Two at once do no harm.
 
         Returns:
-            How many things of each kind were removed, such as `{"runs": 120}`.
+            A dict from each kind of thing, such as "runs", to how many were removed.
 
         Raises:
             LockUnavailable: A backend or the ledger did not answer.
