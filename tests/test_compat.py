@@ -95,17 +95,14 @@ def test_thread_connections(connection):
 
 @pytest.mark.each_vendor
 @canary(
-    "load_backend(), or DatabaseWrapper's constructor or get_new_connection()",
+    "load_backend() or DatabaseWrapper's constructor",
     compat.connection_class,
-    compat.defines_connecting,
     compat.new_connection,
 )
 def test_a_connection_of_our_own(connection):
     settings = compat.databases()["default"]
     cls = compat.connection_class(settings["ENGINE"])
     assert cls is type(connection)
-    assert compat.defines_connecting(cls)
-    assert not compat.defines_connecting(type("Subclass", (cls,), {}))
     ours = compat.new_connection(cls, settings, "default")
     assert on_another_thread(select_one, ours) == 1
     ours.close()

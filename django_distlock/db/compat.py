@@ -44,11 +44,6 @@ def connection_class(engine: str) -> type[Connection]:
     return load_backend(engine).DatabaseWrapper  # type: ignore[no-any-return]
 
 
-def defines_connecting(cls: type) -> bool:
-    """Whether this class itself, and not a base class, defines how to open a connection."""
-    return "get_new_connection" in vars(cls)
-
-
 def new_connection(cls: type[Connection], settings: dict[str, Any], alias: str) -> Connection:
     """A connection that any thread may use, and that `django.db.connections` does not know."""
     connection = cls(settings, alias)
