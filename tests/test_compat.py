@@ -29,6 +29,7 @@ from kazoo.version import __version__ as kazoo_version
 import django_distlock
 from django_distlock.db import compat
 from django_distlock.models import Run
+from tests.support.app.models import Counter
 
 PACKAGE = Path(django_distlock.__file__).parent
 COMPAT, KAZOO_CLIENT = "db/compat.py", "backends/zookeeper/client.py"
@@ -218,6 +219,23 @@ def test_a_broken_transaction(connection):
         with suppress(IntegrityError), transaction.atomic(savepoint=False):
             raise IntegrityError
         assert compat.needs_rollback(connection)
+
+
+@on_sqlite
+@canary(
+    "connection.savepoint(), .savepoint_commit() or .savepoint_rollback()",
+    compat.savepoint,
+    compat.savepoint_commit,
+    compat.savepoint_rollback,
+)
+def test_savepoints(connection):
+    assert compat.savepoint(connection) is None
+    with transaction.atomic():
+        for value, end in ((1, compat.savepoint_commit), (2, compat.savepoint_rollback)):
+            savepoint = compat.savepoint(connection)
+            Counter.write(value)
+            end(connection, savepoint)
+    assert Counter.read() == 1
 
 
 @on_sqlite
@@ -563,6 +581,7 @@ UNDOCUMENTED = {
     *("atomic_blocks", "closed_in_transaction", "in_atomic_block", "needs_rollback"),
     *("run_on_commit", "inc_thread_sharing", "dec_thread_sharing", "settings_dict"),
     *("create_cursor", "wrap_database_errors", "mysql_is_mariadb", "is_in_memory_db"),
+    *("savepoint", "savepoint_commit", "savepoint_rollback"),
     *("features", "ops", "creation", "concrete_fields", "_called_from_command_line"),
 }
 

@@ -171,6 +171,21 @@ def needs_rollback(connection: Connection) -> bool:
     return connection.needs_rollback
 
 
+def savepoint(connection: Connection) -> str | None:
+    """A new savepoint's id, or None outside `atomic()`. Django's own functions need an alias."""
+    return connection.savepoint() if connection.in_atomic_block else None
+
+
+def savepoint_commit(connection: Connection, savepoint_id: str) -> None:
+    """Keep what was written since the savepoint."""
+    connection.savepoint_commit(savepoint_id)
+
+
+def savepoint_rollback(connection: Connection, savepoint_id: str) -> None:
+    """Undo what was written since the savepoint."""
+    connection.savepoint_rollback(savepoint_id)
+
+
 def add_first_commit_hook(connection: Connection, hook: Callable[[], object]) -> None:
     """Like `on_commit`, but `hook` runs before the others and survives a savepoint's rollback."""
     connection.run_on_commit.insert(0, (set(), hook, False))

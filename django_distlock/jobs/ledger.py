@@ -15,7 +15,7 @@ from django.db.models import Max, QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
-from django_distlock.db import testcases
+from django_distlock.db import compat, testcases
 from django_distlock.db.fields import CharField, TextField, unescape
 from django_distlock.db.orm import insert, stored
 from django_distlock.db.private import private_database
@@ -138,9 +138,11 @@ def mark_crashed(ids: list[int]) -> None:
 # Every audited call runs the statements below. The ORM would more than double their cost.
 
 _TABLE = Run._meta.db_table
-_COLUMNS = [field.attname for field in Run._meta.concrete_fields if not field.primary_key]
+_COLUMNS = [field.attname for field in compat.concrete_fields(Run) if not field.primary_key]
 _TIMES = ("tick", "started_at", "finished_at", "keep_until")
-_TEXTS = [field for field in Run._meta.concrete_fields if isinstance(field, (CharField, TextField))]
+_TEXTS = [
+    field for field in compat.concrete_fields(Run) if isinstance(field, (CharField, TextField))
+]
 _VALUES = ", ".join(f"%({column})s" for column in _COLUMNS)
 _SET_END = """status = %(status)s, reason = %(reason)s, error = %(error)s,
     finished_at = %(finished_at)s, running_under = NULL"""
@@ -191,7 +193,7 @@ def end_run_in_transaction(run: Run) -> bool:
         return _update_end(connection, run)
     # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
     # overlapping jobs would fail to commit. An upsert reads nothing.
-    columns = ", ".join(map(connection.ops.quote_name, _COLUMNS))
+    columns = ", ".join(compat.quote_name(connection, column) for column in _COLUMNS)
     sql = f"""
         INSERT INTO {_TABLE} (id, {columns}) VALUES (%(id)s, {_VALUES})
         ON CONFLICT (id) DO UPDATE SET {_SET_END} WHERE {_OUR_ROW}"""
@@ -214,26 +216,26 @@ def _find(connection: Connection, column: str, value: str | None) -> Conflicting
 
 def _insert_unless_taken(connection: Connection, run: Run) -> ConflictingRun | None:
     # This may be the caller's connection, whose transaction must survive an IntegrityError.
-    savepoint = connection.savepoint() if connection.in_atomic_block else None
+    savepoint = compat.savepoint(connection)
     try:
         run.pk = _insert(connection, run)
         if savepoint:
-            connection.savepoint_commit(savepoint)
+            compat.savepoint_commit(connection, savepoint)
     except IntegrityError:
         if savepoint:
-            connection.savepoint_rollback(savepoint)
+            compat.savepoint_rollback(connection, savepoint)
         other = _find(connection, "attempt", run.attempt)
         if not (other and other.claim == run.claim):
             if other := other or _find(connection, "tick_claim", run.tick_claim):
                 return other
             raise
         run.pk = other.pk  # our own row: an earlier try stored it, but the reply was lost
-    run._state.db, run._state.adding = connection.alias, False
+    compat.mark_saved(run, connection.alias)
     return None
 
 
 def _insert(connection: Connection, run: Run) -> int:
-    columns = ", ".join(map(connection.ops.quote_name, _COLUMNS))
+    columns = ", ".join(compat.quote_name(connection, column) for column in _COLUMNS)
     returning = " RETURNING id" if connection.vendor == "postgresql" else ""
     with connection.cursor() as cursor:
         sql = f"INSERT INTO {_TABLE} ({columns}) VALUES ({_VALUES}){returning}"
@@ -242,8 +244,11 @@ def _insert(connection: Connection, run: Run) -> int:
 
 
 def _values(connection: Connection, run: Run) -> dict[str, Any]:
-    adapt = connection.ops.adapt_datetimefield_value
     values = {column: getattr(run, column) for column in _COLUMNS}
     for field in _TEXTS:
         values[field.attname] = field.get_db_prep_value(values[field.attname], connection, True)
-    return values | {name: adapt(values[name]) for name in _TIMES} | {"status": str(run.status)}
+    return (
+        values
+        | {name: compat.adapt_datetime(connection, values[name]) for name in _TIMES}
+        | {"status": str(run.status)}
+    )

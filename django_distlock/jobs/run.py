@@ -15,7 +15,7 @@ from django.utils import timezone
 
 from django_distlock import conf, signals
 from django_distlock.backends.holder import this_process
-from django_distlock.db import orm
+from django_distlock.db import compat, orm
 from django_distlock.db.sql import blocks_other_connections
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.jobs import ledger
@@ -352,7 +352,7 @@ class JobRun:
         if facts.has_ledger and not (self._success_in_transaction and error is None):
             self._store_end()
             own = connections[conf.ledger_database()]
-            if own.in_atomic_block and blocks_other_connections(own):
+            if compat.in_atomic_block(own) and blocks_other_connections(own):
                 # On SQLite that went into the caller's transaction, which may yet roll back.
                 transactions.after(transactions.open_transactions(), self._store_end)
         if self.spec.audit and not (facts.has_ledger or self._success_in_transaction):
