@@ -14,7 +14,7 @@ from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.keys import Key
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration
 
 P = ParamSpec("P")

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django_distlock.backends.holder import Holder
-from django_distlock.locks.acquiring import acquire
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.acquisition import LockOptions, acquire
 from django_distlock.utils.text import checked_name
 
 __all__ = ["held"]
@@ -33,10 +32,11 @@ def held(name: str, *, backend: str = "default") -> Iterator[None]:
                 response = client.post("/checkout/")
             assert response.status_code == 409
     """
-    terms = LockOptions.parse(0, None, None, backend)
-    rival = terms._replace(holder=Holder("other-node", 1), reentrant=False)
-    lease = acquire(checked_name(name), rival)
+    options = LockOptions.parse(0, None, None, backend)._replace(
+        holder=Holder("other-node", 1), reentrant=False, release_after_commit=False
+    )
+    lease = acquire(checked_name(name), options)
     try:
         yield
     finally:
-        lease._drop()
+        lease.release()

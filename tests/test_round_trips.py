@@ -7,6 +7,7 @@ import pytest
 from django_distlock import Lock, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.jobs import ledger
+from django_distlock.locks.lease import held_lock
 
 CENTURY = "36500d"
 
@@ -41,7 +42,7 @@ def test_an_acquire_and_a_release_on_zookeeper(store):
 
 
 def renew(*leases):
-    assert len(get_backend().renew([lease._hold.claim for lease in leases], 5)) == len(leases)
+    assert len(get_backend().renew([held_lock(lease).claim for lease in leases], 5)) == len(leases)
 
 
 @pytest.mark.stores("postgres", "mariadb", "redis")

@@ -34,6 +34,6 @@ def test_the_db_fixture_allows_time_travel(db, again):
 
 def test_a_lease_in_a_test_case_is_never_renewed(db, monkeypatch):
     """A renewal would use the test's connection, and give the claim an expiry."""
-    monkeypatch.setattr("django_distlock.locks.hold.LONGEST_RENEWAL_INTERVAL", 0.01)
+    monkeypatch.setattr("django_distlock.locks.lease.LONGEST_RENEWAL_INTERVAL", 0.01)
     with Lock("a", lease=0.2):
         stays_true(lambda: state("a").expires_in > 3600, 0.3)

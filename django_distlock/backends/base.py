@@ -1,61 +1,50 @@
-"""The backend contract.
+"""The contract between `locks/` and a backend.
 
-Each name has a queue of claims, and the first one holds the lock. Every call is safe to repeat,
-since a reply can be lost, and raises LockUnavailable if the server gives no timely answer.
+Each name has a queue of claims, and the first claim holds the lock. Every request is safe to
+repeat, since its reply can be lost, and raises LockUnavailable if no answer comes in time.
 """
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 from django.core import checks
-from django.core.checks import CheckMessage
 
 from django_distlock import conf
 from django_distlock.backends.holder import Holder, read_label, this_process, write_label
 from django_distlock.db.sql import Connection
-from django_distlock.errors import LockUnavailable
-from django_distlock.errors import Refused as Refused
+from django_distlock.errors import LockUnavailable, Refused
 
-T = TypeVar("T")
+CLAIM_ID_LENGTH = 32
 
 
 class OverLimit(Refused):
     """This process has reached a cap of ours. The server is well, so a fallback must not switch."""
 
 
-@dataclass(slots=True, eq=False)
-class Claim:
-    name: str
-    label: str = ""
-    lease: float = 0
-    # Called, from any thread, when a waiting claim should be made again. Never blocks.
-    wake: Callable[[], object] = lambda: None
-    id: str = field(default_factory=lambda: os.urandom(16).hex())
-    # The backend's own notes on this claim.
-    state: Any = None
-
-
 class Grant(NamedTuple):
+    """The claim holds the lock."""
+
     token: int
     until: float  # on `clock.monotonic`: nobody else is granted the lock before then
     epoch: int = 0
 
 
 class Busy(NamedTuple):
-    """The claim in the way (the holder's, else a waiter's), and when to ask again."""
+    """Another claim is in the way: the holder's, or else a waiter's."""
 
     claim_id: str
     label: str | bytes
-    retry_in: float  # negative if waiting cannot help
-    ahead: int = 0
+    retry_in: float
+    ahead: int = 0  # how many waiters are in front of us
+    can_wait: bool = True  # False if the caller itself keeps the holder from releasing
 
 
 class RetryLater(NamedTuple):
-    """The server is well but cannot say yet. A wait that ends here is LockUnavailable."""
+    """The backend cannot say yet. A wait that ends with this answer raises LockUnavailable."""
 
     reason: str
     retry_in: float
@@ -63,6 +52,8 @@ class RetryLater(NamedTuple):
 
 
 class LockState(NamedTuple):
+    """A held lock, as operators see it."""
+
     name: str
     claim_id: str
     holder: Holder
@@ -79,12 +70,41 @@ class LockState(NamedTuple):
         return cls(name, claim_id, holder, token, held / 1e6, left / 1e6, waiters, bool(revoked))
 
 
-def batches(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+@dataclass(eq=False)
+class Claim(ABC):
+    """One request for a lock, first as a waiter and then as the holder."""
+
+    backend: "Backend"
+    name: str
+    label: str  # stored beside the claim, to tell others who made it
+    lease: float
+    wake: Callable[[], object]  # call it, from any thread, when a waiter should poll again
+    id: str
+
+    def __post_init__(self) -> None:  # noqa: B027
+        """Each backend's subclass sets up its own state here. Send no request."""
+
+    @abstractmethod
+    def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
+        """Take the lock if it is this claim's turn. With `queue`, join or stay in the queue."""
+
+    @abstractmethod
+    def holds(self) -> bool:
+        """Ask the server whether this claim holds the lock, and has not been revoked."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Remove this claim, whether it holds the lock or waits, and wake the next waiter."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Let this claim expire, without waiting for the server."""
 
 
 class Backend(ABC):
+    """The locks of one alias of DISTLOCK."""
+
     option_names: ClassVar[Sequence[str]] = ()
+    claim_class: type[Claim]
 
     def __init__(self, config: conf.AliasConfig) -> None:
         """Raise SettingError for a bad option. Open no connection."""
@@ -92,21 +112,25 @@ class Backend(ABC):
         self.timeout = config.timeout
         self.options = conf.known_keys(config.options, self.option_names, f"{config}['OPTIONS']")
 
-    @abstractmethod
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | RetryLater:
-        """Take the lock if it is this claim's turn. With `queue`, join or stay in the line."""
+    def claim(
+        self,
+        name: str,
+        label: str,
+        lease: float,
+        wake: Callable[[], object] = lambda: None,
+        claim_id: str | None = None,
+    ) -> Claim:
+        """A new claim on `name`. The server hears of it at its first `poll`."""
+        claim_id = claim_id or os.urandom(CLAIM_ID_LENGTH // 2).hex()
+        return self.claim_class(self, name, label, lease, wake, claim_id)
 
     @abstractmethod
-    def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
-        """The new `until` by claim id. Claims that are gone or revoked are left out."""
+    def renew(self, claims: Sequence[Any], timeout: float) -> dict[str, float]:
+        """Extend claims of this backend. Return their new `until` by id, without the lost ones."""
 
     @abstractmethod
-    def holds(self, claim: Claim) -> bool:
-        """Whether the claim holds its lock, unrevoked, right now."""
-
-    @abstractmethod
-    def release(self, claim: Claim) -> None:
-        """Remove the claim, held or waiting, and wake the next. Needs only its name and id."""
+    def evict(self, name: str, claim_id: str) -> None:
+        """Remove the claim of a process that has died, and wake the next waiter."""
 
     @abstractmethod
     def revoke(self, name: str, claim_id: str) -> bool:
@@ -114,24 +138,22 @@ class Backend(ABC):
 
     @abstractmethod
     def inspect(self, name: str | None = None) -> list[LockState]:
-        """The held locks, or the one of that name."""
+        """All held locks, or the one of that name."""
 
     def prune(self) -> Iterator[int]:
         """Remove what idle names left behind, yielding the size of each batch."""
         yield from ()
 
-    def abandon(self, claim: Claim) -> None:  # noqa: B027
-        """Let the claim lapse, without waiting on the server."""
-
     def is_blocked_by(self, connection: Connection) -> bool:
-        """Whether transactions like the one on `connection` keep others from releasing."""
+        """Whether a transaction on `connection` keeps other connections from releasing a lock."""
         return False
 
-    def check(self) -> list[CheckMessage]:
+    def check(self) -> list[checks.CheckMessage]:
+        """System checks that need no connection."""
         return []
 
-    def check_server(self) -> list[CheckMessage]:
-        """Checks that need a connection, for `check --deploy`."""
+    def check_server(self) -> list[checks.CheckMessage]:
+        """System checks that need a connection, for `check --deploy`."""
         try:
             self._try_locks()
         except Refused as error:
@@ -145,25 +167,25 @@ class Backend(ABC):
         return []
 
     def close(self) -> None:  # noqa: B027
-        pass
+        """Close the connections."""
 
     def _try_locks(self) -> None:
-        """Do all that holders and waiters do. Two names, since a Redis Cluster serves one alone."""
+        """Do all that holders and waiters do. Redis Cluster would fail only with a second name."""
         first, second = (f"distlock:check:{os.urandom(8).hex()}" for _ in range(2))
         waiter, *holders = (
-            Claim(name, write_label(name, this_process()), self.config.lease)
+            self.claim(name, write_label(name, this_process()), self.config.lease)
             for name in (first, first, second)
         )
-        with ExitStack() as releases:
-            releases.callback(self.abandon, waiter)
+        with ExitStack() as if_it_fails:
+            for claim in (waiter, *holders):
+                if_it_fails.callback(claim.abandon)
             for claim in holders:
-                releases.callback(self.abandon, claim)
-                if isinstance(answer := self.claim(claim, queue=False), RetryLater):
+                if isinstance(answer := claim.poll(queue=False), RetryLater):
                     raise LockUnavailable(answer.reason)
-            self.claim(waiter, queue=True)
+            waiter.poll(queue=True)
             self.renew(holders, self.timeout)
-            self.holds(holders[0])
+            holders[0].holds()
             self.inspect(first)
             for claim in (*holders, waiter):
-                self.release(claim)
-            releases.pop_all()
+                claim.release()
+            if_it_fails.pop_all()

@@ -1,4 +1,7 @@
-"""Who made a claim, and whether that process can be proved dead."""
+"""Who made a claim, and whether that process can be proved dead.
+
+Each claim is stored with a label, which holds the lock's name and the `Holder`.
+"""
 
 import json
 import os
@@ -36,13 +39,13 @@ class Holder(NamedTuple):
         return f"{self.node} (pid {self.pid})"
 
     @property
-    def is_neighbour(self) -> bool:
+    def is_on_this_host(self) -> bool:
         """Whether this is another process on our own machine."""
         return bool(MACHINE) and self.machine == MACHINE and self.pid != os.getpid()
 
     @property
     def is_dead(self) -> bool:
-        if not self.is_neighbour:
+        if not self.is_on_this_host:
             return False
         try:
             os.kill(self.pid, 0)

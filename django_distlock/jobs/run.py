@@ -32,10 +32,8 @@ from django_distlock.jobs.decisions import (
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
-from django_distlock.locks.acquiring import aacquire, acquire
-from django_distlock.locks.acquisition import Paused
-from django_distlock.locks.lease import Lease
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acquire, holder_of
+from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.models import Run
 from django_distlock.utils.aio import in_thread
 from django_distlock.utils.text import describe, digest, printable, scrub
@@ -198,7 +196,7 @@ class JobRun:
             self._lease = acquire(self.key, options._replace(wait=None), owner)
             return self._lease
         finally:
-            next_lease._drop()
+            next_lease.release()
 
     async def _alock(self) -> Lease:
         options, owner = self._lock_options, weakref.ref(self)
@@ -212,7 +210,7 @@ class JobRun:
             self._lease = await aacquire(self.key, options._replace(wait=None), owner)
             return self._lease
         finally:
-            await in_thread(next_lease._drop)
+            await in_thread(next_lease.release)
 
     @contextmanager
     def _coalescing(self, busy: LockBusy) -> Iterator[tuple[str, LockOptions]]:
@@ -224,7 +222,9 @@ class JobRun:
         if self.spec.on_busy != "coalesce" or self._decide_after(busy).outcome is not Outcome.SKIP:
             raise busy
         name = f"distlock:next:{digest(self.key, self.spec.name, self.row.tick)}"
-        options = self._lock_options._replace(wait=0, max_hold=None, reentrant=False)
+        options = self._lock_options._replace(
+            wait=0, max_hold=None, reentrant=False, release_after_commit=False
+        )
         try:
             yield name, options
         except LockBusy as taken:
@@ -239,7 +239,7 @@ class JobRun:
         """With the lock held, check again and record the start."""
         row, facts = self.row, self._facts
         facts.lock = LockAnswer.GRANTED
-        row.token, row.claim = lease.token, lease._hold.claim.id
+        row.token, row.claim = lease.token, held_lock(lease).claim.id
         if facts.has_ledger:
             with self._using_ledger(required=facts.needs_ledger):
                 self._mark_crashed_runs(lease)
@@ -301,13 +301,13 @@ class JobRun:
     @contextmanager
     def _guard(self, lease: Lease) -> Iterator[None]:
         """Wrap the body. Raise LockLost unless it had the lock from start to end."""
-        facts = self._facts
+        held, facts = held_lock(lease), self._facts
         with ExitStack() as transaction:
             try:
                 lease.check()
                 if self.spec.atomic:
                     using = conf.ledger_database()
-                    transaction.enter_context(lease._atomic(using, _ROW_LOCK_WAIT, durable=True))
+                    transaction.enter_context(held.atomic(using, _ROW_LOCK_WAIT, durable=True))
                     self._check_earlier_commits()
             except LockError as error:
                 facts.lock, facts.lock_error = LockAnswer.LOST, str(error)
@@ -317,8 +317,8 @@ class JobRun:
             yield
             if self.spec.atomic:
                 self._record_success_in_transaction()
-            elif lease.lost and not lease._inherited:
-                raise lease._error()
+            elif lease.lost and not held.is_inherited:
+                raise held.error()
 
     def _check_earlier_commits(self) -> None:
         """Look under the row lock, since an attempt that seemed crashed may only have been slow.
@@ -430,7 +430,8 @@ class JobRun:
         """Add a LockBusy or LockUnavailable to the facts, and decide."""
         facts = self._facts
         if isinstance(error, LockBusy):
-            own_task = self._is_own_task(error._holder_task_id)
+            holder = holder_of(error)
+            own_task = holder is not None and self._is_own_task(holder.task_id)
             facts.lock = LockAnswer.HELD_BY_OWN_TASK if own_task else LockAnswer.BUSY
         else:
             facts.lock = LockAnswer.PAUSED if isinstance(error, Paused) else LockAnswer.UNAVAILABLE

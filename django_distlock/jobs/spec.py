@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration, optional_seconds
 from django_distlock.utils.text import checked_name, suggestion
 

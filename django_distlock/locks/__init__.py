@@ -1,1 +1,5 @@
-"""Leases on top of any backend: reentrancy, deadlines, renewal and transactions."""
+"""Leases on top of any backend.
+
+Follow a lock through four files: `lock` is the public class, `acquisition` waits for the grant,
+`lease` holds it until the release, and `renewer` renews it and notices its loss.
+"""

@@ -1,149 +1,249 @@
-"""Getting a lease: every decision between the first claim and the grant or the refusal."""
+"""Waiting for a lock: everything between the first request and the grant or the refusal."""
 
+import asyncio
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty
+from typing import NamedTuple
 
-from django_distlock.backends import get_backend
+from django_distlock import backends, conf
 from django_distlock.backends.base import Busy, Claim, Grant, RetryLater
 from django_distlock.backends.holder import Holder, read_label, this_process, write_label
 from django_distlock.errors import LockBusy, LockUnavailable
-from django_distlock.locks.hold import Hold
-from django_distlock.locks.lease import Block, Lease
-from django_distlock.locks.owner import Scope, current_scope
+from django_distlock.locks.abandoned import Block, Lifetime
+from django_distlock.locks.lease import HeldLock, Lease, held_lock
+from django_distlock.locks.owner import Owner, current_owner
 from django_distlock.locks.renewer import renewer
-from django_distlock.locks.terms import LockOptions
+from django_distlock.utils.aio import in_thread
 from django_distlock.utils.clock import monotonic
+from django_distlock.utils.durations import SHORTEST_LEASE, Duration, optional_seconds
+from django_distlock.utils.queues import SignalSafeQueue
 
-_OUTAGE_TOLERANCE = 2.0  # a waiter sits out a restart of the server, but not an outage
-_PULSE_CHECK = 0.1
+_OUTAGE_TOLERANCE = 2.0  # a waiter sits out a quick restart of the server, but not an outage
+_DEATH_CHECK_INTERVAL = 0.1  # for a holder on this host, whose death frees the lock at once
+
+
+class LockOptions(NamedTuple):
+    """How a lock is asked for. The first four are the arguments of `Lock`, in seconds."""
+
+    wait: float | None
+    lease: float | None
+    max_hold: float | None
+    backend: str
+    holder: Holder | None = None  # who is named as the holder; by default, this process
+    reentrant: bool = True  # if not, even the thread that holds it has to wait
+    release_after_commit: bool = True  # if not, a release ignores the caller's transactions
+    # While a fallback pauses, a lock keeps to its `wait`, unless one of these two is set.
+    wait_after_pause: float | None = None  # sit the pause out, then wait at least this long
+    leaves_in_pause: bool = False  # raise Paused at once
+
+    @classmethod
+    def parse(
+        cls, wait: Duration | None, lease: Duration | None, max_hold: Duration | None, backend: str
+    ) -> "LockOptions":
+        return cls(
+            optional_seconds(wait, "wait"),
+            optional_seconds(lease, "lease", minimum=SHORTEST_LEASE),
+            optional_seconds(max_hold, "max_hold", minimum=0.001),
+            conf.checked_alias(backend),
+        )
 
 
 class Paused(LockUnavailable):
     """An alias with a FALLBACK grants nothing for now, and that will end by itself."""
 
 
-class Contender:
-    """Never sleeps, so that threads and asyncio tasks can both drive it."""
+def holder_of(busy: LockBusy) -> Holder | None:
+    """Who held the lock. None if it was a row lock, whose holder is not known."""
+    fields = vars(busy).get("_holder")
+    return Holder(*fields) if fields else None
+
+
+def acquire(name: str, options: LockOptions, block: Block | None = None) -> Lease:
+    """Wait for the lock on this thread. If `block` ends before the release, so does the lease."""
+    wakeups: SignalSafeQueue[bool] = SignalSafeQueue()
+    acquisition = Acquisition(name, options, lambda: wakeups.put(True), block)
+    try:
+        lease = acquisition.reenter() or acquisition.step(woken=True)
+        while lease is None:
+            woken = False
+            with suppress(Empty):
+                woken = wakeups.get(timeout=acquisition.time_to_sleep())
+            lease = acquisition.step(woken)
+        return lease
+    except BaseException as error:
+        try:
+            acquisition.withdraw(error)
+        except BaseException as interruption:  # a signal must not leave the claim behind
+            acquisition.withdraw(interruption)
+            raise
+        raise
+
+
+async def aacquire(name: str, options: LockOptions, block: Block | None = None) -> Lease:
+    """Like `acquire`, in an asyncio task. It uses a thread only while it asks the backend."""
+    loop, executor = asyncio.get_running_loop(), f"waiters-{options.backend}"
+    wakeups: asyncio.Queue[bool] = asyncio.Queue()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(wakeups.put_nowait, True)
+
+    if not backends.is_loaded(options.backend):
+        await in_thread(backends.get_backend, options.backend)  # it imports a client library
+    acquisition = Acquisition(name, options, wake, block)
+    try:
+        lease = acquisition.reenter() or await in_thread(acquisition.step, True, executor=executor)
+        while lease is None:
+            timer = loop.call_later(acquisition.time_to_sleep(), wakeups.put_nowait, False)
+            woken = await wakeups.get()
+            timer.cancel()
+            lease = await in_thread(acquisition.step, woken, executor=executor)
+        return lease
+    except GeneratorExit as error:  # the task is being destroyed, and cannot await
+        acquisition.withdraw(error)
+        raise
+    except BaseException as error:
+        await in_thread(acquisition.withdraw, error, executor=executor)
+        raise
+
+
+class Acquisition:
+    """One attempt to get a lock. It never sleeps, so threads and tasks can both drive it."""
 
     def __init__(
-        self, name: str, terms: LockOptions, wake: Callable[[], object], block: Block
+        self, name: str, options: LockOptions, wake: Callable[[], object], block: Block | None
     ) -> None:
-        self._terms, self._block = terms, block
-        scope = current_scope()  # either way, since it frees what an earlier test left held
-        self._scope = scope if terms.reentrant else Scope()
-        self._backend = backend = get_backend(terms.backend)
-        label = write_label(name, terms.holder or this_process())
-        self._claim = Claim(name, label, terms.lease or backend.config.lease, wake)
-        self._hold = Hold(backend, self._claim)
+        self._options = options
+        owner = current_owner()  # even if not reentrant, since it frees what an earlier test left
+        self._owner = owner if options.reentrant else Owner()
+        self._lifetime = Lifetime(block, self._owner.test)
+        backend = backends.get_backend(options.backend)
+        label = write_label(name, options.holder or this_process())
+        self._claim = backend.claim(name, label, options.lease or backend.config.lease, wake)
         self._lease: Lease | None = None
-        self._give_up_at = math.inf if terms.wait is None else monotonic() + terms.wait
-        self._queue = terms.wait != 0
-        self._ask_at = 0.0
-        self._watched: Holder | None = None
-        self._failing_since: float | None = None
-        self._cleared: set[str] = set()
-        self._clearing_failed = False
-        self._orphan: Hold | None = None
+        self._give_up_at = math.inf if options.wait is None else monotonic() + options.wait
+        self._queue = options.wait != 0
+        self._polls, self._poll_at = 0, 0.0
+        self._failing_since = math.inf
+        self._holder_on_this_host: Holder | None = None
+        self._evicted: set[str] = set()
+        self._eviction_failed = False
+        self._abandoned_claim: Claim | None = None
 
     def reenter(self) -> Lease | None:
-        hold = self._scope.holds.get((self._backend, self._claim.name))
-        if hold is None:
+        """Another lease on the lock, if the owner holds it already. This sends no request."""
+        held = self._owner.locks.get((self._claim.backend, self._claim.name))
+        if held is None:
             return None
-        for lease in hold.leases:  # a block that a signal ended must not count as an outer one
-            lease._drop_if_orphaned()
-        if hold.ended_at is not None:
-            self._orphan = hold  # for `step` to release, since this may be an event loop
-        return self._open_lease(hold)
+        held.release_abandoned_leases()  # a block that a signal ended is not an outer block
+        if not held.leases:
+            self._abandoned_claim = held.claim  # `step` releases it, away from any event loop
+        return self._open_lease(held)
 
-    def step(self, woken: bool) -> Lease | float:
-        """A lease, or how long to sleep unless woken. Raises when the wait is over."""
-        if orphan := self._orphan:
-            self._orphan = None
-            renewer().release(orphan)
-        due = woken or monotonic() >= self._ask_at or (self._watched and self._watched.is_dead)
-        if due and (lease := self._ask()):
-            return lease
-        delay = max(self._ask_at - monotonic(), 0)
-        return min(delay, _PULSE_CHECK) if self._watched else delay
-
-    def withdraw(self, error: BaseException) -> None:
-        """Leave no claim behind. Safe to repeat."""
-        if self._lease:
-            self._lease._drop(wait=not isinstance(error, GeneratorExit))
-            if self._lease._hold is not self._hold:
-                return
-        self._hold.leave(self._lease)
-        if not isinstance(error, (LockUnavailable, GeneratorExit)):  # those must not wait
-            renewer().release(self._hold)
-        if not isinstance(error, LockBusy):
-            # A request that was cut short may still be on its way, and overtake that release.
-            renewer().release_later(self._hold)
-
-    def _ask(self) -> Lease | None:
-        answer = self._answer()
-        self._watched = None
+    def step(self, woken: bool) -> Lease | None:
+        """Ask the backend if there is a reason to. Raise when the wait is over."""
+        if abandoned := self._abandoned_claim:
+            self._abandoned_claim = None
+            renewer().release(abandoned)
+        holder = self._holder_on_this_host
+        if not (woken or monotonic() >= self._poll_at or (holder and holder.is_dead)):
+            return None
+        answer = self._poll()
+        self._holder_on_this_host = None
         if isinstance(answer, Grant):
-            self._hold.begin(answer, self._terms.max_hold)
-            if lease := self._open_lease(self._hold):
-                renewer().watch(self._hold)
-                return lease
-            raise LockUnavailable(f"The lease on {self._claim.name!r} ran out as it was granted.")
-        over = monotonic() >= self._give_up_at or answer.retry_in < 0
-        if isinstance(answer, Busy):
-            rival = read_label(answer.label)[1]
-            if answer.claim_id not in self._cleared and rival.is_dead:
-                self._clear(answer.claim_id)
-                self._ask_at = 0
-                return None
-            if over and self._queue and answer.ahead and not self._ask_at:
-                self._ask_at = monotonic()  # a first answer may name a waiter, not the holder
-                return None
-            if over:
-                busy = LockBusy(f"Lock {self._claim.name!r} is held by {rival}.")
-                busy._holder_task_id = rival.task_id
-                raise busy
-            if answer.ahead == 0 and rival.is_neighbour and answer.claim_id not in self._cleared:
-                self._watched = rival
-        elif answer.paused and self._terms.leaves_in_pause:
-            raise Paused(answer.reason)
-        elif answer.paused and self._terms.wait_after_pause is not None:
-            wait = max(self._terms.wait or 0, self._terms.wait_after_pause)
-            self._give_up_at = max(self._give_up_at, monotonic() + answer.retry_in + wait)
-            self._queue = self._queue or wait > 0
-        elif over:
-            raise LockUnavailable(answer.reason)
-        self._ask_at = min(monotonic() + answer.retry_in, self._give_up_at)
+            return self._accept(answer)
+        retry_in = (
+            self._when_busy(answer) if isinstance(answer, Busy) else self._when_unsure(answer)
+        )
+        self._poll_at = min(monotonic() + retry_in, self._give_up_at)
         return None
 
-    def _clear(self, claim_id: str) -> None:
-        """Release a dead neighbour's claim. If that fails once, the next claim meets the outage."""
-        try:
-            self._backend.release(Claim(self._claim.name, id=claim_id))
-        except LockUnavailable:
-            if self._clearing_failed:
-                raise
-            self._clearing_failed = True
-        else:
-            self._cleared.add(claim_id)
+    def time_to_sleep(self) -> float:
+        """How long until the next `step`, unless the backend wakes us first."""
+        delay = max(self._poll_at - monotonic(), 0)
+        return min(delay, _DEATH_CHECK_INTERVAL) if self._holder_on_this_host else delay
 
-    def _answer(self) -> Grant | Busy | RetryLater:
+    def withdraw(self, error: BaseException) -> None:
+        """Leave no claim behind, now that `error` has ended the wait. Safe to repeat."""
+        if self._lease:
+            held = held_lock(self._lease)
+            held.remove(self._lease, wait=not isinstance(error, GeneratorExit))
+            if held.claim is not self._claim:  # we had reentered, so our own claim was never sent
+                return
+        # A backend that has just timed out would do so again, and a dying task cannot wait.
+        if not isinstance(error, (LockUnavailable, GeneratorExit)):
+            renewer().release(self._claim)
+        if not isinstance(error, LockBusy):
+            # A request that was cut short may still be on its way, and overtake that release.
+            renewer().release_later(self._claim)
+
+    def _poll(self) -> Grant | Busy | RetryLater:
+        self._polls += 1
         try:
-            answer = self._backend.claim(self._claim, queue=self._queue)
+            answer = self._claim.poll(queue=self._queue)
         except LockUnavailable as error:
-            self._failing_since = self._failing_since or monotonic()
-            if not self._ask_at or monotonic() > self._failing_since + _OUTAGE_TOLERANCE:
+            self._failing_since = min(self._failing_since, monotonic())
+            if self._polls == 1 or monotonic() > self._failing_since + _OUTAGE_TOLERANCE:
                 raise
             return RetryLater(str(error), 0.1)
-        self._failing_since = None
+        self._failing_since = math.inf
         if isinstance(answer, Grant) and answer.until <= monotonic():
             return RetryLater(f"The grant of {self._claim.name!r} came too late to use.", 0)
         return answer
 
-    def _open_lease(self, hold: Hold) -> Lease | None:
-        self._lease = lease = Lease(hold, self._scope, self._block)
-        if not hold.join(lease):
+    def _accept(self, grant: Grant) -> Lease:
+        held = HeldLock(self._claim, grant, self._options, self._owner, renewer())
+        if lease := self._open_lease(held):
+            renewer().watch(held)
+            return lease
+        raise LockUnavailable(f"The lease on {self._claim.name!r} ran out as it was granted.")
+
+    def _open_lease(self, held: HeldLock) -> Lease | None:
+        self._lease = Lease(held, self._lifetime)  # stored first, so that `withdraw` finds it
+        if not held.add(self._lease):
             self._lease = None
-            return None
-        self._scope.leases[lease] = None
-        self._scope.holds[self._backend, self._claim.name] = hold
-        return lease
+        return self._lease
+
+    def _when_busy(self, busy: Busy) -> float:
+        """Return when to ask again, or raise LockBusy."""
+        rival = read_label(busy.label)[1]
+        may_evict = busy.claim_id not in self._evicted
+        if may_evict and rival.is_dead:
+            self._evict(busy.claim_id)
+            return 0
+        if monotonic() >= self._give_up_at or not busy.can_wait:
+            if self._queue and busy.ahead and self._polls == 1:
+                return 0  # a first answer may name a waiter, and the error must name the holder
+            error = LockBusy(f"Lock {self._claim.name!r} is held by {rival}.")
+            vars(error)["_holder"] = tuple(rival)  # a plain tuple, which any version can unpickle
+            raise error
+        if may_evict and busy.ahead == 0 and rival.is_on_this_host:
+            self._holder_on_this_host = rival
+        return busy.retry_in
+
+    def _when_unsure(self, answer: RetryLater) -> float:
+        """Return when to ask again, or raise LockUnavailable."""
+        options = self._options
+        if answer.paused and options.leaves_in_pause:
+            raise Paused(answer.reason)
+        if answer.paused and options.wait_after_pause is not None:
+            wait = max(options.wait or 0, options.wait_after_pause)
+            self._give_up_at = max(self._give_up_at, monotonic() + answer.retry_in + wait)
+            self._queue = self._queue or wait > 0
+        elif monotonic() >= self._give_up_at:
+            raise LockUnavailable(answer.reason)
+        return answer.retry_in
+
+    def _evict(self, claim_id: str) -> None:
+        """Remove the claim of a process on this host that has died."""
+        self._polls = 0  # the next answer is as good as a first one
+        try:
+            self._claim.backend.evict(self._claim.name, claim_id)
+            self._evicted.add(claim_id)
+        except LockUnavailable:
+            # Once, leave it to the next poll to meet the outage: a fallback switches only then.
+            if self._eviction_failed:
+                raise
+            self._eviction_failed = True

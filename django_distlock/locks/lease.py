@@ -1,66 +1,119 @@
+"""A lock from its grant to its release.
+
+A `HeldLock` is the granted claim and its state. A `Lease` is what the user gets. A reentrant
+acquisition adds another `Lease` to the same `HeldLock`, and the last one to go releases the claim.
+"""
+
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from threading import current_thread
+from enum import Enum
+from threading import RLock, current_thread
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
-from django_distlock.db import testcases
+from django_distlock.backends.base import Claim, Grant
 from django_distlock.db.sql import Connection, blocks_other_connections
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.locks import transactions
-from django_distlock.locks.hold import Hold
-from django_distlock.locks.owner import Scope
-from django_distlock.locks.renewer import GONE, renewer
+from django_distlock.locks.abandoned import Lifetime
+from django_distlock.locks.owner import Owner
 from django_distlock.locks.row_lock import guarded_transaction
 from django_distlock.signals import lease_lost
 from django_distlock.utils.aio import in_transactions_thread
+from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import Duration, optional_seconds
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.threads import in_background
 
-logger = logging.getLogger("django_distlock")
+if TYPE_CHECKING:
+    from django_distlock.locks.acquisition import LockOptions
+    from django_distlock.locks.renewer import Renewer
 
-# A weak reference, even on its way here: a traceback could keep any frame's variables alive.
-Block = Callable[[], object] | None
+logger = logging.getLogger("django_distlock")
+background_logger = BackgroundLogger()
+
+# Shorter than `timers.IDLE_TIMEOUT`, so that a holder keeps the connection that it renews on.
+LONGEST_RENEWAL_INTERVAL = 20.0
+CLAIM_IS_GONE = "its claim was revoked or is gone from the backend"
+
+
+class State(Enum):
+    """A lock starts as HELD. Both other states are final."""
+
+    HELD = "held"
+    LOST = "lost"
+    RELEASED = "released"
 
 
 class Lease:
-    """One acquisition of a lock. It may be handed to other threads."""
+    """One acquisition of a lock. `Lock` makes it, and a background thread keeps it valid.
 
-    def __init__(self, hold: Hold, scope: Scope, block: Block = None) -> None:
-        self._hold, self._scope, self._test = hold, scope, scope.test
-        self._block = block
+    It may be handed to other threads.
+
+    Example:
+        ::
+
+            with Lock("export") as lease:
+                for batch in batches():
+                    lease.check()
+                    upload(batch, fencing_token=(lease.epoch, lease.token))
+    """
+
+    def __init__(self, held: "HeldLock", lifetime: Lifetime) -> None:
+        self._held, self._lifetime = held, lifetime
         self._callbacks: list[Callable[[Lease], object]] = []
-        self._pending: list[Connection] = []  # the transactions that it is kept for
-        self._released = False
-        self._was_lost = False
+        # HELD until this lease is released. Then it tells whether the lock had been lost by then.
+        self._state = State.HELD
 
     def __repr__(self) -> str:
-        return f"<Lease on {self._hold.claim.name!r}, token {self.token}>"
+        return f"<Lease on {self._held.claim.name!r}, token {self.token}>"
 
     @property
     def token(self) -> int:
-        """`(epoch, token)` rises with each grant of a name."""
-        return self._hold.token
+        """A fencing token: `(epoch, token)` rises with each grant of a name."""
+        return self._held.token
 
     @property
     def epoch(self) -> int:
-        return self._hold.epoch
+        """How often the alias had switched to or from its `FALLBACK` at the grant. Else 0."""
+        return self._held.epoch
 
     @property
     def lost(self) -> bool:
-        """Whether another process may hold the lock by now. Lost is final."""
-        if self._released:
-            return self._was_lost
-        self._hold.threads.add(current_thread())
-        return self._hold.lost or self._inherited
+        """Whether another process may hold the lock by now. Once true, it stays true."""
+        if self._state is not State.HELD:
+            return self._state is State.LOST
+        self._held.threads.add(current_thread())
+        return self._held.is_inherited or self._held.state is State.LOST
 
     def check(self) -> None:
-        """Raise LockLost unless the lease is valid. This asks no server."""
-        if self._released or self.lost:
-            raise self._error()
+        """Make sure that the lease is still valid. This asks no server, so call it often.
+
+        Raises:
+            LockLost: The lease is lost or has been released. The message says why.
+        """
+        if self._state is not State.HELD or self.lost:
+            raise self._held.error()
 
     def on_lost(self, fn: Callable[["Lease"], object]) -> None:
-        """Call `fn(lease)` once, on a background thread; or at once if it is lost already."""
+        """Have `fn` called once, on a background thread, if the lease is lost.
+
+        The lock is handed on when `fn` returns, or after a second. If the lease is lost already,
+        `fn` is called at once.
+
+        Args:
+            fn: Takes the lease. An exception that it raises is logged.
+
+        Raises:
+            TypeError: `fn` is not callable.
+
+        Example:
+            ::
+
+                lease.on_lost(lambda lease: stop_event.set())
+        """
         if not callable(fn):
             raise TypeError(f"on_lost needs a callable that takes the lease, not {fn!r}.")
         self._callbacks.append(fn)
@@ -70,11 +123,32 @@ class Lease:
     def atomic(
         self, *, using: str | None = None, wait: Duration | None = 60
     ) -> AbstractContextManager[None]:
-        """A transaction that only the current holder can begin or commit."""
+        """A transaction that only the lock's current holder can begin or commit.
+
+        Args:
+            using: An alias of `DATABASES`. Default: `"default"`.
+            wait: How long to wait for an earlier holder's transaction. `None` waits for ever.
+
+        Raises:
+            LockLost: The lease was lost before or during the block, which is rolled back.
+            LockBusy: An earlier holder's transaction stayed open for the whole wait.
+            LockUnavailable: The database or the lock's backend gave no answer.
+
+        Example:
+            ::
+
+                with Lock("tickets:42") as lease, lease.atomic():
+                    event.seats_left -= 1
+                    event.save()
+        """
         return self._atomic(using, optional_seconds(wait, "wait"))
 
     def release(self) -> None:
-        """Let go, once any transaction that is open on this thread has ended. Safe to repeat."""
+        """Let go of the lock. Inside `transaction.atomic()`, that happens when it ends.
+
+        It is safe to repeat. It does not raise for a lost lease, nor for a backend that is down:
+        the release is then repeated in the background.
+        """
         try:
             self._release()
         except BaseException:
@@ -82,96 +156,33 @@ class Lease:
             raise
 
     async def arelease(self) -> None:
-        executor = f"holders-{self._hold.backend.config.alias}"
+        """Like `release`, without blocking the event loop."""
+        executor = f"holders-{self._held.claim.backend.config.alias}"
         await in_transactions_thread(self.release, executor=executor)
 
     @contextmanager
-    def _atomic(
-        self, using: str | None, wait: float | None, *, durable: bool = False
-    ) -> Iterator[None]:
-        hold = self._hold
+    def _atomic(self, using: str | None, wait: float | None) -> Iterator[None]:
         self.check()
-        with guarded_transaction(hold.claim.name, using, wait, durable=durable):
-            # Asked under the row lock: whoever is granted the lock next must queue behind us.
-            if not hold.backend.holds(hold.claim):
-                hold.lose(GONE)
-                renewer().release_later(hold)
-            self.check()
+        with self._held.atomic(using, wait):
+            self.check()  # this lease may have been released while it waited for the row
             yield
-            if hold.lost or hold.ended_at is not None:
-                raise self._error()
 
     def _release(self) -> None:
-        if self._released or self._inherited:
+        held = self._held
+        if self._state is not State.HELD or held.is_inherited:
             return
-        hold = self._hold
-        self._was_lost = hold.lost
-        if self._was_lost:
-            hold.announce_loss()
-        self._scope.leases.pop(self, None)
-        if pending := transactions.open_transactions():
-            transactions.after(pending, self._drop)
-            self._block, self._pending = None, pending
-            if len(pending) == 1 and hold.backend.is_blocked_by(pending[0]):
-                transactions.before_commit(pending[0], self._release_with_commit)
+        was_lost = held.state is State.LOST
+        if was_lost:
+            held.announce_loss()
+        held.owner.leases.pop(self, None)
+        if held.release_after_commit and (commits := transactions.open_transactions()):
+            transactions.after(commits, lambda: held.remove(self))
+            self._lifetime = self._lifetime._replace(block=None, commits=commits)
+            if len(commits) == 1 and held.claim.backend.is_blocked_by(commits[0]):
+                transactions.before_commit(commits[0], lambda: held.release_in_commit(commits[0]))
         else:
-            self._drop()
-        self._released = True
-
-    def _release_with_commit(self) -> None:
-        """On SQLite the next transaction may begin first, and block a release that comes later."""
-        hold = self._hold
-        last = all(getattr(lease, "_pending", None) == self._pending for lease in hold.leases)
-        connection = self._pending[0]
-        blocked = hold.backend.is_blocked_by(connection)  # a fallback may have moved it since
-        if last and hold.leases and blocked and blocks_other_connections(connection):
-            with suppress(LockUnavailable):
-                hold.backend.release(hold.claim)
-
-    def _drop(self, *, wait: bool = True) -> None:
-        hold, scope = self._hold, self._scope
-        if self._inherited:
-            return
-        scope.leases.pop(self, None)
-        if hold.leave(self):
-            key = (hold.backend, hold.claim.name)
-            if scope.holds.get(key) is hold:
-                scope.holds.pop(key, None)
-            if wait:
-                renewer().release(hold)
-            else:
-                renewer().release_later(hold)
-        self._released = True
-
-    def _drop_if_orphaned(self, *, wait: bool = False) -> None:
-        """Let go if the `with` block, transaction or test that kept it is over without saying so.
-
-        A signal can strike on entry to `__exit__`, before any `try` in it, or during a COMMIT.
-        """
-        block, test = self._block, self._test
-        if (
-            (block and block() is None)
-            or (self._pending and transactions.have_ended(self._pending))
-            or (test and not testcases.is_running(test))
-        ):
-            self._drop(wait=wait)
-
-    @property
-    def _inherited(self) -> bool:
-        return not self._hold.process.is_current
-
-    def _error(self) -> LockLost:
-        cause = "it belongs to the parent process" if self._inherited else "it was released"
-        name = self._hold.claim.name
-        return LockLost(f"The lease on {name!r} is lost: {self._hold.cause or cause}.")
-
-    def _announce_loss(self, *, outermost: bool) -> None:
-        if not self._released:
-            self._run_callbacks()
-        if outermost:
-            # A blocked log handler must not use up the threads that tell the other holders.
-            (BackgroundLogger() if in_background.get() else logger).warning("%s", self._error())
-            lease_lost.send_robust(Lease, lease=self)
+            held.remove(self)
+        self._state = State.LOST if was_lost else State.RELEASED
 
     def _run_callbacks(self) -> None:
         with suppress(IndexError):  # popping gives each callback to one thread only
@@ -181,3 +192,165 @@ class Lease:
                     callback(self)
                 except Exception:
                     logger.exception("A callback for the loss of %r failed.", self)
+
+
+def held_lock(lease: Lease) -> "HeldLock":
+    """The package's own view of a lease."""
+    return lease._held
+
+
+class HeldLock:
+    """A claim that has been granted. All times are on `clock.monotonic`."""
+
+    def __init__(
+        self, claim: Claim, grant: Grant, options: "LockOptions", owner: Owner, renewer: "Renewer"
+    ) -> None:
+        self.claim, self.owner, self._renewer = claim, owner, renewer
+        self.token, self.until, self.epoch = grant
+        self.release_after_commit = options.release_after_commit
+        self.leases: list[Lease] = []  # outermost first
+        self.threads = WeakSet([current_thread()])  # the acquirer, and those that check a lease
+        self.cause = ""  # of the loss
+        self._state, self._announced = State.HELD, False
+        self._max_hold_at = monotonic() + (options.max_hold or math.inf)
+        self._mutex = RLock()
+        self.renew_at = math.inf
+        self.slack = 0.0  # how much earlier it may be renewed, to share a request with others
+        self.renewer_delay: float | None = None  # how late the renewer came for that renewal
+        self._interval = math.inf
+        self.extend(grant.until)
+
+    @property
+    def deadline(self) -> float:
+        """When it is lost, unless it is renewed first."""
+        return min(self.until, self._max_hold_at)
+
+    @property
+    def state(self) -> State:
+        """Read from the clock, so that it is right even if the renewer never got to run."""
+        if self._state is State.HELD and monotonic() >= self.deadline:
+            self.lose(self._why_it_ran_out())
+        return self._state
+
+    @property
+    def is_inherited(self) -> bool:
+        """True in a forked child, which must neither rely on the lock nor release it."""
+        return not self.owner.process.is_current
+
+    def extend(self, until: float) -> None:
+        """Note a grant or a renewal, and plan the next renewal."""
+        # A claim that never expires needs none, and a reply after the deadline revives nothing.
+        if until < math.inf and self.state is State.HELD:
+            self.until, now = max(self.until, until), monotonic()
+            self._interval = min((self.until - now) / 3, LONGEST_RENEWAL_INTERVAL)
+            self.renew_at, self.renewer_delay = now + self._interval, None
+            self.slack = min(self._interval, self.claim.lease / 3) / 4
+
+    def lose(self, cause: str, *, announce: bool = True) -> None:
+        """Go from HELD to LOST. The renewer then tells the holder, and releases the claim."""
+        with self._mutex:
+            if self._state is State.HELD:
+                self.cause, self._announced, self._state = cause, not announce, State.LOST
+
+    def error(self) -> LockLost:
+        """The error to raise, once it is no longer held."""
+        cause = "it belongs to the parent process" if self.is_inherited else "it was released"
+        return LockLost(f"The lease on {self.claim.name!r} is lost: {self.cause or cause}.")
+
+    def announce_loss(self) -> None:
+        """Run the `on_lost` callbacks, log a warning and send `lease_lost`, once."""
+        with self._mutex:
+            if self._announced:
+                return
+            self._announced = True
+        for position, lease in enumerate(self.leases.copy()):
+            if lease._state is State.HELD:
+                lease._run_callbacks()
+            if position == 0:
+                # A blocked log handler must not use up the threads that tell the other holders.
+                (background_logger if in_background.get() else logger).warning("%s", self.error())
+                lease_lost.send_robust(Lease, lease=lease)
+
+    def add(self, lease: Lease) -> bool:
+        """Give the owner one more lease. False if the lock is no longer held."""
+        with self._mutex:
+            if self.state is not State.HELD:
+                return False
+            self.leases.append(lease)
+        self.owner.leases[lease] = self
+        self.owner.locks[self.claim.backend, self.claim.name] = self
+        return True
+
+    def remove(self, lease: Lease, *, wait: bool = True) -> None:
+        """End a lease, and release the claim if it was the last. Safe to repeat.
+
+        Without `wait`, the request is left to the renewer.
+        """
+        if self.is_inherited:
+            return
+        self.owner.leases.pop(lease, None)
+        with self._mutex:
+            self.leases = [other for other in self.leases if other is not lease]
+            if self.leases:
+                return
+            if self._state is State.HELD:
+                self._state = State.RELEASED
+        key = self.claim.backend, self.claim.name
+        if self.owner.locks.get(key) is self:
+            self.owner.locks.pop(key, None)
+        if wait:
+            self._renewer.release(self.claim)
+        else:
+            self._renewer.release_later(self.claim)
+
+    def release_abandoned_leases(self, *, wait: bool = False) -> None:
+        """End the leases that nobody is going to release. See `locks.abandoned`."""
+        for lease in self.leases:
+            if lease._lifetime.is_over:
+                self.remove(lease, wait=wait)
+                if lease._state is State.HELD:
+                    lease._state = State.RELEASED
+
+    def release_in_commit(self, connection: Connection) -> None:
+        """Release the claim inside the SQLite transaction that is about to commit.
+
+        Another transaction could begin right after the commit, and block a later release.
+        """
+        waiting = [list(lease._lifetime.commits) == [connection] for lease in self.leases]
+        on_sqlite = self.claim.backend.is_blocked_by(connection)  # a fallback may have moved it
+        if waiting and all(waiting) and on_sqlite and blocks_other_connections(connection):
+            with suppress(LockUnavailable):
+                self.claim.release()
+
+    @contextmanager
+    def atomic(
+        self, using: str | None, wait: float | None, *, durable: bool = False
+    ) -> Iterator[None]:
+        """The transaction of `Lease.atomic`."""
+        self._check()
+        with guarded_transaction(self.claim.name, using, wait, durable=durable):
+            # Asked under the row lock, so whoever is granted the lock next has to queue behind us.
+            if not self.claim.holds():
+                self.lose(CLAIM_IS_GONE)
+                self._renewer.wake()
+            self._check()
+            yield
+            if self.state is not State.HELD:
+                raise self.error()
+
+    def _check(self) -> None:
+        if self.is_inherited or self.state is not State.HELD:
+            raise self.error()
+
+    def _why_it_ran_out(self) -> str:
+        if self._max_hold_at <= self.until:
+            return "it was held for max_hold"
+        now = monotonic()
+        delay = now - self.renew_at if self.renewer_delay is None else self.renewer_delay
+        # The renewer also wakes at the deadline, so any time past that is a delay too.
+        if (delay := max(delay, now - self.until)) < self._interval:
+            return "it was not renewed in time"
+        return (
+            f"it was not renewed in time, because the renewer could not run for {delay:.1f} s. "
+            "The process was frozen, or one long call held the GIL: raise `lease` above that"
+        )

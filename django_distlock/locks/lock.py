@@ -1,42 +1,44 @@
+"""`Lock`, the public way to acquire a lease."""
+
 import weakref
-from collections.abc import Callable
-from functools import partial
-from threading import get_ident
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from django_distlock.errors import LockBusy
-from django_distlock.locks.acquiring import aacquire, acquire
-from django_distlock.locks.lease import Lease
-from django_distlock.locks.owner import current_scope
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.abandoned import ExitPerStatement, WithBlocks
+from django_distlock.locks.acquisition import LockOptions, aacquire, acquire
+from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.owner import current_owner
 from django_distlock.utils.durations import Duration
 from django_distlock.utils.text import checked_name
 
 
-class _PerStatement:
-    """Gives each `with` statement an `__exit__` of its own, whose life is that of the block.
-
-    A signal can strike on entry to `__exit__`, where no `try` can catch it. The renewer then sees
-    that this object is gone, and releases the lease.
-    """
-
-    def __init__(self, method: Callable[..., None]) -> None:
-        self._method = method
-
-    def __get__(self, lock: "Lock | None", owner: object = None) -> Callable[..., None]:
-        if lock is None:
-            return self._method
-        bound = partial(self._method, lock)
-        lock._next_exit[get_ident()] = weakref.ref(bound)  # `with` looks it up before entering
-        return bound
-
-
 class Lock:
-    """A named lock across processes and hosts. One object may be reused and shared by threads.
+    """A named lock that one thread or task at a time can hold, across processes and hosts.
 
-    `wait` is how long to queue (`None` for ever), `lease` how long the lock outlives a dead
-    holder, `max_hold` how long a live one may keep it, and `backend` an alias of DISTLOCK.
+    Use it in `with` or `async with`, which gives a `Lease`. One object may be reused, and shared by
+    threads. It is reentrant within one thread or task.
+
+    A duration is seconds, a `timedelta`, or text such as `"90s"`, `"5m"` or `"1h"`.
+
+    Args:
+        name: 1 to 1,000 characters, compared exactly.
+        wait: How long to wait for the lock. `0` tries once, and `None` waits for ever.
+        lease: How long the lock outlives a holder that has died. Default: the alias's `LEASE`.
+        max_hold: How long a live holder may keep the lock. Its code is not stopped.
+        backend: An alias of the setting `DISTLOCK`.
+
+    Raises:
+        ValueError: The name, a duration or the alias is not valid.
+        LockBusy: On entering, if someone else held the lock for the whole wait.
+        LockUnavailable: On entering, if the backend gave no answer.
+        LockLost: On leaving, if the lease was lost and no other exception is on its way.
+
+    Example:
+        ::
+
+            with Lock("tickets:42", wait=5) as lease, lease.atomic():
+                sell_a_ticket()
     """
 
     def __init__(
@@ -49,35 +51,70 @@ class Lock:
         backend: str = "default",
     ) -> None:
         self._name = checked_name(name)
-        self._terms = LockOptions.parse(wait, lease, max_hold, backend)
-        self._entered: list[Lease] = []
-        self._next_exit: dict[int, Callable[[], Any]] = {}
+        self._options = LockOptions.parse(wait, lease, max_hold, backend)
+        self._blocks = WithBlocks()
 
     def __repr__(self) -> str:
         return f"<Lock {self._name!r}>"
 
     def acquire(self) -> Lease:
-        return acquire(self._name, self._terms)
+        """Wait for the lock. The caller must release the lease.
+
+        Raises:
+            LockBusy: Someone else held the lock for the whole wait. The message names them.
+            LockUnavailable: The backend gave no answer.
+
+        Example:
+            ::
+
+                lease = Lock("report").acquire()
+                try:
+                    write_report()
+                finally:
+                    lease.release()
+        """
+        return acquire(self._name, self._options)
 
     async def aacquire(self) -> Lease:
-        return await aacquire(self._name, self._terms)
+        """Like `acquire`, without blocking the event loop. A cancelled task leaves no claim.
+
+        Example:
+            ::
+
+                lease = await Lock("report").aacquire()
+        """
+        return await aacquire(self._name, self._options)
 
     def try_acquire(self) -> Lease | None:
+        """Take the lock without waiting, or return None if someone else holds it.
+
+        Raises:
+            LockUnavailable: The backend gave no answer.
+
+        Example:
+            ::
+
+                if lease := Lock("report").try_acquire():
+                    write_report()
+                    lease.release()
+        """
         try:
-            return acquire(self._name, self._terms._replace(wait=0))
+            return acquire(self._name, self._options._replace(wait=0))
         except LockBusy:
             return None
 
+    # A signal handler's exception can interrupt any line, so each clean-up below is repeated.
+
     def __enter__(self) -> Lease:
-        lease, next_exit = None, self._next_exit.pop(get_ident(), None)
+        lease = None
         try:
-            block = next_exit if next_exit and next_exit() else weakref.ref(self)
-            lease = acquire(self._name, self._terms, block)
-            self._entered.append(lease)
+            block = self._blocks.starting_block() or weakref.ref(self)
+            lease = acquire(self._name, self._options, block)
+            self._blocks.add(lease, block)
             return lease
         except BaseException:
             if lease:
-                self._leave(lease)
+                self._blocks.release(lease)
             raise
 
     def __exit__(
@@ -89,19 +126,20 @@ class Lock:
         lease = None
         try:
             lease = self._innermost()
-            self._leave(lease)
+            self._blocks.release(lease)
         except BaseException:
-            self._leave(lease or self._innermost())
+            self._blocks.release(lease or self._innermost())
             raise
-        if exc_type is None and lease._was_lost:
-            raise lease._error()
+        if exc_type is None:
+            _raise_if_lost(lease)
 
     if not TYPE_CHECKING:
-        __exit__ = _PerStatement(__exit__)
+        __exit__ = ExitPerStatement(__exit__)
 
     async def __aenter__(self) -> Lease:
-        lease = await aacquire(self._name, self._terms, weakref.ref(self))
-        self._entered.append(lease)
+        block = weakref.ref(self)
+        lease = await aacquire(self._name, self._options, block)
+        self._blocks.add(lease, block)
         return lease
 
     async def __aexit__(
@@ -111,28 +149,36 @@ class Lock:
         traceback: TracebackType | None,
     ) -> None:
         lease = self._innermost()
-        self._entered.remove(lease)
+        self._blocks.discard(lease)
         await lease.arelease()
-        if exc_type is None and lease._was_lost:
-            raise lease._error()
+        if exc_type is None:
+            _raise_if_lost(lease)
 
     def _innermost(self) -> Lease:
-        entered = self._entered.copy()
-        if len(entered) > 1:
-            for orphan in [lease for lease in entered if lease._block and not lease._block()]:
-                entered.remove(orphan)
-                self._leave(orphan)
-            scope = current_scope()
-            entered = [lease for lease in entered if lease._scope is scope] or entered
-        return entered[-1]
+        """The lease of the block that is ending. Other threads may have blocks open too."""
+        leases = self._blocks.leases()
+        if len(leases) > 1:
+            owner = current_owner()
+            leases = [lease for lease in leases if held_lock(lease).owner is owner] or leases
+        return leases[-1]
 
-    def _leave(self, lease: Lease) -> None:
-        if lease in self._entered:
-            self._entered.remove(lease)
-        lease.release()
+
+def _raise_if_lost(lease: Lease) -> None:
+    # A child that was forked inside the block never had the lock, and so has lost nothing.
+    if lease.lost and not (held := held_lock(lease)).is_inherited:
+        raise held.error()
 
 
 def current_lease() -> Lease | None:
-    """The innermost lease of this thread or task."""
-    lease: Lease | None = next(reversed(current_scope().leases.copy()), None)
-    return lease
+    """The innermost lease of this thread or asyncio task, or None if it holds no lock.
+
+    Example:
+        ::
+
+            @single_instance
+            def export():
+                for batch in batches():
+                    current_lease().check()
+                    upload(batch)
+    """
+    return next(reversed(current_owner().leases.copy()), None)

@@ -1,65 +1,74 @@
-"""What one thread, greenlet or asyncio task holds."""
+"""Who holds a lock inside a process: one thread, greenlet or asyncio task.
+
+A lock is reentrant for its owner. Every other owner in the process has to wait like a stranger.
+"""
 
 import asyncio
 from contextvars import ContextVar
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from django_distlock.backends.base import Backend
 from django_distlock.db import testcases
-from django_distlock.locks.hold import Hold
 from django_distlock.utils.process import current_process
 
-# A context rather than a thread-local: sync_to_async runs many tasks' code on one thread, and
-# those are rivals. Contexts are copied to and fro, though, so each finds its own among several.
-_of_context: ContextVar[tuple["Scope", ...]] = ContextVar("distlock_scopes", default=())
-_probe: ContextVar[None] = ContextVar("distlock_probe")
-_of_task: "WeakKeyDictionary[object, Scope]" = WeakKeyDictionary()
+if TYPE_CHECKING:
+    from django_distlock.locks.lease import HeldLock, Lease
+
+# Sync code is told apart by its context, not its thread: sync_to_async runs the code of many
+# tasks on one thread. A copied context inherits its source's owners, so this holds several.
+_owners_in_context: ContextVar[tuple["Owner", ...]] = ContextVar("distlock_owners", default=())
+_context_marker: ContextVar[None] = ContextVar("distlock_context_marker")
+_owner_of_task: "WeakKeyDictionary[object, Owner]" = WeakKeyDictionary()
 
 
-class Scope:
+class Owner:
+    """What one thread, greenlet or task holds."""
+
     def __init__(self) -> None:
-        self.holds: dict[tuple[Backend, str], Hold] = {}
-        self.leases: dict[Any, None] = {}  # not yet released, innermost last
-        self.test: object = None
-        self._process, self._thread = current_process(), get_ident()
-        self._token = _probe.set(None)
+        self.locks: dict[tuple[Backend, str], HeldLock] = {}
+        self.leases: dict[Lease, HeldLock] = {}  # not yet released, innermost last
+        self.test: object = None  # the test case that it last ran in
+        self.process, self.thread = current_process(), get_ident()
+        self._marker = _context_marker.set(None)
 
-    def is_current(self) -> bool:
+    def belongs_to_this_context(self) -> bool:
+        """False in a copy of the context that made it."""
         try:
-            _probe.reset(self._token)  # only the context that made a token can use it
+            _context_marker.reset(self._marker)  # Python allows this in the same context only
         except ValueError:
             return False
         except RuntimeError:
-            pass  # used already: we were interrupted here last time
-        self._token = _probe.set(None)
-        return self._process.is_current
+            pass  # a signal came between the last reset() and set(), so it is this context
+        self._marker = _context_marker.set(None)
+        return self.process.is_current
 
 
-def current_scope() -> Scope:
+def current_owner() -> Owner:
+    """The running asyncio task's owner, or else this thread's or greenlet's."""
     task = asyncio.current_task() if asyncio._get_running_loop() else None
-    scope = _scope_of_task(task) if task else _scope_of_context()
+    owner = _task_owner(task) if task else _context_owner()
     test = testcases.current_test()
-    if test is not scope.test:
-        for lease in scope.leases.copy():
-            lease._drop_if_orphaned(wait=task is None)
-        scope.test = test
-    return scope
+    if test is not owner.test:  # one test must not inherit the locks that another left held
+        for held in owner.leases.copy().values():
+            held.release_abandoned_leases(wait=task is None)
+        owner.test = test
+    return owner
 
 
-def _scope_of_task(task: object) -> Scope:
-    scope = _of_task.get(task)
-    if scope is None or not scope._process.is_current:
-        scope = _of_task[task] = Scope()
-    return scope
+def _task_owner(task: object) -> Owner:
+    owner = _owner_of_task.get(task)
+    if owner is None or not owner.process.is_current:
+        owner = _owner_of_task[task] = Owner()
+    return owner
 
 
-def _scope_of_context() -> Scope:
-    scopes, thread = _of_context.get(), get_ident()
-    for scope in scopes:
-        if scope._thread == thread and scope.is_current():
-            return scope
-    scope = Scope()
-    _of_context.set((scope, *(other for other in scopes if other.holds)))
-    return scope
+def _context_owner() -> Owner:
+    owners, thread = _owners_in_context.get(), get_ident()
+    for owner in owners:
+        if owner.thread == thread and owner.belongs_to_this_context():
+            return owner
+    owner = Owner()
+    _owners_in_context.set((owner, *(other for other in owners if other.locks)))
+    return owner

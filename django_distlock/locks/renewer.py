@@ -1,7 +1,7 @@
-"""The one thread that keeps time for every hold in the process.
+"""The one thread in a process that renews its locks, notices their loss and repeats releases.
 
-It never waits on a server or on a user's callback: those run as errands on short-lived threads,
-so that a silent backend delays neither another's renewals nor the news of a loss.
+That thread only keeps time. Requests and users' callbacks run on worker threads, so that a silent
+backend delays neither another backend's renewals nor the news of a loss.
 """
 
 import atexit
@@ -9,14 +9,16 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from threading import current_thread
+from typing import Any
 
 from django_distlock.backends import is_retired
-from django_distlock.backends.base import Backend
+from django_distlock.backends.base import Backend, Claim
 from django_distlock.db import private
 from django_distlock.errors import LockUnavailable
-from django_distlock.locks.hold import LONGEST_RENEWAL_INTERVAL, Hold
+from django_distlock.locks.lease import CLAIM_IS_GONE, LONGEST_RENEWAL_INTERVAL, HeldLock, State
 from django_distlock.utils import logs
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import per_process
@@ -26,150 +28,200 @@ from django_distlock.utils.timers import Alarm
 logger = logging.getLogger("django_distlock")
 background_logger = logs.BackgroundLogger()
 
-Errand = Callable[[Backend, list[Hold]], None]
-GONE = "its claim was revoked or is gone from the backend"
-_RELEASE_RETRY = 0.25
+_RELEASE_DELAY = 0.25
+_SHORTEST_SLEEP = 0.005
+
+# `_renew` or `_release`, which takes a backend and those of its locks or claims that are due.
+_Request = Callable[[Backend, list[Any]], None]
 
 
-class _Renewer:
+@dataclass(slots=True)
+class _PendingRelease:
+    try_at: float
+    give_up_at: float  # by then the claim has expired anyway
+
+
+class Renewer:
+    """Keeps each claim of the process until the server no longer has it."""
+
     def __init__(self) -> None:
-        self._holds: dict[Hold, None] = {}
-        self._under_way: set[tuple[Errand, Backend]] = set()
+        self._held: dict[Claim, HeldLock] = {}
+        self._to_release: dict[Claim, _PendingRelease] = {}
+        self._under_way: set[tuple[_Request, Backend]] = set()
         self._alarm = Alarm()
         self._thread = LazyThread("renewer", self._sleep_or_act, lambda: True)
-        self._errands = Workers("errand", 64)  # two for each backend, at most
-        self._announcers = Workers("loss", 16)
+        self._requests = Workers("request", 64)  # two for each backend, at most
+        self._announcements = Workers("loss", 16)
 
-    def watch(self, hold: Hold) -> None:
-        self._holds[hold] = None
-        self._alarm.ring_by(min(hold.due, hold.deadline))
+    def watch(self, held: HeldLock) -> None:
+        """Renew a lock until it is released or lost."""
+        self._held[held.claim] = held
+        self._alarm.ring_by(min(held.renew_at, held.deadline))
         self._thread.start()
 
-    def release(self, hold: Hold) -> None:
-        """Release an ended hold's claim now or, failing that, in the background."""
+    def wake(self) -> None:
+        """Look at every lock now."""
+        self._alarm.ring_by(monotonic())
+
+    def release(self, claim: Claim) -> None:
+        """Release a claim on the caller's thread or, if that fails, in the background."""
         try:
-            hold.backend.release(hold.claim)
+            claim.release()
         except LockUnavailable as error:
-            self.release_later(hold)
-            logger.warning("Lock %r will be released later: %s", hold.claim.name, error)
+            self.release_later(claim)
+            logger.warning("Lock %r will be released later: %s", claim.name, error)
         else:
-            self._holds.pop(hold, None)
+            self._held.pop(claim, None)
+            self._to_release.pop(claim, None)
 
-    def release_later(self, hold: Hold) -> None:
-        hold.due = monotonic() + _RELEASE_RETRY
-        self.watch(hold)
+    def release_later(self, claim: Claim, delay: float = _RELEASE_DELAY) -> None:
+        now = monotonic()
+        self._to_release[claim] = _PendingRelease(now + delay, now + delay + 2 * claim.lease)
+        self._held.pop(claim, None)
+        self._alarm.ring_by(now + delay)
+        self._thread.start()
 
-    def release_all(self) -> None:
-        """Release what the process still holds as it exits, so that nobody waits for a lease."""
-        unreachable = set()
-        for hold in self._holds.copy():
+    def release_at_exit(self) -> None:
+        """Release what the process still holds, so that other hosts need not wait for a lease."""
+        claims, self._to_release = list(self._to_release), {}
+        for held in self._held.copy().values():
             # A daemon thread goes on working until the interpreter is torn down.
-            in_use = any(each.is_alive() for each in hold.threads.copy() - {current_thread()})
-            if in_use and hold.ended_at is None:
-                continue
-            self._holds.pop(hold, None)
-            if hold.backend in unreachable or is_retired(hold.backend):
-                continue
-            hold.announced = True  # the exit is no news
-            hold.lose("the process is exiting")
+            in_use = any(each.is_alive() for each in held.threads.copy() - {current_thread()})
+            if not (in_use and held.leases):
+                self._held.pop(held.claim, None)
+                held.lose("the process is exiting", announce=False)
+                claims.append(held.claim)
+        unreachable = set()
+        for claim in claims:
             try:
-                hold.backend.release(hold.claim)
+                if not (claim.backend in unreachable or is_retired(claim.backend)):
+                    claim.release()
             except LockUnavailable as error:
-                unreachable.add(hold.backend)
-                background_logger.warning("Lock %r is left to expire: %s", hold.claim.name, error)
+                unreachable.add(claim.backend)
+                background_logger.warning("Lock %r is left to expire: %s", claim.name, error)
 
     def _sleep_or_act(self) -> None:
         try:
             if self._alarm.wait():
-                self._act()
+                now = monotonic()
+                wake_at = min(self._tend_held_locks(now), self._tend_releases(now))
+                self._alarm.ring_by(max(wake_at, now + _SHORTEST_SLEEP))
         except Exception:
             background_logger.exception("The lock renewer failed, and will try again.")
-            self._alarm.ring_by(monotonic() + _RELEASE_RETRY)
+            self._alarm.ring_by(monotonic() + _RELEASE_DELAY)
 
-    def _act(self) -> None:
-        now, alarm = monotonic(), math.inf
-        errands: dict[tuple[Errand, Backend], list[Hold]] = defaultdict(list)
-        for hold in self._holds.copy():
-            for lease in hold.leases:
-                lease._drop_if_orphaned()
-            if hold.ended_at is None and not hold.lost:
-                errand, early = self._renew, hold.slack
-                alarm = min(alarm, hold.deadline)
+    def _tend_held_locks(self, now: float) -> float:
+        """Start the renewals that are due, and act on losses. Return when to look again."""
+        wake_at, due = math.inf, defaultdict(list)
+        for held in self._held.copy().values():
+            held.release_abandoned_leases()
+            if (state := held.state) is State.LOST:
+                # The holder gets a moment to stop before the lock is handed on.
+                self.release_later(held.claim, delay=min(held.claim.lease / 3, 1))
+                self._announcements.submit(partial(self._announce_loss, held))
+            elif state is State.RELEASED:  # in case a signal has interrupted the caller's request
+                self.release_later(held.claim)
+            elif held.renew_at - held.slack <= now:
+                due[held.claim.backend].append(held)
+                if held.renewer_delay is None:
+                    held.renewer_delay = now - held.renew_at
+                wake_at = min(wake_at, held.deadline)
             else:
-                errand, early = self._release, 0
-                if hold.ended_at is None and not hold.noticed:
-                    # The holder gets a moment to stop before the lock is handed on.
-                    hold.due = now + min(hold.claim.lease / 3, 1)
-                    hold.noticed = True
-                    self._announcers.submit(partial(self._announce, hold))
-            if hold.due - early <= now:
-                errands[errand, hold.backend].append(hold)
-                if hold.renewer_delay is None:
-                    hold.renewer_delay = now - hold.due
-            elif hold.due < alarm:
-                alarm = hold.due
-        self._alarm.ring_by(max(alarm, now + 0.005))
-        for key, holds in errands.items():
-            if key not in self._under_way:
-                self._under_way.add(key)
-                self._errands.submit(partial(self._run_errand, *key, holds))
+                wake_at = min(wake_at, held.deadline, held.renew_at)
+        self._start(self._renew, due)
+        return wake_at
 
-    def _run_errand(self, errand: Errand, backend: Backend, holds: list[Hold]) -> None:
+    def _tend_releases(self, now: float) -> float:
+        """Start the releases that are due. Return when to look again."""
+        wake_at, due = math.inf, defaultdict(list)
+        for claim, pending in self._to_release.copy().items():
+            if pending.try_at <= now:
+                due[claim.backend].append((claim, pending))
+            else:
+                wake_at = min(wake_at, pending.try_at)
+        self._start(self._release, due)
+        return wake_at
+
+    def _start(self, request: _Request, due: dict[Backend, list[Any]]) -> None:
+        """Run `request` for each backend that is not busy with one. Its end wakes the renewer."""
+
+        def run(backend: Backend) -> None:
+            try:
+                request(backend, due[backend])
+            finally:
+                self._under_way.discard((request, backend))
+                self.wake()
+
+        for backend in due:
+            if (request, backend) not in self._under_way:
+                self._under_way.add((request, backend))
+                self._requests.submit(partial(run, backend))
+
+    def _renew(self, backend: Backend, locks: list[HeldLock]) -> None:
         started = monotonic()
         try:
-            errand(backend, holds)
+            renewed = backend.renew([held.claim for held in locks], self._renewal_timeout(backend))
         except Exception as error:
-            if isinstance(error, LockUnavailable):
-                level = logging.WARNING if errand == self._renew else logging.DEBUG
-                message = "Cannot reach the backend of %d lock(s): %s"
-                background_logger.log(level, message, len(holds), str(error))
-            else:
-                background_logger.exception("%s failed.", backend.config)
-            for hold in holds:
-                hold.due, hold.slack = started + min(hold.claim.lease / 10, 1), 0
-        finally:
-            self._under_way.discard((errand, backend))
-            self._alarm.ring_by(monotonic())
+            _log_failure(logging.WARNING, backend, len(locks), error)
+            for held in locks:
+                held.renew_at, held.slack = started + _retry_delay(held.claim), 0
+            return
+        for held in locks:
+            if held.claim.id in renewed:
+                held.extend(renewed[held.claim.id])
+            elif held.state is State.HELD:
+                held.lose(CLAIM_IS_GONE)
 
-    def _renew(self, backend: Backend, holds: list[Hold]) -> None:
-        # Half of what the shortest lease has left, which leaves time to try a new connection.
-        live = [
-            h for h in self._holds.copy() if h.backend is backend and not (h.ended_at or h.lost)
-        ]
-        time_left = min(hold.until for hold in live or holds) - monotonic()
-        timeout = min(max(time_left / 2, 0.05), max(LONGEST_RENEWAL_INTERVAL, backend.timeout))
-        renewed = backend.renew([hold.claim for hold in holds], timeout)
-        for hold in holds:
-            if hold.claim.id in renewed:
-                hold.extend(renewed[hold.claim.id])
-            elif not hold.lost:
-                hold.lose(GONE)
+    def _renewal_timeout(self, backend: Backend) -> float:
+        """Half of what the backend's shortest lease has left, so that a second try fits in too."""
+        locks = [held for held in self._held.copy().values() if held.claim.backend is backend]
+        until = min((held.until for held in locks if held.state is State.HELD), default=math.inf)
+        longest = max(LONGEST_RENEWAL_INTERVAL, backend.timeout)
+        return min(max((until - monotonic()) / 2, 0.05), longest)
 
-    def _release(self, backend: Backend, holds: list[Hold]) -> None:
-        now = monotonic()
-        for hold in holds:
-            if now > (hold.ended_at or hold.deadline) + 2 * hold.claim.lease:
-                backend.abandon(hold.claim)
-                self._holds.pop(hold, None)
-        for hold in holds:
-            if hold in self._holds:
-                backend.release(hold.claim)
-                self._holds.pop(hold, None)
-
-    def _announce(self, hold: Hold) -> None:
+    def _release(self, backend: Backend, releases: list[tuple[Claim, _PendingRelease]]) -> None:
+        started = monotonic()
         try:
-            hold.announce_loss()
+            for claim, pending in releases:
+                if started > pending.give_up_at:
+                    claim.abandon()
+                    self._to_release.pop(claim, None)
+            for claim, _ in releases:
+                if claim in self._to_release:
+                    claim.release()
+                    self._to_release.pop(claim, None)
+        except Exception as error:
+            _log_failure(logging.DEBUG, backend, len(releases), error)
+            for claim, pending in releases:
+                pending.try_at = started + _retry_delay(claim)
+
+    def _announce_loss(self, held: HeldLock) -> None:
+        try:
+            held.announce_loss()
         except BaseException:  # such as a callback's SystemExit, which must not end a shared thread
-            background_logger.exception("Cannot announce the loss of %r.", hold.claim.name)
-        hold.due = monotonic()
-        self._alarm.ring_by(hold.due)
+            background_logger.exception("Cannot announce the loss of %r.", held.claim.name)
+        if pending := self._to_release.get(held.claim):  # the holder knows, so hand the lock on
+            pending.try_at = monotonic()
+            self.wake()
 
 
-renewer = per_process(_Renewer)
+def _retry_delay(claim: Claim) -> float:
+    return min(claim.lease / 10, 1)
+
+
+def _log_failure(level: int, backend: Backend, count: int, error: Exception) -> None:
+    if isinstance(error, LockUnavailable):
+        message = "Cannot reach the backend of %d lock(s): %s"
+        background_logger.log(level, message, count, str(error))
+    else:
+        background_logger.exception("%s failed.", backend.config)
+
+
+renewer = per_process(Renewer)
 
 
 @atexit.register
 def _leave_nothing_behind() -> None:
-    renewer().release_all()
+    renewer().release_at_exit()
     private.end_abandoned_sessions()
     logs.flush(timeout=1)

@@ -9,12 +9,12 @@ from django.db.models import Max, OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
 from django_distlock import conf
-from django_distlock.backends.base import batches
 from django_distlock.db import orm
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, Job, Run
 from django_distlock.operations.locks import show_crashes
+from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import suggestion
 

@@ -10,7 +10,6 @@ from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import batches
 from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
@@ -19,6 +18,7 @@ from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import BeatEntry, Event, Guard, Run
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.operations.locks import show_crashes
+from django_distlock.utils.batches import batches
 
 _BATCH = 900
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from django.db.models import Q, QuerySet
 
-from django_distlock.backends.base import batches
 from django_distlock.jobs import ledger
 from django_distlock.models import BeatEntry
+from django_distlock.utils.batches import batches
 
 T = TypeVar("T")
 

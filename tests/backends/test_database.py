@@ -10,10 +10,10 @@ import pytest
 from django.db import connection, connections, transaction
 
 from django_distlock import Lock, LockBusy, LockUnavailable
-from django_distlock.backends import get_backend
 from django_distlock.backends.database.statements import LOCKS
 from django_distlock.db import private
 from django_distlock.db.sql import execute, fetch
+from django_distlock.locks.lease import held_lock
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
@@ -204,7 +204,7 @@ def free_behind_an_update():
     lease = Lock("a").acquire()
     with ThreadPoolExecutor(1) as executor, transaction.atomic():
         execute(connection, f"UPDATE {LOCKS} SET expires = expires + 1")
-        freed = executor.submit(get_backend().release, lease._hold.claim)
+        freed = executor.submit(held_lock(lease).claim.release)
         wait_until(lambda: fetch(connection, "SELECT FROM pg_locks WHERE NOT granted"))
     freed.result()
 

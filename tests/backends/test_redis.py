@@ -13,7 +13,7 @@ from django.core.cache import caches
 
 from django_distlock import Lock, LockLost, LockUnavailable
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import Busy, Claim, Grant
+from django_distlock.backends.base import Busy, Grant
 from django_distlock.backends.holder import this_process, write_label
 from django_distlock.conf import SettingError
 from tests.support.locks import state, wait_for_waiters
@@ -90,7 +90,7 @@ def token_of_one_turn():
 
 
 def claim(**fields):
-    return Claim("a", write_label("a", this_process()), 30, **fields)
+    return get_backend().claim("a", write_label("a", this_process()), 30, **fields)
 
 
 def problems(deploy=False):
@@ -116,11 +116,11 @@ def test_an_uncontended_acquire_and_release_take_one_round_trip_each(server):
 
 def test_a_held_lock_survives_script_flush(admin):
     backend, held = get_backend(), claim()
-    backend.claim(held, queue=False)
+    held.poll(queue=False)
     admin.script_flush()
     assert held.id in backend.renew([held], 5)
     assert Lock("a").try_acquire() is None
-    backend.release(held)
+    held.release()
     assert state("a") is None
 
 
@@ -132,48 +132,48 @@ def test_tokens_keep_rising_after_a_restart_without_data(server, admin):
 
 
 def test_a_resent_claim_keeps_its_lock_or_its_place(server):
-    backend, held, first, second = get_backend(), claim(), claim(), claim()
-    backend.claim(held, queue=True)
-    assert backend.claim(held, queue=True).token == state("a").token
-    places = [backend.claim(waiter, queue=True).ahead for waiter in (first, second) * 2]
+    held, first, second = claim(), claim(), claim()
+    held.poll(queue=True)
+    assert held.poll(queue=True).token == state("a").token
+    places = [waiter.poll(queue=True).ahead for waiter in (first, second) * 2]
     assert (places, state("a").waiters) == ([0, 1, 0, 1], 2)
     for each in (second, first, held):
-        backend.release(each)
+        each.release()
     assert state("a") is None
 
 
 def test_a_resent_release_hands_over_only_once(server):
-    backend, held, first, second = get_backend(), claim(), claim(), claim()
+    held, first, second = claim(), claim(), claim()
     for each in (held, first, second):
-        backend.claim(each, queue=True)
-    backend.release(held)
-    backend.release(held)
+        each.poll(queue=True)
+    held.release()
+    held.release()
     assert (state("a").claim_id, state("a").waiters) == (first.id, 1)
-    backend.release(second)
-    backend.release(first)
+    second.release()
+    first.release()
 
 
 def test_a_release_pushes_the_grant_to_the_next_waiter_alone(server, admin):
     token_of_one_turn()  # loads the scripts
     first_woken, second_woken = threading.Event(), threading.Event()
-    backend, held = get_backend(), claim()
+    held = claim()
     first, second = claim(wake=first_woken.set), claim(wake=second_woken.set)
-    backend.claim(held, queue=False)
-    assert all(isinstance(backend.claim(each, queue=True), Busy) for each in (first, second))
+    held.poll(queue=False)
+    assert all(isinstance(each.poll(queue=True), Busy) for each in (first, second))
     wait_until(lambda: admin.info("clients")["blocked_clients"])
     first_woken.clear()
     second_woken.clear()
 
     with commands_sent(server) as sent:
-        backend.release(held)
+        held.release()
         assert first_woken.wait(TIMEOUT)
-        grant = backend.claim(first, queue=True)
+        grant = first.poll(queue=True)
     assert isinstance(grant, Grant)
     assert grant.token == state("a").token
     assert [name for name in sent if name != "BLPOP"] == ["EVALSHA"]  # the release
     assert not second_woken.is_set()
-    backend.release(second)
-    backend.release(first)
+    second.release()
+    first.release()
 
 
 @pytest.mark.parametrize(
@@ -205,13 +205,13 @@ def test_listing_scans_and_never_sends_keys(server, admin):
 def test_every_key_expires(admin, monkeypatch):
     backend, held, first, second = get_backend(), claim(), claim(), claim()
     # Waiters that have died leave their wake-ups unread.
-    monkeypatch.setattr(backend._doorbell, "start", lambda: None)
+    monkeypatch.setattr(backend.listener, "start", lambda: None)
     for each in (held, first, second):
-        backend.claim(each, queue=True)
+        each.poll(queue=True)
     backend.renew([held], 5)
-    backend.release(held)
+    held.release()
     backend.revoke("a", first.id)
-    backend.release(Claim("never-claimed"))
+    backend.evict("never-claimed", held.id)
 
     keys = list(admin.scan_iter())
     assert {admin.type(key) for key in keys} == {b"hash", b"zset", b"list"}
@@ -233,12 +233,12 @@ def test_a_holder_whose_key_was_cleared_is_told_and_does_not_recreate_it(server,
 
 def test_a_full_server_refuses_claims_but_keeps_its_holders(admin):
     backend, held = get_backend(), claim()
-    backend.claim(held, queue=False)
+    held.poll(queue=False)
     admin.config_set("maxmemory", 1)
     with pytest.raises(LockUnavailable, match="maxmemory"):
-        backend.claim(Claim("b", lease=30), queue=False)
+        get_backend().claim("b", "", 30).poll(queue=False)
     assert held.id in backend.renew([held], 5)
-    backend.release(held)
+    held.release()
     assert state("a") is None
 
 
@@ -253,7 +253,7 @@ def test_the_caches_encoding_does_not_touch_locks(server, admin, use, protocol):
         keys = set(admin.scan_iter())
         use(cache(url(server), **options) | {"KEY_PREFIX": "site", "VERSION": 7})
         assert [(s.name, s.token) for s in get_backend().inspect()] == [("né", by_url.token)]
-        assert isinstance(get_backend().claim(Claim("né", lease=30), queue=False), Busy)
+        assert isinstance(get_backend().claim("né", "", 30).poll(queue=False), Busy)
     with Lock("né", wait=0):
         assert set(admin.scan_iter()) == keys
 
@@ -268,10 +268,10 @@ def test_an_acl_user_needs_only_its_own_keys_and_no_dangerous_command(servers, u
     use(cache(url(server, f"{USER}@"), PASSWORD=server.password))
     backend, waiter = get_backend(), claim()
     with Lock("a"):
-        backend.claim(waiter, queue=True)
+        waiter.poll(queue=True)
         assert [found.waiters for found in backend.inspect()] == [1]
-    wait_until(lambda: waiter.state.rung_token)
-    backend.release(waiter)
+    wait_until(lambda: waiter.waiter.pushed_token)
+    waiter.release()
 
 
 def test_tls_verifies_the_server(servers, use):
@@ -302,7 +302,7 @@ def test_a_lock_outlives_a_sentinel_failover(servers, use):
     with SentinelGroup(servers) as group:
         use(group.cache())
         backend, held = get_backend(), claim()
-        before = backend.claim(held, queue=False).token
+        before = held.poll(queue=False).token
         backend.renew([held], 5)
         group.fail_over()
 
@@ -311,7 +311,7 @@ def test_a_lock_outlives_a_sentinel_failover(servers, use):
             turn = executor.submit(Lock("a", wait=TIMEOUT).acquire)
             wait_for_waiters("a", 1)
             stays_true(lambda: not turn.done(), 0.1)
-            backend.release(held)
+            held.release()
         assert turn.result().token > before
         turn.result().release()
 
@@ -449,12 +449,12 @@ def test_a_server_whose_long_has_32_bits_still_excludes(server, monkeypatch):
         monkeypatch.setattr(script, "sha", b"0" * 40)
 
     backend, held, waiter = get_backend(), claim(), claim()
-    token = backend.claim(held, queue=False).token
-    assert isinstance(backend.claim(waiter, queue=True), Busy)
+    token = held.poll(queue=False).token
+    assert isinstance(waiter.poll(queue=True), Busy)
     assert held.id in backend.renew([held], 5)
-    backend.release(held)
+    held.release()
     assert (state("a").claim_id, state("a").token > token) == (waiter.id, True)
-    backend.release(waiter)
+    waiter.release()
 
 
 def test_a_str_enum_names_the_same_lock_as_its_value(server):

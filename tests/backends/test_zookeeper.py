@@ -17,8 +17,9 @@ from kazoo.exceptions import NoAuthError
 
 from django_distlock import Lock, LockBusy, LockUnavailable, backends
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import Claim
+from django_distlock.backends.zookeeper.claim import NoNode
 from django_distlock.checks import check_settings
+from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import digest
 from tests.support.locks import holder, state, wait_for_waiters
@@ -91,7 +92,7 @@ def try_to_use():
 
 
 def session_id():
-    return get_backend()._session.id
+    return get_backend().session.id
 
 
 def watches(store):
@@ -185,9 +186,9 @@ def test_create_whose_reply_was_lost_leaves_no_orphan(node, line, contended):
 def test_suspended_connection_is_no_loss(configure, relay):
     configure(relay.port, lease=3)
     with Lock("a") as lease:
-        first_deadline = lease._hold.until
+        first_deadline = held_lock(lease).until
         relay.cut()
-        wait_until(lambda: not get_backend()._session._client.connected)
+        wait_until(lambda: not get_backend().session._client.connected)
         stays_true(lambda: not lease.lost, 0.3)
         relay.heal()
         wait_until(lambda: monotonic() > first_deadline)
@@ -208,11 +209,11 @@ def test_lease_is_lost_before_its_session_expires(configure, relay, line):
 def test_expired_session_is_a_loss_ahead_of_the_deadline(store, configure):
     configure(lease=6)
     lease = Lock("a").acquire()
-    client_id = get_backend()._session._client.client_id
+    client_id = get_backend().session._client.client_id
     with connected(f"{HOST}:{store.server.port}", client_id=client_id):
         pass  # closing a session ends it for everyone who shares it
     wait_until(lambda: lease.lost)
-    assert "gone" in lease._hold.cause
+    assert "gone" in held_lock(lease).cause
     lease.release()
 
 
@@ -220,14 +221,14 @@ def test_deadline_follows_the_granted_timeout(store, configure):
     configure(lease=3600)
     granted = store.server.config()["maxSessionTimeout"] / 1000
     with Lock("a") as lease:
-        assert granted / 2 < lease._hold.until - monotonic() < granted
+        assert granted / 2 < held_lock(lease).until - monotonic() < granted
 
 
 def test_lease_survives_a_restart(store):
     with Lock("a") as lease:
         store.server.restart()
-        wait_until(lambda: get_backend()._session._client.connected)
-        assert get_backend().holds(lease._hold.claim)
+        wait_until(lambda: get_backend().session._client.connected)
+        assert held_lock(lease).claim.holds()
     assert use() > lease.token
 
 
@@ -247,10 +248,10 @@ def test_holder_leaves_a_host_that_falls_silent(store, configure, relay):
         spare.cut()
         configure(relay.port, spare.port, lease=4)
         with Lock("a") as lease:
-            first_deadline = lease._hold.until
+            first_deadline = held_lock(lease).until
             relay.silence()
             spare.heal()
-            wait_until(lambda: lease.lost or lease._hold.until > first_deadline)
+            wait_until(lambda: lease.lost or held_lock(lease).until > first_deadline)
             assert not lease.lost
 
 
@@ -274,7 +275,7 @@ def use_in_a_child():
 def test_threads_share_one_client(store, observer):
     with ThreadPoolExecutor(8) as pool:
         leases = list(pool.map(acquire, "abcdefgh"))
-    owners = {observer.exists(lease._hold.claim.state.path).ephemeralOwner for lease in leases}
+    owners = {observer.exists(held_lock(lease).claim.node.path).ephemeralOwner for lease in leases}
     assert owners == {session_id()}
     for lease in leases:
         lease.release()
@@ -347,8 +348,8 @@ def test_digest_login_keeps_others_out(configure, observer):
     with Lock("a") as lease:
         for action in (observer.get, observer.delete):
             with pytest.raises(NoAuthError):
-                action(lease._hold.claim.state.path)
-        assert get_backend().holds(lease._hold.claim)
+                action(held_lock(lease).claim.node.path)
+        assert held_lock(lease).claim.holds()
 
 
 def test_tls(servers, configure):
@@ -424,18 +425,18 @@ def test_wrong_password(configure, caplog):
     for password in (PASSWORD, "the-right-one"):
         assert password not in f"{raised.value} {caplog.text}"
     # Nothing was created, so there is nothing to retry for ever.
-    get_backend().release(Claim("a"))
+    get_backend().evict("a", "0" * 32)
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("refused", "refused"), ("silent", "no answer")])
 def test_unreachable_server(configure, silent_port, caplog, fault, cause):
     caplog.set_level(1)
     configure(silent_port if fault == "silent" else free_port(), **LOGIN)
-    claim = Claim("a", "label")
+    claim = get_backend().claim("a", "label", 30)
     with pytest.raises(LockUnavailable, match=cause) as raised:
-        get_backend().claim(claim, queue=True)
+        claim.poll(queue=True)
     assert PASSWORD not in f"{raised.value} {caplog.text}"
-    assert claim.state is None  # or each attempt in an outage would be kept, to be swept
+    assert claim.node is NoNode.NOT_SENT  # or each attempt in an outage would be kept, to be swept
 
 
 def test_a_wait_that_ends_at_the_first_answer_names_the_holder(node):

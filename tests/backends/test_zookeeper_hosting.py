@@ -14,8 +14,9 @@ from kazoo.exceptions import NoAuthError
 
 from django_distlock import Lock, LockBusy, LockUnavailable, backends
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import Busy, Claim, Grant
+from django_distlock.backends.base import CLAIM_ID_LENGTH, Busy, Grant
 from django_distlock.backends.holder import this_process, write_label
+from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import digest
 from tests.docs.pages import blocks
@@ -75,7 +76,7 @@ def unless_unavailable(call, *args):
 
 
 def new_claim(name):
-    return Claim(name, write_label(name, this_process()), 30)
+    return get_backend().claim(name, write_label(name, this_process()), 30)
 
 
 def nodes_by_session(server, under):
@@ -94,7 +95,7 @@ def nodes_by_session(server, under):
 
 def most_claims(store):
     """How many fit under LONG_CHROOT. A path is stored with its length, in four bytes."""
-    path = f"{LONG_CHROOT}/{store.prefix}/locks/{digest('a')}/{Claim('a').id}-0000000000"
+    path = f"{LONG_CHROOT}/{store.prefix}/locks/{digest('a')}/{'0' * CLAIM_ID_LENGTH}-0000000000"
     return 512 * 1024 // (len(path.encode()) + 4)
 
 
@@ -117,7 +118,7 @@ def test_threads_cannot_pass_the_cap_and_held_locks_are_unharmed(store):
             assert len(leases) == len(get_backend().inspect()) == most
             (refusal,) = {result for result in results if isinstance(result, str)}
             assert f"already holds or waits for {most} locks" in refusal
-            claims = [lease._hold.claim for lease in leases]
+            claims = [held_lock(lease).claim for lease in leases]
             assert len(get_backend().renew(claims, 5)) == most  # the largest request that we send
             leases.pop().release()
             assert use() > 0
@@ -131,11 +132,11 @@ def test_waiting_and_unanswered_claims_count_until_they_are_gone(store, configur
     configure(options={"HOSTS": f"{HOST}:{relay.port}{LONG_CHROOT}"})
     most = most_claims(store)
     backend, unanswered = get_backend(), new_claim("a")
-    answers = [backend.claim(new_claim("a"), queue=True) for _ in range(most - 1)]
+    answers = [new_claim("a").poll(queue=True) for _ in range(most - 1)]
     assert [type(answer) for answer in answers] == [Grant] + [Busy] * (most - 2)
     relay.lose_replies()
     with pytest.raises(LockUnavailable, match="no answer"):
-        backend.claim(unanswered, queue=True)
+        unanswered.poll(queue=True)
     relay.cut()
     relay.heal()
     wait_until(lambda: unless_unavailable(backend.inspect))
@@ -143,7 +144,7 @@ def test_waiting_and_unanswered_claims_count_until_they_are_gone(store, configur
     with pytest.raises(LockUnavailable, match="already holds or waits") as refusal:
         use("b")
     assert type(refusal.value).__name__ == "OverLimit"  # on which a fallback does not switch
-    backend.abandon(unanswered)
+    unanswered.abandon()
     assert wait_until(lambda: unless_unavailable(use, "b"))
 
 
@@ -255,7 +256,7 @@ def test_silent_servers_end_even_an_endless_wait(configure, silent_port, monkeyp
 def test_servers_that_are_all_down_are_not_waited_for(configure):
     configure(free_port(), free_port(), free_port(), TIMEOUT=0.5)
     with pytest.raises(LockUnavailable, match="refused"):
-        get_backend().claim(new_claim("a"), queue=True)
+        new_claim("a").poll(queue=True)
 
 
 @pytest.mark.stores("zookeeper+table")
@@ -282,12 +283,12 @@ def test_timeout_allows_for_slow_servers(store, stack, configure):
 def test_a_renewal_outlasts_timeout_and_the_requests_that_do_not(configure, relay):
     configure(relay.port, LEASE=60)
     backend, claim = get_backend(), new_claim("a")
-    backend.claim(claim, queue=False)
+    claim.poll(queue=False)
     relay.slow(1.2)
     with ThreadPoolExecutor() as pool:
         renewal = pool.submit(backend.renew, [claim], 15)
         with pytest.raises(LockUnavailable, match="no answer in 2 s"):
-            backend.holds(claim)
+            claim.holds()
         relay.heal()
         assert list(renewal.result()) == [claim.id]
 
@@ -365,7 +366,7 @@ def close_with_no_new_thread():
     def refuse(*args):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    get_backend().claim(new_claim("a"), queue=False)
+    new_claim("a").poll(queue=False)
     with (
         mock.patch("_thread.start_new_thread", refuse),
         mock.patch("threading.Thread.start", refuse),
@@ -396,7 +397,6 @@ import gc, os, time
 import django, greenlet; django.setup()
 from django_distlock import Lock
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import Claim
 from django_distlock.backends.holder import this_process, write_label
 
 def kazoo_greenlets():
@@ -409,8 +409,8 @@ def kazoo_greenlets():
     return count
 
 # A bare claim is never renewed. A reply to a renewal could crash the child's copy, and so end it.
-claim = Claim("parent", write_label("parent", this_process()))
-get_backend().claim(claim, queue=False)
+claim = get_backend().claim("parent", write_label("parent", this_process()), 0)
+claim.poll(queue=False)
 assert kazoo_greenlets() == 1
 if not (pid := os.fork()):
     deadline = time.monotonic() + 10
@@ -421,7 +421,7 @@ if not (pid := os.fork()):
         print("parent's is", Lock("parent").try_acquire(), flush=True)
     os._exit(0)
 os.waitpid(pid, 0)
-assert get_backend().holds(claim)
+assert claim.holds()
 """
 
 
@@ -437,14 +437,14 @@ def test_a_child_of_a_gevent_process_leaves_its_parents_session_alone(store, pro
 @on_zookeeper
 def test_the_sweeper_spares_the_node_that_a_stalled_waiter_makes_next(store, monkeypatch):
     backend, claim = get_backend(), new_claim("a")
-    monkeypatch.setattr(backend._sweeper, "start", lambda: None)
-    monkeypatch.setattr(backend, "_is_failing_over", lambda asked: True)
-    backend._session.connect()
-    with mock.patch.object(backend._session, "ask", side_effect=LockUnavailable("No answer.")):
-        backend.claim(claim, queue=True)  # its node may or may not have been made
-        backend._last_asked[claim] -= 3600
-        backend._sweep()
-    assert isinstance(backend.claim(claim, queue=True), Grant)
-    backend._sweep()
-    assert backend.holds(claim)
-    backend.release(claim)
+    monkeypatch.setattr(backend.sweeper._thread, "start", lambda: None)
+    monkeypatch.setattr(backend, "is_failing_over", lambda asked: True)
+    backend.session.connect()
+    with mock.patch.object(backend.session, "ask", side_effect=LockUnavailable("No answer.")):
+        claim.poll(queue=True)  # its node may or may not have been made
+        backend.sweeper.waiters[claim] -= 3600
+        backend.sweeper.sweep()
+    assert isinstance(claim.poll(queue=True), Grant)
+    backend.sweeper.sweep()
+    assert claim.holds()
+    claim.release()

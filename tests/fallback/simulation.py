@@ -8,9 +8,9 @@ from contextlib import suppress
 from greenlet import getcurrent, greenlet
 
 from django_distlock import LockUnavailable
-from django_distlock.backends.base import Busy, Claim, Grant
-from django_distlock.backends.fallback.protocol import Protocol
-from django_distlock.backends.fallback.switch import Row, Switch, is_fallback
+from django_distlock.backends.base import Backend, Busy, Claim, Grant
+from django_distlock.backends.fallback.protocol import FallbackClaim, Protocol
+from django_distlock.backends.fallback.switch import StoredSwitch, Switch, is_fallback
 from django_distlock.utils.clock import valid_until
 
 LEASE, TIMEOUT, LATENCY = 10, 1, 0.01
@@ -23,7 +23,7 @@ class TwoHolders(AssertionError):
 class World:
     def __init__(self):
         self.now, self.processes, self.grants = 0, [], []
-        self.primary, self.table, self.board = Locks(self), Locks(self), SharedBoard(self)
+        self.primary, self.table, self.switch_store = Locks(self), Locks(self), SharedSwitch(self)
         self._agenda, self._order = [], itertools.count()
 
     def at(self, delay, action):
@@ -68,7 +68,7 @@ class Locks:
             del self.rows[claim.name]
 
 
-class SharedBoard:
+class SharedSwitch:
     def __init__(self, world):
         self.world, self.decided = world, 0
         self.delete_row()
@@ -79,12 +79,12 @@ class SharedBoard:
     def read(self):
         now = self.world.now
         ages = now - self.switched, now - self.failed
-        return Row(self.decided, self.epoch, *ages, self.failed > self.switched)
+        return StoredSwitch(self.decided, self.epoch, *ages, self.failed > self.switched)
 
     def decide(self, epoch):
         self.decided = max(self.decided, epoch)
 
-    def post(self, epoch):
+    def start_epoch(self, epoch):
         if self.epoch < epoch:
             self.epoch, self.switched, self.failed = epoch, self.world.now, self.world.now
 
@@ -120,44 +120,50 @@ class Link:
             self.process.world.at(self.out, action)
 
 
+class RemoteClaim(Claim):
+    def poll(self, queue):
+        until = valid_until(self.backend.clock(), self.lease)
+        answer = self.backend.link(self.backend.locks.claim, self)
+        return answer if isinstance(answer, Busy) else Grant(answer, until)
+
+    def holds(self):
+        return self.backend.link(self.backend.locks.holds, self)
+
+    def release(self):
+        self.backend.link(self.backend.locks.release, self)
+
+    def abandon(self):
+        # As on ZooKeeper, which is the harder case: the old claim goes at once.
+        self.backend.link.send(lambda: self.backend.locks.release(self))
+
+
 class RemoteLocks:
+    claim, claim_class = Backend.claim, RemoteClaim
+
     def __init__(self, link, locks):
         self.link, self.locks, self.clock = link, locks, link.process.clock
-
-    def claim(self, claim, queue):
-        until = valid_until(self.clock(), claim.lease)
-        answer = self.link(self.locks.claim, claim)
-        return answer if isinstance(answer, Busy) else Grant(answer, until)
 
     def renew(self, claims, timeout):
         sent = self.clock()
         renewed = self.link(self.locks.renew, claims, timeout=timeout)
         return {claim.id: valid_until(sent, claim.lease) for claim in renewed}
 
-    def holds(self, claim):
-        return self.link(self.locks.holds, claim)
 
-    def release(self, claim):
-        self.link(self.locks.release, claim)
-
-    def abandon(self, claim):
-        # As on ZooKeeper, which is the harder case: the old claim goes at once.
-        self.link.send(lambda: self.locks.release(claim))
-
-
-class RemoteBoard:
-    def __init__(self, link, board):
-        self.read = lambda timeout: link(board.read)
-        self.decide = lambda epoch, cause: link(board.decide, epoch)
-        self.post = lambda epoch: link(board.post, epoch)
-        self.report_failure = lambda cause: link(board.report_failure)
-        self.begin_outage = lambda epoch: link(board.begin_outage, epoch)
-        self.end_outage = lambda epoch: link(board.end_outage, epoch)
-        self.is_inert = lambda: False
+class RemoteSwitch:
+    def __init__(self, link, switch_store):
+        self.read = lambda timeout: link(switch_store.read)
+        self.decide = lambda epoch, cause: link(switch_store.decide, epoch)
+        self.start_epoch = lambda epoch: link(switch_store.start_epoch, epoch)
+        self.report_failure = lambda cause: link(switch_store.report_failure)
+        self.begin_outage = lambda epoch: link(switch_store.begin_outage, epoch)
+        self.end_outage = lambda epoch: link(switch_store.end_outage, epoch)
+        self.is_frozen = lambda: False
 
 
 class Process:
     """Wants one lock for ever, and keeps it until it is told to let go."""
+
+    claim, claim_class = Backend.claim, FallbackClaim
 
     def __init__(self, world, lease, clock_rate, protocol_class=Protocol, switch_class=Switch):
         self.world, self.lease, self.clock_rate = world, lease, clock_rate
@@ -165,7 +171,7 @@ class Process:
         self.steps_left, self._stopped = math.inf, []
         self.links = {"primary": Link(self), "database": Link(self)}
         self.switch = switch_class(
-            RemoteBoard(self.links["database"], world.board), LEASE, self.clock
+            RemoteSwitch(self.links["database"], world.switch_store), LEASE, self.clock
         )
         self.protocol = protocol_class(
             RemoteLocks(self.links["primary"], world.primary),
@@ -208,14 +214,14 @@ class Process:
 
     def _contend(self):
         while True:
-            claim = Claim("a", "label", self.lease)
+            claim = self.claim("a", "label", self.lease)
             with suppress(LockUnavailable):
-                while not isinstance(answer := self.protocol.claim(claim, True), Grant):
+                while not isinstance(answer := self.protocol.poll(claim, True), Grant):
                     self.sleep(answer.retry_in)
                 self._hold(claim, answer)
             self.until, self.letting_go = -math.inf, False
             with suppress(LockUnavailable):
-                self.protocol.release(claim)
+                claim.release()
             self.sleep(1)
 
     def _hold(self, claim, grant):
@@ -236,4 +242,4 @@ class Process:
             self.sleep(LEASE / 3)
             if is_fallback(self.switch.epoch) or self.protocol.outage:
                 with suppress(LockUnavailable):
-                    self.protocol.probe(Claim("probe", "label", LEASE / 3))
+                    self.protocol.probe(self.protocol.store(0).claim("probe", "label", LEASE / 3))

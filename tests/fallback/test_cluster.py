@@ -11,12 +11,12 @@ from django.test import override_settings
 
 from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_instance
 from django_distlock.backends import get_backend
-from django_distlock.backends.fallback.board import DatabaseBoard
+from django_distlock.backends.fallback.switch import SwitchStore
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.acquisition import LockOptions
 from django_distlock.models import Event, Run, SwitchRow
 from django_distlock.signals import backend_switched
 from tests.support.app.models import Counter
@@ -178,7 +178,7 @@ def test_a_holder_frozen_across_both_switches_is_lost_and_its_claim_blocks_nobod
 
 
 def die_in_mid_switch():
-    with mock.patch.object(DatabaseBoard, "post", side_effect=lambda epoch: os._exit(1)):
+    with mock.patch.object(SwitchStore, "start_epoch", side_effect=lambda epoch: os._exit(1)):
         flip()
 
 
@@ -192,7 +192,7 @@ def test_others_finish_the_switch_of_a_node_that_died_in_it(node):
 
 
 def acquire_and_count_news(name, go):
-    with mock.patch("django_distlock.backends.fallback.board.logger") as logger:
+    with mock.patch("django_distlock.backends.fallback.switch.logger") as logger:
         go.wait()
         Lock(name).acquire().release()
     return logger.warning.call_count
@@ -295,7 +295,7 @@ def test_a_healthy_primary_costs_one_read_for_a_grant_and_nothing_when_idle(stor
     with (
         override_settings(DISTLOCK=store.locks(LEASE=LEASE)),
         spy(PrivateDatabase, "run") as any_work,
-        spy(DatabaseBoard, "read") as reading,
+        spy(SwitchStore, "read") as reading,
     ):
         Lock("a").acquire().release()
         any_work.reset_mock()
@@ -351,7 +351,7 @@ def before_the_next(store, method, action):
 @on_redis
 def test_a_release_that_overtakes_a_move_leaves_no_claim(store):
     lease = Lock("a", lease=600).acquire()
-    with before_the_next(get_backend().table, "claim", lease.release):
+    with before_the_next(get_backend().table.claim_class, "poll", lease.release):
         flip()
         wait_for_epoch(1)
     assert Lock("a", wait=0).acquire().release() is None
@@ -370,7 +370,7 @@ def test_an_outage_while_a_dead_neighbour_is_cleared_switches(store, node):
     a = node(same_host=True)
     a.acquire("a")
     a.kill()
-    with before_the_next(get_backend().primary, "release", store.server.kill), Lock("a") as lease:
+    with before_the_next(get_backend().primary, "evict", store.server.kill), Lock("a") as lease:
         assert lease.epoch == 1
 
 

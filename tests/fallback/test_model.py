@@ -71,7 +71,7 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(seconds=a_while)
     def delete_the_row(self, seconds):
-        self.world.board.delete_row()
+        self.world.switch_store.delete_row()
         self.world.run(seconds)
 
     @invariant()
@@ -89,7 +89,7 @@ class ClusterThatRecovers(Cluster):
             for who in range(3):
                 self.heal(who, 0)
             self.world.run(LEASE * 12)
-            assert self.world.board.epoch % 2 == 0
+            assert self.world.switch_store.epoch % 2 == 0
             assert len(self.world.holders()) == 1
 
 

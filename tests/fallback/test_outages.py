@@ -140,7 +140,7 @@ def test_a_cron_line_causes_the_switch_and_runs(store, project):
 @on_redis
 def test_a_limit_of_this_process_causes_no_switch(store):
     refusal = base.OverLimit("Too many claims.")
-    refusing = mock.patch.object(get_backend().primary, "claim", side_effect=refusal)
+    refusing = mock.patch.object(get_backend().primary.claim_class, "poll", side_effect=refusal)
     with refusing, pytest.raises(base.OverLimit):
         Lock("a", wait=None).acquire()
     assert epochs() == []

@@ -65,7 +65,7 @@ def test_an_old_view_of_sqlite_does_not_hide_a_switch(store, servers):
             cursor.execute("PRAGMA journal_mode = WAL")
         with transaction.atomic():
             Counter.read()
-            get_backend().switch.board.decide(1, "A test asked.")
+            get_backend().switch.store.decide(1, "A test asked.")
             with pytest.raises(LockUnavailable, match="moving"):
                 Lock("a", wait=0).acquire()
 

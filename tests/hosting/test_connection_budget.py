@@ -48,7 +48,7 @@ def run_job(name="job", seconds=0, **options):
 def set_idle_timeout(seconds):
     mock.patch("django_distlock.utils.timers.IDLE_TIMEOUT", seconds).start()
     # Renewals keep a holder's connection in use, so they must speed up alike.
-    mock.patch("django_distlock.locks.hold.LONGEST_RENEWAL_INTERVAL", seconds / 3).start()
+    mock.patch("django_distlock.locks.lease.LONGEST_RENEWAL_INTERVAL", seconds / 3).start()
 
 
 @pytest.mark.with_fallback_too

@@ -20,6 +20,7 @@ from django_distlock import (
 from django_distlock.backends import get_backend
 from django_distlock.beat import Scheduler
 from django_distlock.jobs import ledger
+from django_distlock.locks.lease import held_lock
 from django_distlock.models import BeatEntry, Event, Job, Run
 from django_distlock.operations import actions
 from django_distlock.operations.pruning import prune
@@ -272,7 +273,7 @@ def take_in_turn(times):
 
 
 def renew(lease):
-    return len(get_backend().renew([lease._hold.claim], 5))
+    return len(get_backend().renew([held_lock(lease).claim], 5))
 
 
 @pytest.mark.stores("pgbouncer")
@@ -411,7 +412,7 @@ def test_in_an_outer_transaction_the_last_check_is_at_the_end_of_lease_atomic(st
     with transaction.atomic():
         with lease.atomic():
             Counter.objects.create(name="late")
-        get_backend().release(lease._hold.claim)  # as if it had run out
+        held_lock(lease).claim.release()  # as if it had run out
         counting = successor.start(count_under_lease)
         wait_until(lambda: holder("a") == "successor")
         wait_until(is_waiting_for_a_row)

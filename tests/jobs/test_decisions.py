@@ -6,7 +6,7 @@ import pytest
 
 from django_distlock.jobs.decisions import Facts, LockAnswer, decide
 from django_distlock.jobs.spec import Controls, JobSpec, Message, Trigger
-from django_distlock.locks.terms import LockOptions
+from django_distlock.locks.acquisition import LockOptions
 from django_distlock.models import Run
 
 MINUTE = timedelta(minutes=1)

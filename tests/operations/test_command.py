@@ -238,7 +238,7 @@ def test_status_reports_a_fallback_and_never_causes_one(distlock, store):
     with pytest.raises(CommandError):
         distlock("status")
     assert "on its primary" in distlock.output
-    get_backend().switch.board.decide(1, "A test asked.")
+    get_backend().switch.store.decide(1, "A test asked.")
     with pytest.raises(CommandError):
         distlock("status")
     assert "is switching to its fallback 'table'" in distlock.output

@@ -22,6 +22,7 @@ from django.db import Error, connections
 
 from django_distlock import Lock, LockBusy, LockError, LockLost, signals, single_instance
 from django_distlock.celery import FIRED_AT
+from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 
@@ -183,7 +184,7 @@ def take_spare_lock(wait):
     """Return the time until which its lease is valid."""
     asked, me = monotonic(), uuid.uuid4().hex[:12]
     lease = Lock(SPARE_LOCK, wait=wait).acquire()
-    this.spare, until = (lease, me), lease._hold.deadline
+    this.spare, until = (lease, me), held_lock(lease).deadline
     _note_grant(lease, me, SPARE_LOCK, asked)
     this.history.note("valid", lease=me, until=until)
     return until
@@ -251,7 +252,7 @@ def _watch(lease, me, seconds):
     """Note how long the lease counts itself valid, which holds even if the process freezes now."""
     end, noted = monotonic() + seconds, None
     while not lease.lost:
-        if (deadline := lease._hold.deadline) != noted:
+        if (deadline := held_lock(lease).deadline) != noted:
             this.history.note("valid", lease=me, until=(noted := deadline))
         if monotonic() >= end:
             return

@@ -3,29 +3,28 @@
 import math
 
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import Claim
 from django_distlock.backends.fallback.switch import Switch
 from django_distlock.locks.renewer import renewer
 
 
 def no_renewal():
-    def never(backend, holds):
-        for hold in holds:
-            hold.due = math.inf
+    def never(backend, locks):
+        for held in locks:
+            held.renew_at = math.inf
 
     renewer()._renew = never
 
 
 def no_owner_check():
-    backend = get_backend()
-    release = backend.release
+    claim_class = get_backend().claim_class
+    release = claim_class.release
 
     def release_whoever_holds_it(claim):
-        for lock in backend.inspect(claim.name):
-            release(Claim(claim.name, id=lock.claim_id))
+        for lock in claim.backend.inspect(claim.name):
+            claim.backend.evict(claim.name, lock.claim_id)
         release(claim)
 
-    backend.release = release_whoever_holds_it
+    claim_class.release = release_whoever_holds_it
 
 
 def no_pause():

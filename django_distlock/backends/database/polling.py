@@ -1,123 +1,170 @@
-"""The queue on any database: waiters read the row, and write only when it is their turn."""
+"""Claims on any database: waiters read the lock's row, and write it only when it is their turn."""
 
+import math
 import random
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from django.db import connections
 
-from django_distlock.backends.base import Busy, Claim, Grant
-from django_distlock.backends.database.statements import Statements
-from django_distlock.backends.wakeups import Place
+from django_distlock.backends.base import Busy, Claim, Grant, RetryLater
+from django_distlock.backends.wakeups import WaiterState
+from django_distlock.db import testcases
 from django_distlock.db.failures import SQLiteLocked
-from django_distlock.db.private import PrivateDatabase
 from django_distlock.db.sql import Connection, blocks_other_connections, execute, fetch
-from django_distlock.utils.clock import monotonic, valid_until
+from django_distlock.utils.clock import micros, monotonic, valid_until
+
+if TYPE_CHECKING:
+    from django_distlock.backends.database import DatabaseBackend
+
+T = TypeVar("T")
+
+_SQLITE_JOIN_TIMEOUT = 0.25
+_YEAR = 365 * 86400
 
 
-@dataclass(slots=True)
-class Seat(Place):
-    params: dict[str, Any] = field(default_factory=dict)
-    test: object = None  # the test case's transaction that the claim lives in
-    queued: bool = False  # it may have a waiter row
-    wrote: bool = False  # it may be in the lock's row
-    polled_token: int = 0
-    moved_at: float = 0  # when the lock was last seen to change hands
+class QueueSnapshot(NamedTuple):
+    """A lock's row, and the first waiter in its queue, as one statement read them."""
 
-
-class View(NamedTuple):
-    claim: str
-    label: str
+    holder_id: str
+    holder_label: str
     token: int
     micros_left: int
     revoked: bool
-    first_claim: str | None
+    first_id: str | None
     first_label: str | None
-    ahead: int
+    ahead: int  # waiters in front of the claim that read this
 
     def is_held_by(self, claim: Claim) -> bool:
-        return self.claim == claim.id and self.micros_left > 0 and not self.revoked
+        return self.holder_id == claim.id and self.micros_left > 0 and not self.revoked
 
     def is_turn_of(self, claim: Claim) -> bool:
-        return self.is_held_by(claim) or (
-            self.micros_left <= 0 and self.first_claim in (None, claim.id)
-        )
+        is_free = self.micros_left <= 0
+        return self.is_held_by(claim) or (is_free and self.first_id in (None, claim.id))
+
+    def grant(self, sent: float) -> Grant:
+        return Grant(self.token, valid_until(sent, self.micros_left / 1e6))
 
 
-class PollingQueue:
-    def __init__(self, database: PrivateDatabase, sql: Statements, timeout: float) -> None:
-        self.database, self.sql, self.timeout = database, sql, timeout
+class DatabaseClaim(Claim):
+    """A claim on MySQL, MariaDB or SQLite, and the base of PostgreSQL's."""
 
-    def claim(self, claim: Claim, queue: bool) -> Grant | Busy:
-        seat: Seat = claim.state
-        # Timed from after any login, which may be slower than a short lease.
-        sent, view = self.database.run(
-            lambda db: (monotonic(), self._take_if_due(db, claim)), self.timeout
-        )
-        if view.is_held_by(claim):
-            return Grant(view.token, valid_until(sent, view.micros_left / 1e6))
-        if not seat.test and blocks_other_connections(connections[self.database.alias]):
-            # The holder cannot release until our transaction ends, so waiting would deadlock.
-            return self.busy(claim, view)._replace(retry_in=-1)
-        if queue and self.refresh_is_due(claim):
-            seat.queued = True
-            # Without a place, a waiter still gets the lock when nobody else is in line.
-            with suppress(SQLiteLocked):
-                timeout = 0.25 if self.database.vendor == "sqlite" else self.timeout
-                self.database.run(lambda db: execute(db, self.sql.join, seat.params), timeout)
-                seat.refreshed = sent
-        return self.busy(claim, view)
+    backend: "DatabaseBackend"
 
-    def _take_if_due(self, connection: Connection, claim: Claim) -> View:
-        seat: Seat = claim.state
-        view = self.look(connection, claim)
-        while view is None or view.is_turn_of(claim):
-            if view is None:
-                execute(connection, self.sql.create, seat.params)
-            seat.wrote = True
-            taken = execute(connection, self.sql.take, seat.params)
-            view = self.look(connection, claim)
-            if taken and view:
-                if seat.queued:
-                    execute(connection, self.sql.leave, seat.params)
-                    seat.queued, seat.refreshed = False, 0
-                break
-        return view
+    def __post_init__(self) -> None:
+        self.row_id = self.backend.row_id(self.name)
+        self.params = {
+            "id": self.row_id,
+            "space": self.backend.space,
+            "claim": self.id,
+            "label": self.label,
+            "lease": micros(self.lease),
+            "doorbell": "",  # the column for the address of the waiter's WakeupListener
+        }
+        self.waiter = WaiterState(self.wake)
+        # Each is set before its write is sent, since the reply may be lost.
+        self.may_be_queued = self.may_be_holder = False
+        self._last_token, self._token_changed_at = 0, 0.0
 
-    def release(self, claim: Claim) -> None:
-        seat: Seat = claim.state
+    def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
+        try:
+            return self._poll(queue)
+        except SQLiteLocked as error:
+            if self._caller_blocks_others():
+                raise
+            return RetryLater(str(error), 0.01)
 
+    def holds(self) -> bool:
+        return bool(self._run(lambda db: fetch(db, self.backend.sql.holds, self.params)))
+
+    def release(self) -> None:
         def release(connection: Connection) -> None:
-            if seat.queued:
-                execute(connection, self.sql.leave, seat.params)
-            if seat.wrote or not claim.label:
-                execute(connection, self.sql.free, seat.params)
+            if self.may_be_queued:
+                execute(connection, self.backend.sql.leave, self.params)
+            if self.may_be_holder:
+                execute(connection, self.backend.sql.free, self.params)
 
-        if seat.queued or seat.wrote:
-            self.database.run(release, self.timeout)
+        if self.may_be_queued or self.may_be_holder:
+            self._run(release)
 
-    def abandon(self, claim: Claim) -> None:
-        pass
+    def _run(self, work: Callable[[Connection], T], timeout: float | None = None) -> T:
+        return self.backend.database.run(work, timeout or self.backend.timeout)
 
-    def look(self, connection: Connection, claim: Claim) -> View | None:
-        rows = fetch(connection, self.sql.look, claim.state.params)
-        return View(*rows[0]) if rows else None
+    def _poll(self, queue: bool) -> Grant | Busy:
+        # Timed from after any login, which may be slower than a short lease.
+        sent, snapshot = self._run(lambda db: (monotonic(), self._take_if_our_turn(db)))
+        if snapshot.is_held_by(self):
+            return snapshot.grant(sent)
+        if self._caller_blocks_others():
+            return self._busy(snapshot)._replace(can_wait=False)
+        if queue and self._place_needs_refresh():
+            self.may_be_queued = True
+            timeout = _SQLITE_JOIN_TIMEOUT if self.backend.database.vendor == "sqlite" else None
+            # Without a place, a waiter still gets the lock when the queue is empty.
+            with suppress(SQLiteLocked):
+                self._run(lambda db: execute(db, self.backend.sql.join, self.params), timeout)
+                self.waiter.refreshed_at = sent
+        return self._busy(snapshot)
 
-    def refresh_is_due(self, claim: Claim) -> bool:
-        return bool(monotonic() > claim.state.refreshed + claim.lease / 4)
+    def _take_if_our_turn(self, connection: Connection) -> QueueSnapshot:
+        sql, snapshot = self.backend.sql, self._read(connection)
+        while snapshot is None or snapshot.is_turn_of(self):
+            if snapshot is None:
+                execute(connection, sql.create, self.params)
+            self.may_be_holder = True
+            taken = execute(connection, sql.take, self.params)
+            snapshot = self._read(connection)
+            if taken and snapshot:
+                if self.may_be_queued:
+                    execute(connection, sql.leave, self.params)
+                    self.may_be_queued, self.waiter.refreshed_at = False, 0
+                break
+        return snapshot
 
-    def busy(self, claim: Claim, view: View) -> Busy:
-        retry_in = min(self.pause(claim.state, view), claim.lease / 3)
-        if view.micros_left <= 0 and view.first_claim and view.first_label:
-            return Busy(view.first_claim, view.first_label, retry_in, view.ahead)
-        retry_in = min(retry_in, max(view.micros_left, 0) / 1e6 + 0.002 * (1 + view.ahead))
-        return Busy(view.claim, view.label, retry_in, view.ahead)
+    def _read(self, connection: Connection) -> QueueSnapshot | None:
+        rows = fetch(connection, self.backend.sql.snapshot, self.params)
+        return QueueSnapshot(*rows[0]) if rows else None
 
-    def pause(self, seat: Seat, view: View) -> float:
-        """Short while the lock changes hands quickly, and longer further back in the line."""
+    def _caller_blocks_others(self) -> bool:
+        """On SQLite, the holder cannot release until the caller's own transaction has ended."""
+        return blocks_other_connections(connections[self.backend.database.alias])
+
+    def _place_needs_refresh(self) -> bool:
+        return monotonic() > self.waiter.refreshed_at + self.lease / 4
+
+    def _busy(self, snapshot: QueueSnapshot) -> Busy:
+        retry_in = min(self._poll_interval(snapshot), self.lease / 3)
+        if snapshot.micros_left <= 0 and snapshot.first_id and snapshot.first_label:
+            return Busy(snapshot.first_id, snapshot.first_label, retry_in, snapshot.ahead)
+        expires_in = max(snapshot.micros_left, 0) / 1e6
+        retry_in = min(retry_in, expires_in + 0.002 * (1 + snapshot.ahead))
+        return Busy(snapshot.holder_id, snapshot.holder_label, retry_in, snapshot.ahead)
+
+    def _poll_interval(self, snapshot: QueueSnapshot) -> float:
+        """Short while the lock changes hands quickly, and longer further back in the queue."""
         now = monotonic()
-        if view.token != seat.polled_token:
-            seat.polled_token, seat.moved_at = view.token, now
-        pace = min(max((now - seat.moved_at) / 10, 0.004), 0.05)
-        return pace * (1 + view.ahead) * random.uniform(0.5, 1)
+        if snapshot.token != self._last_token:
+            self._last_token, self._token_changed_at = snapshot.token, now
+        interval = min(max((now - self._token_changed_at) / 10, 0.004), 0.05)
+        return interval * (1 + snapshot.ahead) * random.uniform(0.5, 1)
+
+
+class ClaimInTest(DatabaseClaim):
+    """A claim in a test case's transaction. It lasts until the rollback: see `db.testcases`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.params["lease"] = micros(_YEAR)
+        self._test = testcases.current_test(self.backend.database.alias)
+
+    def poll(self, *, queue: bool) -> Grant | Busy:
+        answer = self._poll(queue)
+        return answer._replace(until=math.inf) if isinstance(answer, Grant) else answer
+
+    def release(self) -> None:
+        if testcases.is_running(self._test):
+            super().release()
+
+    def _caller_blocks_others(self) -> bool:
+        return False  # every thread shares the test's connection

@@ -10,13 +10,13 @@ class Statements:
     def __init__(self, vendor: str) -> None:
         self.now = now = NOW[vendor]
         greatest = "MAX" if vendor == "sqlite" else "GREATEST"
-        # Seeded from the clock, so that tokens go on rising after the row is pruned.
+        # A token is never below the clock, so that tokens go on rising after the row is pruned.
         self.next_token = f"{greatest}({LOCKS}.token + 1, {now})"
-        self.line = line = f"FROM {WAITERS} w WHERE w.lock_id = %(id)s AND w.expires > {now}"
-        first = f"{line} ORDER BY w.id LIMIT 1"
+        self.from_queue = queue = f"FROM {WAITERS} w WHERE w.lock_id = %(id)s AND w.expires > {now}"
+        first = f"{queue} ORDER BY w.id LIMIT 1"
         self._live = live = f"expires > {now} AND NOT revoked"
 
-        self.my_turn = f"""
+        self.our_turn = f"""
             {LOCKS}.claim = %(claim)s AND NOT {LOCKS}.revoked
             OR {LOCKS}.expires <= {now}
                AND COALESCE((SELECT w.claim {first}), %(claim)s) = %(claim)s"""
@@ -29,14 +29,14 @@ class Statements:
             {self.insert} VALUES (%(id)s, %(space)s, '', '', 0, 0, 0, FALSE)
             {on_conflict(vendor, "id")} id = %(id)s"""
         self.take = (
-            f"UPDATE {LOCKS} SET {self.become_holder} WHERE id = %(id)s AND ({self.my_turn})"
+            f"UPDATE {LOCKS} SET {self.become_holder} WHERE id = %(id)s AND ({self.our_turn})"
         )
         self.free = f"""
             UPDATE {LOCKS} SET claim = '', expires = 0 WHERE id = %(id)s AND claim = %(claim)s"""
-        self.look = f"""
+        self.snapshot = f"""
             SELECT claim, label, token, expires - {now}, revoked,
                    (SELECT w.claim {first}), (SELECT w.label {first}),
-                   (SELECT COUNT(*) {line} AND w.id <
+                   (SELECT COUNT(*) {queue} AND w.id <
                        (SELECT me.id FROM {WAITERS} me WHERE me.claim = %(claim)s))
             FROM {LOCKS} WHERE id = %(id)s"""
 
@@ -57,7 +57,7 @@ class Statements:
                    revoked
             FROM {LOCKS} WHERE space = %(space)s AND expires > {now}"""
 
-        # The next token comes from the clock, which must have passed this one.
+        # A row is kept until the clock has passed its token, since the next token starts there.
         self.idle_locks = f"""
             space = %(space)s AND expires <= {now} AND token < {now} - 250000 AND NOT EXISTS
             (SELECT 1 FROM {WAITERS} w WHERE w.lock_id = {LOCKS}.id AND w.expires > {now})"""

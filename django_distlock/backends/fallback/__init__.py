@@ -5,18 +5,22 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from django.core import checks
 from django.db import connections
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, RetryLater
-from django_distlock.backends.fallback.board import DatabaseBoard
+from django_distlock.backends.base import Backend, Claim, LockState
 from django_distlock.backends.fallback.prober import PROBE, Prober
-from django_distlock.backends.fallback.protocol import Protocol
-from django_distlock.backends.fallback.seats import name_in, seat_in, split_id
-from django_distlock.backends.fallback.switch import Switch, is_fallback
+from django_distlock.backends.fallback.protocol import (
+    FallbackClaim,
+    Protocol,
+    id_in,
+    name_in,
+    split_id,
+)
+from django_distlock.backends.fallback.switch import Switch, SwitchStore, is_fallback
+from django_distlock.db import compat
 from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils.clock import monotonic
@@ -28,16 +32,19 @@ _MOST_NODES_NAMED = 5
 
 
 class FallbackBackend(Backend):
+    """The backend of an alias that has a FALLBACK."""
+
+    claim_class = FallbackClaim
+
     def __init__(self, config: conf.AliasConfig, primary: Backend, table: Backend) -> None:
         super().__init__(replace(config, options={}))  # the OPTIONS are the primary's
         self.primary, self.table = primary, table
-        self._board = DatabaseBoard(config)
-        self.switch = Switch(self._board, config.lease, monotonic)
-        self._protocol = Protocol(primary, table, self.switch, _sleep)
-        self._prober = Prober(config, self._protocol, self.switch, self._board)
+        self.switch = Switch(SwitchStore(config), config.lease, monotonic)
+        self.protocol = Protocol(primary, table, self.switch, _sleep)
+        self.prober = Prober(config, self.protocol, self.switch)
         self._warned_of_long_lease = False
 
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy | RetryLater:
+    def warn_if_lease_is_long(self, claim: Claim) -> None:
         if claim.lease > self.config.lease and not self._warned_of_long_lease:
             self._warned_of_long_lease = True
             logger.warning(
@@ -45,37 +52,22 @@ class FallbackBackend(Backend):
                 "LEASE (%g s) loses the lock. Raise LEASE, or use an alias with no FALLBACK.",
                 *(claim.name, claim.lease, self.config, self.config.lease),
             )
-        try:
-            return self._protocol.claim(claim, queue)
-        finally:
-            self._prober.note_use()
 
-    def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
-        try:
-            return self._protocol.renew(claims, timeout)
-        finally:
-            self._prober.note_use()
+    def renew(self, claims: Sequence[FallbackClaim], timeout: float) -> dict[str, float]:
+        with self.prober:
+            return self.protocol.renew(claims, timeout)
 
-    def holds(self, claim: Claim) -> bool:
-        try:
-            return self._protocol.holds(claim)
-        finally:
-            self._prober.note_use()
-
-    def release(self, claim: Claim) -> None:
-        self._protocol.release(claim)
-
-    def abandon(self, claim: Claim) -> None:
-        self._protocol.abandon(claim)
+    def evict(self, name: str, claim_id: str) -> None:
+        epoch = self.switch.epoch
+        self.protocol.store(epoch).evict(name_in(epoch, name), id_in(epoch, claim_id))
 
     def is_blocked_by(self, connection: Connection) -> bool:
         # Only the store in use: a lock on the primary must not be released before the commit.
-        return self._protocol.store(self.switch.epoch).is_blocked_by(connection)
+        return self.protocol.store(self.switch.epoch).is_blocked_by(connection)
 
     def revoke(self, name: str, claim_id: str) -> bool:
         epoch, _ = self.mode()
-        seat = seat_in(epoch, Claim(name, id=claim_id)).claim
-        revoked = self._protocol.store(epoch).revoke(seat.name, seat.id)
+        revoked = self.protocol.store(epoch).revoke(name_in(epoch, name), id_in(epoch, claim_id))
         if self.mode()[0] != epoch:
             raise LockUnavailable("Locks have begun to move to another store. Try again.")
         return revoked
@@ -85,23 +77,23 @@ class FallbackBackend(Backend):
         epoch, _ = self.mode()
         return [
             state._replace(claim_id=split_id(state.claim_id)[0])
-            for state in self._protocol.store(epoch).inspect(name and name_in(epoch, name))
+            for state in self.protocol.store(epoch).inspect(name and name_in(epoch, name))
             if split_id(state.claim_id)[1] == epoch and state.name != PROBE
         ]
 
     def mode(self) -> tuple[int, bool]:
         """The epoch, and whether it is in its pause. This writes nothing."""
-        row = self._board.read(None)
-        unposted = row.decided > row.epoch
-        return max(row.decided, row.epoch), unposted or self.switch.pause_left(row) > 0
+        row = self.switch.store.read(None)
+        not_started = row.decided > row.epoch
+        return max(row.decided, row.epoch), not_started or self.switch.pause_left(row) > 0
 
     def why_on_the_table(self) -> str:
         """Which nodes keep the cluster on the table, and why. This writes nothing."""
-        reports = self._board.reports()
+        reports = self.switch.store.reports()
         lines = [f"{str(report).rstrip('.')}." for report in reports[:_MOST_NODES_NAMED]]
         if len(reports) > len(lines):
             lines.append(f"Nor could {len(reports) - len(lines)} more node(s).")
-        if not lines and (row := self._board.read(None)).has_failure:
+        if not lines and (row := self.switch.store.read(None)).has_failure:
             # An older version of this package reports a failure without its name or its cause.
             return f"A node last reported a failure of the primary {row.quiet_for:.0f} s ago."
         return " ".join(lines) or "No node has reported a failure since the switch."
@@ -124,7 +116,7 @@ class FallbackBackend(Backend):
         return messages
 
     def close(self) -> None:
-        self._board.closed = True
+        self.switch.store.closed = True
         self.primary.close()
         self.table.close()
 
@@ -132,10 +124,10 @@ class FallbackBackend(Backend):
 def left_behind(backend: Backend) -> str:
     """For an alias with no FALLBACK: how other nodes' switches have left it out, or ""."""
     config = backend.config
-    ledger: Any = connections[conf.ledger_database()]
-    if ledger.vendor == "sqlite" and ledger.is_in_memory_db():
+    ledger = connections[conf.ledger_database()]
+    if ledger.vendor == "sqlite" and compat.is_in_memory(ledger):
         return ""  # no other node shares it
-    row = DatabaseBoard(config).read(None)
+    row = SwitchStore(config).read(None)
     epoch = max(row.decided, row.epoch)
     if is_fallback(epoch):
         others = "the cluster has switched to its fallback"

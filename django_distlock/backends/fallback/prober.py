@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Claim
-from django_distlock.backends.fallback.board import DatabaseBoard
+from django_distlock.backends.base import Backend
 from django_distlock.backends.fallback.protocol import Protocol
-from django_distlock.backends.fallback.switch import Switch, is_fallback
+from django_distlock.backends.fallback.switch import Switch, SwitchStore, is_fallback
 from django_distlock.backends.holder import this_process, write_label
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.errors import LockUnavailable
@@ -27,21 +26,24 @@ _MOST_CAUSES = 10
 
 
 class Prober:
-    """Notices the end of an outage, and reports a failure that keeps the cluster on the table."""
+    """Notices the end of an outage, and reports a failure that keeps the cluster on the table.
 
-    def __init__(
-        self, config: conf.AliasConfig, protocol: Protocol, switch: Switch, board: DatabaseBoard
-    ) -> None:
-        self._config, self._protocol, self._switch, self._board = config, protocol, switch, board
+    Wrap each request in `with prober:`, which starts the thread afterwards if it is needed.
+    """
+
+    def __init__(self, config: conf.AliasConfig, protocol: Protocol, switch: Switch) -> None:
+        self._config, self._protocol, self._switch = config, protocol, switch
         self._last_use = self._idle_probe_at = 0.0
         self._finished = False  # an idle probe found nothing more to watch
         self._logged: set[str] = set()
         self._thread = LazyThread("prober", self._probe_and_sleep, self._is_needed)
 
-    def note_use(self) -> None:
-        """Call this after each request."""
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
         self._last_use, self._finished = monotonic(), False
-        if self._is_needed() and not self._board.is_inert():
+        if self._is_needed() and not self._switch.store.is_frozen():
             with suppress(RuntimeError):  # a process that is out of threads must keep its answer
                 self._thread.start()
 
@@ -49,7 +51,7 @@ class Prober:
         if not (is_fallback(self._switch.epoch) or self._protocol.outage):
             return False
         gave_up = monotonic() > self._last_use + _IDLE_LEASES * self._config.lease
-        return not (gave_up or self._finished or self._board.closed)
+        return not (gave_up or self._finished or self._switch.store.closed)
 
     def _probe_and_sleep(self) -> None:
         lease, started = self._config.lease, monotonic()
@@ -75,13 +77,14 @@ class Prober:
         config = self._config
         primary: Backend = type(self._protocol.store(0))(config)
         with closing(primary), closing(PrivateDatabase(conf.ledger_database())) as database:
-            switch = Switch(DatabaseBoard(config, database), config.lease, monotonic)
+            switch = Switch(SwitchStore(config, database), config.lease, monotonic)
             yield Protocol(primary, self._protocol.store(1), switch, time.sleep), switch
 
     def _probe(self, protocol: Protocol, switch: Switch) -> bool:
         """Whether the primary works."""
         process = this_process()
-        cause = protocol.probe(Claim(PROBE, write_label(PROBE, process), self._config.lease / 3))
+        label, lease = write_label(PROBE, process), self._config.lease / 3
+        cause = protocol.probe(protocol.store(0).claim(PROBE, label, lease))
         is_news = cause not in self._logged and len(self._logged) < _MOST_CAUSES
         if not cause:
             self._logged.clear()

@@ -1,23 +1,106 @@
-"""The fallback's decisions. The stores, the board and time itself are handed in."""
+"""The fallback's decisions: which store a claim uses, when to switch, and how a holder moves.
+
+docs/fallback.md explains the protocol. The two stores, the switch and time itself are handed in,
+so that tests can run it in a simulation.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from threading import Lock
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, OverLimit, RetryLater
-from django_distlock.backends.fallback.seats import Seat, Seats, seat_in, split_id
-from django_distlock.backends.fallback.switch import Reading, Switch, is_fallback
+from django_distlock.backends.base import (
+    CLAIM_ID_LENGTH,
+    Backend,
+    Busy,
+    Claim,
+    Grant,
+    OverLimit,
+    RetryLater,
+)
+from django_distlock.backends.fallback.switch import Switch, SwitchState, is_fallback
 from django_distlock.errors import LockUnavailable
+
+if TYPE_CHECKING:
+    from django_distlock.backends.fallback import FallbackBackend
 
 T = TypeVar("T")
 
-_HICCUP = 0.3  # a lease too short to sit this out is lost, rather than pause the cluster
+# No renewal causes a switch sooner than this. A lease that cannot wait so long is lost instead.
+_SHORTEST_OUTAGE = 0.3
 _RENEWER_RETURNS = 1.5  # the renewer repeats a failed renewal within this many seconds
 
 
+# Each epoch has its own names and ids in the stores, so that old claims block nobody. Epoch 0
+# changes neither, so that its claims also exclude those of nodes that have no FALLBACK yet.
+
+
+def name_in(epoch: int, name: str) -> str:
+    return f"{name}\0{epoch}" if epoch else name  # no user's name has a NUL
+
+
+def id_in(epoch: int, claim_id: str) -> str:
+    return f"{claim_id}{epoch:x}" if epoch else claim_id
+
+
+def split_id(stored_id: str) -> tuple[str, int]:
+    """The claim's own id and the epoch, from what `id_in` made."""
+    return stored_id[:CLAIM_ID_LENGTH], int(stored_id[CLAIM_ID_LENGTH:] or "0", 16)
+
+
+class EpochClaim(NamedTuple):
+    """A claim in the store that one epoch uses."""
+
+    epoch: int
+    claim: Claim
+
+
+class FallbackClaim(Claim):
+    """Makes a claim in the store of each epoch that it lives through."""
+
+    backend: "FallbackBackend"
+    held: EpochClaim  # the one that holds the lock, from the grant on
+
+    def __post_init__(self) -> None:
+        self.by_epoch: dict[int, EpochClaim] = {}
+        self.until = math.inf
+        self.valid_for = 0.0  # how long the last grant or renewal was good for
+        self.failing_since = math.inf  # when the primary began to fail this claim
+        self.released = False
+        self.moving = Lock()
+
+    def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
+        self.backend.warn_if_lease_is_long(self)
+        with self.backend.prober:
+            return self.backend.protocol.poll(self, queue)
+
+    def holds(self) -> bool:
+        with self.backend.prober:
+            return self.backend.protocol.holds(self)
+
+    def release(self) -> None:
+        """This never causes a switch: the renewer repeats it, or the claim expires."""
+        self.released = True
+        self.abandon_before(self.backend.switch.epoch)
+        for each in self.by_epoch.copy().values():
+            each.claim.release()
+
+    def abandon(self) -> None:
+        self.released = True
+        self.abandon_before(math.inf)
+
+    def abandon_before(self, epoch: float) -> None:
+        for each in self.by_epoch.copy().values():
+            if each.epoch < epoch:
+                each.claim.abandon()
+                self.by_epoch.pop(each.epoch, None)
+
+
 class _NoAnswer(Exception):
+    """The store of `epoch` failed a request."""
+
     def __init__(self, epoch: int, cause: str) -> None:
         self.epoch, self.cause = epoch, cause
 
@@ -32,59 +115,62 @@ class Outage(NamedTuple):
 
 
 class Protocol:
+    """Runs each request on the store in use, and switches when the primary keeps failing."""
+
     def __init__(
         self, primary: Backend, table: Backend, switch: Switch, sleep: Callable[[float], object]
     ) -> None:
         self._primary, self._table, self._switch = primary, table, switch
         self._clock, self._sleep = switch.clock, sleep
-        self._patience = switch.lease / 3  # a shorter outage costs less than two pauses
+        self._switch_after = switch.lease / 3  # a shorter outage costs less than two pauses
         self._retry_in = min(switch.lease / 100, 0.25)
         self.outage: Outage | None = None
-        self._fresh = min(switch.lease / 3, 1)  # how old a reading a waiter makes do with
+        self._max_state_age = min(switch.lease / 3, 1)  # a waiter trusts a state for this long
         self._failing: set[int] = set()  # epochs whose store did not answer our last request
 
     def store(self, epoch: int) -> Backend:
         return self._table if is_fallback(epoch) else self._primary
 
-    def claim(self, claim: Claim, queue: bool) -> Grant | Busy | RetryLater:
+    def poll(self, claim: FallbackClaim, queue: bool) -> Grant | Busy | RetryLater:
         """In an outage this returns RetryLater, so that the caller's `wait` decides."""
-        seats = claim.state = claim.state or Seats()
         # One lost reply is no outage, so the first failure gets another try at once.
         try_again = not self._outage_at(self._clock())
         while True:
             sent = self._clock()
             try:
-                answer = self._claim(claim, queue)
+                answer = self._poll(claim, queue)
             except _NoAnswer as failure:
-                seats.failing_since = min(seats.failing_since, sent)
-                overdue = sent >= seats.failing_since + self._patience
+                claim.failing_since = min(claim.failing_since, sent)
+                overdue = sent >= claim.failing_since + self._switch_after
                 if try_again and not is_fallback(failure.epoch):
                     try_again = False
                     self._sleep(0)
                 elif not self._has_switched(failure, overdue, share=True):
                     return RetryLater(failure.cause, self._retry_in, paused=True)
             else:
-                seats.failing_since = math.inf
+                claim.failing_since = math.inf
                 return answer
 
-    def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
+    def renew(self, claims: Sequence[FallbackClaim], timeout: float) -> dict[str, float]:
         started, again = self._clock(), False
         while True:
             try:
                 return self._renew(claims, timeout)
             except _NoAnswer as failure:
                 spare = self._time_to_spare(claims)
-                overdue = again and spare <= 0 and self._clock() >= started + _HICCUP
+                overdue = again and spare <= 0 and self._clock() >= started + _SHORTEST_OUTAGE
                 if self._has_switched(failure, overdue, timeout):
                     continue
-                # Other leases are falling due, and the renewer brings them along next time.
-                if (again or self._clock() >= started + _HICCUP) and spare > _RENEWER_RETURNS:
+                # Return to the renewer, so that it can add the leases that have fallen due.
+                if (
+                    again or self._clock() >= started + _SHORTEST_OUTAGE
+                ) and spare > _RENEWER_RETURNS:
                     raise LockUnavailable(failure.cause) from None
             again = True
             self._sleep(self._retry_in)
 
-    def holds(self, claim: Claim) -> bool:
-        switch_at = self._clock() + self._patience
+    def holds(self, claim: FallbackClaim) -> bool:
+        switch_at = self._clock() + self._switch_after
         while True:
             overdue = self._clock() >= switch_at
             try:
@@ -93,162 +179,144 @@ class Protocol:
                 if not self._has_switched(failure, overdue):
                     self._sleep(self._retry_in)
 
-    def release(self, claim: Claim) -> None:
-        """This never causes a switch: it is repeated later, or the claim lapses."""
-        if not claim.label:  # a dead neighbour's, which stands in a contender's way
-            seat = seat_in(self._switch.epoch, claim)
-            self.store(seat.epoch).release(seat.claim)
-        elif seats := claim.state:
-            seats.released = True
-            self._leave_before(self._switch.epoch, seats)
-            for seat in seats.taken.copy().values():
-                self.store(seat.epoch).release(seat.claim)
-
-    def abandon(self, claim: Claim) -> None:
-        if seats := claim.state:
-            seats.released = True
-            self._leave_before(self._switch.epoch + 1, seats)
-
     def probe(self, claim: Claim) -> str:
-        """Try the primary with `claim`. Return why that failed, or "" if it worked.
+        """Try `claim`, which is on the primary. Return why that failed, or "" if it worked.
 
         On the table, report a failure, and go back once the primary is well for everyone.
         """
         try:
-            answer = self._primary.claim(claim, queue=False)
+            answer = claim.poll(queue=False)
             if isinstance(answer, RetryLater):
                 raise LockUnavailable(answer.reason)
-            self._primary.release(claim)
+            claim.release()
         except LockUnavailable as error:
-            self._primary.abandon(claim)
+            claim.abandon()
             if is_fallback(self._switch.read().epoch):
-                self._switch.board.report_failure(str(error))
+                self._switch.store.report_failure(str(error))
             return str(error)
         self.outage = None
-        reading = self._switch.read()
-        self._end_shared_outage(reading)
-        if reading.may_return:
-            self._switch.flip(reading.epoch, "No node has seen it fail for three leases.")
+        state = self._switch.read()
+        self._end_shared_outage(state)
+        if state.may_return:
+            self._switch.flip(state.epoch, "No node has seen it fail for three leases.")
         return ""
 
-    def _claim(self, claim: Claim, queue: bool) -> Grant | Busy | RetryLater:
-        seats: Seats = claim.state
+    def _poll(self, claim: FallbackClaim, queue: bool) -> Grant | Busy | RetryLater:
         while True:
-            reading = self._switch.last or self._switch.read()
-            if reading.pause_left:
-                reading = self._switch.recent(min(reading.pause_left, self._fresh))
-            self._leave_before(reading.epoch, seats)
-            if reading.pause_left and reading.epoch not in seats.taken:
-                reason = f"Locks are moving to another store, for {reading.pause_left:.1f} s more."
-                ask_at = reading.sent + min(reading.pause_left, self._fresh)
+            state = self._switch.last or self._switch.read()
+            if state.pause_left:
+                state = self._switch.recent(min(state.pause_left, self._max_state_age))
+            claim.abandon_before(state.epoch)
+            if state.pause_left and state.epoch not in claim.by_epoch:
+                reason = f"Locks are moving to another store, for {state.pause_left:.1f} s more."
+                ask_at = state.sent + min(state.pause_left, self._max_state_age)
                 return RetryLater(reason, max(ask_at - self._clock(), 0.001), paused=True)
-            seat = self._seat(claim, reading.epoch)
-            answer = self._ask(seat.epoch, self.store(seat.epoch).claim, seat.claim, queue=queue)
+            stored = self._claim_in(state.epoch, claim, claim.lease)
+            answer = self._ask(stored.epoch, stored.claim.poll, queue=queue)
             after = self.confirmation(answer, queue)
-            if after.epoch != seat.epoch:
+            if after.epoch != stored.epoch:
                 continue
             self._end_shared_outage(after)
             if isinstance(answer, Grant):
-                seats.held, seats.until = seat, min(answer.until, after.permit)
-                seats.span = seats.until - self._clock()
-                return Grant(answer.token, seats.until, seat.epoch)
+                claim.held, claim.until = stored, min(answer.until, after.epoch_valid_until)
+                claim.valid_for = claim.until - self._clock()
+                return Grant(answer.token, claim.until, stored.epoch)
             if isinstance(answer, Busy):
                 return answer._replace(claim_id=split_id(answer.claim_id)[0])
             return answer
 
-    def confirmation(self, answer: Grant | Busy | RetryLater, queue: bool) -> Reading:
-        """A holder that has moved leaves a claim behind, which first blocks us and then lapses."""
+    def confirmation(self, answer: Grant | Busy | RetryLater, queue: bool) -> SwitchState:
+        """The epoch as it is after `answer`, which counts only if the epoch has not changed.
+
+        A holder that has moved leaves its old claim behind. That claim first makes the lock look
+        busy and then expires, so neither a grant nor a final refusal can be trusted by itself.
+        """
         if isinstance(answer, Grant) or not queue:
             return self._switch.read()
-        return self._switch.recent(self._fresh)
+        return self._switch.recent(self._max_state_age)
 
-    def _renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
-        held: dict[Claim, Seat] = {claim: claim.state.held for claim in claims}
+    def _renew(self, claims: Sequence[FallbackClaim], timeout: float) -> dict[str, float]:
+        held = {claim: claim.held for claim in claims}
         by_epoch = defaultdict(list)
-        for seat in held.values():
-            by_epoch[seat.epoch].append(seat.claim)
+        for stored in held.values():
+            by_epoch[stored.epoch].append(stored.claim)
         # The primary gets over half of the time to spare, which leaves room for another try.
-        least = max(min((claim.state.span for claim in claims), default=0) / 10, 0.01)
+        least = max(min((claim.valid_for for claim in claims), default=0) / 10, 0.01)
         cut = min(timeout, max(self._time_to_spare(claims) * 0.6, least))
         answers = {
             epoch: self._ask(
                 epoch, self.store(epoch).renew, batch, timeout if is_fallback(epoch) else cut
             )
             for epoch, batch in by_epoch.items()
-            if not self._is_given_up(epoch)
+            if not self._has_stopped_answering(epoch)
         }
-        reading, renewed = self._switch.read(timeout), {}
-        if reading.epoch in answers:
-            self._end_shared_outage(reading)
-        for claim, seat in held.items():
-            seats, answer = claim.state, answers.get(seat.epoch)
-            if answer is not None and seat.claim.id not in answer and seats.held is seat:
+        state, renewed = self._switch.read(timeout), {}
+        if state.epoch in answers:
+            self._end_shared_outage(state)
+        for claim, stored in held.items():
+            answer = answers.get(stored.epoch)
+            if answer is not None and stored.claim.id not in answer and claim.held is stored:
                 continue
-            if answer and seat.epoch == reading.epoch and seats.held is seat:
-                valid = self._extend(seats, min(answer[seat.claim.id], reading.permit))
+            if answer and stored.epoch == state.epoch and claim.held is stored:
+                valid = self._extend(claim, min(answer[stored.claim.id], state.epoch_valid_until))
             else:
-                valid = self._move(claim, reading)
+                valid = self._move(claim, state)
             if valid:
-                renewed[claim.id] = seats.until
+                renewed[claim.id] = claim.until
         return renewed
 
-    def _holds(self, claim: Claim) -> bool:
-        seat = claim.state.held
-        if not self._is_given_up(seat.epoch):
-            holds = self._ask(seat.epoch, self.store(seat.epoch).holds, seat.claim)
-            if not holds and claim.state.held is seat:
+    def _holds(self, claim: FallbackClaim) -> bool:
+        stored = claim.held
+        if not self._has_stopped_answering(stored.epoch):
+            holds = self._ask(stored.epoch, stored.claim.holds)
+            if not holds and claim.held is stored:
                 return False
         return self._move(claim, self._switch.read())
 
-    def _move(self, claim: Claim, reading: Reading) -> bool:
-        """Take a lease to the epoch of `reading`, unless it is there. False if it is lost."""
-        seats: Seats = claim.state
-        with seats.moving:
-            if seats.released or self._clock() >= seats.until:
+    def _move(self, claim: FallbackClaim, state: SwitchState) -> bool:
+        """Take a lease to the epoch of `state`, unless it is there. False if it is lost."""
+        with claim.moving:
+            if claim.released or self._clock() >= claim.until:
                 return False
-            if seats.held and seats.held.epoch >= reading.epoch:
+            if claim.held.epoch >= state.epoch:
                 return True
-            seat = self._seat(claim, reading.epoch)
             # ZooKeeper ignores a short `lease=`, so the next renewal may be further off than that.
-            seat.claim.lease = max(seat.claim.lease, seats.until - self._clock())
-            store = self.store(seat.epoch)
+            lease = max(claim.lease, claim.until - self._clock())
+            stored = self._claim_in(state.epoch, claim, lease)
             try:
-                answer = self._ask(seat.epoch, store.claim, seat.claim, queue=False)
+                answer = self._ask(stored.epoch, stored.claim.poll, queue=False)
             finally:
-                if seats.released:  # meanwhile, so that the release may have arrived first
+                if claim.released:  # meanwhile, and that release may have arrived first
                     with suppress(LockUnavailable):
-                        store.release(seat.claim)
-                    store.abandon(seat.claim)
+                        stored.claim.release()
+                    stored.claim.abandon()
             if isinstance(answer, RetryLater):
                 raise LockUnavailable(answer.reason)
             if isinstance(answer, Busy) or not self._extend(
-                seats, min(answer.until, reading.permit)
+                claim, min(answer.until, state.epoch_valid_until)
             ):
                 return False
-            seats.held = seat
-            self._leave_before(seat.epoch, seats)
+            claim.held = stored
+            claim.abandon_before(stored.epoch)
             return True
 
-    def _extend(self, seats: Seats, until: float) -> bool:
-        """Only in time. Past its permit, the pause may be over and the lock have had a holder."""
-        if self._clock() >= seats.until:
+    def _extend(self, claim: FallbackClaim, until: float) -> bool:
+        """Refuse a late answer: the pause may have ended since, and another have held the lock."""
+        if self._clock() >= claim.until:
             return False
-        seats.until = max(seats.until, until)
-        seats.span = seats.until - self._clock()
+        claim.until = max(claim.until, until)
+        claim.valid_for = claim.until - self._clock()
         return True
 
-    def _seat(self, claim: Claim, epoch: int) -> Seat:
-        seats: Seats = claim.state
-        return seats.taken.setdefault(epoch, seat_in(epoch, claim))
+    def _claim_in(self, epoch: int, claim: FallbackClaim, lease: float) -> EpochClaim:
+        if not (found := claim.by_epoch.get(epoch)):
+            name, stored_id = name_in(epoch, claim.name), id_in(epoch, claim.id)
+            stored = self.store(epoch).claim(name, claim.label, lease, claim.wake, stored_id)
+            found = claim.by_epoch[epoch] = EpochClaim(epoch, stored)
+        return found
 
-    def _leave_before(self, epoch: int, seats: Seats) -> None:
-        for seat in seats.taken.copy().values():
-            if seat.epoch < epoch:
-                self.store(seat.epoch).abandon(seat.claim)
-                seats.taken.pop(seat.epoch, None)
-
-    def _is_given_up(self, epoch: int) -> bool:
-        """An old store is asked while it answers, since it may know that a claim was revoked."""
+    def _has_stopped_answering(self, epoch: int) -> bool:
+        """True of a failing old store. One that answers may know that a claim was revoked."""
         return epoch < self._switch.epoch and epoch in self._failing
 
     def _ask(self, epoch: int, request: Callable[..., T], *args: object, **options: object) -> T:
@@ -276,14 +344,13 @@ class Protocol:
         outage = self.outage
         return outage if outage and time < outage.seen + self._switch.lease else None
 
-    def _time_to_spare(self, claims: Sequence[Claim]) -> float:
+    def _time_to_spare(self, claims: Sequence[FallbackClaim]) -> float:
         """How long until the first of these leases has only enough left to switch and move."""
         now, spare = self._clock(), math.inf
         for claim in claims:
-            seats: Seats = claim.state
-            if now < seats.until and not seats.released:
-                needed = max(seats.span / 4, min(seats.span * 0.45, 1))
-                spare = min(spare, seats.until - needed - now)
+            if now < claim.until and not claim.released:
+                needed = max(claim.valid_for / 4, min(claim.valid_for * 0.45, 1))
+                spare = min(spare, claim.until - needed - now)
         return spare
 
     def _has_switched(
@@ -295,31 +362,31 @@ class Protocol:
         """
         epoch = failure.epoch
         try:
-            reading = self._switch.read(timeout)
-            if reading.epoch == epoch and not (is_fallback(epoch) or self._switch.board.is_inert()):
-                if not overdue and self._outage_length(reading, share) < self._patience:
+            state = self._switch.read(timeout)
+            if state.epoch == epoch and not (is_fallback(epoch) or self._switch.store.is_frozen()):
+                if not overdue and self._outage_length(state, share) < self._switch_after:
                     return False
-                reading = self._switch.flip(epoch, failure.cause)
+                state = self._switch.flip(epoch, failure.cause)
         except LockUnavailable as error:
             both = failure.cause if is_fallback(epoch) else f"{failure.cause} {error}"
             raise LockUnavailable(both) from None
-        if reading.epoch == epoch:
+        if state.epoch == epoch:
             raise LockUnavailable(failure.cause) from None
         return True
 
-    def _outage_length(self, reading: Reading, share: bool) -> float:
-        """With `share`, it is also timed on the board, for processes that do not outlast it."""
+    def _outage_length(self, state: SwitchState, share: bool) -> float:
+        """With `share`, it is also timed in the database, for processes that do not outlast it."""
         outage = self.outage
-        if not outage or outage.epoch != reading.epoch:  # another thread has had an answer
+        if not outage or outage.epoch != state.epoch:  # another thread has had an answer
             return 0
         length = outage.last - outage.first
-        if share and reading.outage is not None:
-            return max(length, reading.outage - (self._clock() - outage.last))
+        if share and state.outage is not None:
+            return max(length, state.outage - (self._clock() - outage.last))
         if share:
-            self._switch.board.begin_outage(reading.epoch)
+            self._switch.store.begin_outage(state.epoch)
         return length
 
-    def _end_shared_outage(self, reading: Reading) -> None:
-        if reading.outage is not None:
+    def _end_shared_outage(self, state: SwitchState) -> None:
+        if state.outage is not None:
             with suppress(LockUnavailable):  # the next answer tries again
-                self._switch.board.end_outage(reading.epoch)
+                self._switch.store.end_outage(state.epoch)

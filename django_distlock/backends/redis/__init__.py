@@ -1,6 +1,6 @@
 """Locks in Redis: each step is one Lua call, and a release pushes the grant to the next waiter."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import quote
@@ -8,84 +8,116 @@ from urllib.parse import quote
 from django.core import checks
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState, batches
-from django_distlock.backends.redis.client import Client, Script
+from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState
+from django_distlock.backends.redis.client import LuaScript, RedisClient
 from django_distlock.backends.redis.options import caches_that_share, server_settings
-from django_distlock.backends.wakeups import Place, WakeupListener
+from django_distlock.backends.wakeups import WaiterState, WakeupListener
 from django_distlock.errors import LockUnavailable
+from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros, monotonic, valid_until
 from django_distlock.utils.text import digest
 
-_CLAIM, _RELEASE, _HOLDS = (Script(name, one_line=True) for name in ("claim", "release", "holds"))
-_RENEW, _REVOKE, _INSPECT = map(Script, ("renew", "revoke", "inspect"))
+_CLAIM, _RELEASE, _HOLDS = map(LuaScript, ("claim", "release", "holds"))
+_RENEW, _REVOKE, _INSPECT = map(LuaScript, ("renew", "revoke", "inspect"))
+_QUEUE_SUFFIX = b":line"
+
+
+class RedisClaim(Claim):
+    """A claim that is a field of the lock's hash. lua/common.lua describes the keys."""
+
+    backend: "RedisBackend"
+
+    def __post_init__(self) -> None:
+        self.keys = self.backend.keys(self.name)
+        self.waiter = WaiterState(self.wake)
+
+    def poll(self, *, queue: bool) -> Grant | Busy:
+        answer = self.waiter.pushed_grant(self.lease) or self._ask(queue)
+        if isinstance(answer, Grant):
+            self.backend.listener.forget(self.id)
+        elif queue:
+            self.backend.listener.start()
+        return answer
+
+    def holds(self) -> bool:
+        return bool(self.backend.client.run(_HOLDS, self.keys, [self.id.encode()]))
+
+    def release(self) -> None:
+        self.abandon()
+        self.backend.client.run(_RELEASE, self.keys, [self.id.encode()])
+
+    def abandon(self) -> None:
+        self.backend.listener.forget(self.id)
+
+    def _ask(self, queue: bool) -> Grant | Busy:
+        if queue:
+            self.backend.listener.expect(self.id, self.waiter)
+        wakeup_key = self.backend.wakeup_key if queue else b""
+        args = (self.id.encode(), self.label.encode(), b"%d" % micros(self.lease), wakeup_key)
+        sent = monotonic()
+        reply = self.backend.client.run(_CLAIM, self.keys, args)
+        if isinstance(reply, int):
+            return Grant(reply, valid_until(sent, self.lease))
+        token, rival_id, micros_left, waiters_ahead, label = reply.split(b" ", 4)
+        self.waiter.refreshed_at, self.waiter.seen_token = sent, int(token)
+        # Polling keeps our place, and finds out when a holder or a waiter has died.
+        expires_in, ahead = int(micros_left) / 1e6, int(waiters_ahead)
+        retry_in = min(self.lease / 3, 2 + ahead / 10, expires_in + 0.002 * (1 + ahead))
+        return Busy(rival_id.decode(), label, retry_in, ahead)
 
 
 class RedisBackend(Backend):
+    """Keeps locks in Redis 5 or later, alone or under Sentinel. It needs the extra `redis`.
+
+    Give one of two options: `URL`, or `CACHE`, an alias of `CACHES` that uses django-redis.
+
+    Example:
+        ::
+
+            DISTLOCK = {
+                "default": {
+                    "BACKEND": "django_distlock.backends.redis.RedisBackend",
+                    "OPTIONS": {"URL": "redis://redis:6379/1"},
+                },
+            }
+    """
+
     option_names = ("CACHE", "URL")
+    claim_class = RedisClaim
 
     def __init__(self, config: conf.AliasConfig) -> None:
         super().__init__(config)
         self._server = server_settings(config, self.options)
-        self._client = Client(config, self._server, self.timeout)
         self._prefix = quote(config.prefix, safe=":")
-        self._keys = lru_cache(256)(self._keys_of)
-        self._doorbell = WakeupListener(self._listen)
-        self._doorbell_key = f"{self._prefix}:doorbell:{self._doorbell.address}".encode()
+        self.client = RedisClient(config, self._server, self.timeout)
+        self.keys = lru_cache(256)(self._keys_of)
+        self.listener = WakeupListener(lambda: self.client.pop_forever(self.wakeup_key))
+        self.wakeup_key: bytes = f"{self._prefix}:doorbell:{self.listener.address}".encode()
 
-    def claim(self, claim: Claim, *, queue: bool) -> Grant | Busy:
-        place = claim.state = claim.state or Place()
-        grant = place.grant(claim)
-        if grant is None:
-            if queue:
-                self._doorbell.expect(claim)
-            doorbell = self._doorbell_key if queue else b""
-            args = (claim.id.encode(), claim.label.encode(), b"%d" % micros(claim.lease), doorbell)
-            sent = monotonic()
-            reply = self._client.run(_CLAIM, self._keys(claim.name), args)
-            if not isinstance(reply, int):
-                token, blocker, *numbers, label = reply.split(b" ", 4)
-                left, ahead = map(int, numbers)
-                place.refreshed, place.seen_token = sent, int(token)
-                if queue:
-                    self._doorbell.start()
-                # The timer keeps the place, and finds a holder or waiter that has died.
-                retry_in = min(claim.lease / 3, 2 + ahead / 10, left / 1e6 + 0.002 * (1 + ahead))
-                return Busy(blocker.decode(), label, retry_in, ahead)
-            grant = Grant(reply, valid_until(sent, claim.lease))
-        self._doorbell.forget(claim)
-        return grant
-
-    def renew(self, claims: Sequence[Claim], timeout: float) -> dict[str, float]:
+    def renew(self, claims: Sequence[RedisClaim], timeout: float) -> dict[str, float]:
         renewed = {}
         for batch in batches(claims):
-            keys = [self._keys(claim.name)[0] for claim in batch]
+            keys = [claim.keys[0] for claim in batch]
             args = [arg for c in batch for arg in (c.id.encode(), b"%d" % micros(c.lease))]
             sent = monotonic()
-            gone = set(self._client.run(_RENEW, keys, args, urgent_timeout=timeout))
+            gone = set(self.client.run(_RENEW, keys, args, renewal_timeout=timeout))
             for position, claim in enumerate(batch):
                 if position not in gone:
                     renewed[claim.id] = valid_until(sent, claim.lease)
         return renewed
 
-    def holds(self, claim: Claim) -> bool:
-        return bool(self._client.run(_HOLDS, self._keys(claim.name), [claim.id.encode()]))
-
-    def release(self, claim: Claim) -> None:
-        self._doorbell.forget(claim)
-        self._client.run(_RELEASE, self._keys(claim.name), [claim.id.encode()])
-
-    def abandon(self, claim: Claim) -> None:
-        self._doorbell.forget(claim)
+    def evict(self, name: str, claim_id: str) -> None:
+        self.client.run(_RELEASE, self.keys(name), [claim_id.encode()])
 
     def revoke(self, name: str, claim_id: str) -> bool:
-        return bool(self._client.run(_REVOKE, self._keys(name), [claim_id.encode()]))
+        return bool(self.client.run(_REVOKE, self.keys(name), [claim_id.encode()]))
 
     def inspect(self, name: str | None = None) -> list[LockState]:
-        locks = self._scan() if name is None else [self._keys(name)[0]]
+        locks = self._scan() if name is None else [self.keys(name)[0]]
         states = []
         for batch in batches(locks):
-            keys = [key for lock in batch for key in (lock, lock + b":line")]
-            for label, claim_id, *rest in self._client.run(_INSPECT, keys, []):
+            keys = [key for lock in batch for key in (lock, lock + _QUEUE_SUFFIX)]
+            for label, claim_id, *rest in self.client.run(_INSPECT, keys, []):
                 states.append(LockState.from_row(label, claim_id.decode(), *rest))
         return states
 
@@ -104,7 +136,7 @@ class RedisBackend(Backend):
         if problems := super().check_server():
             return problems
         with suppress(LockUnavailable):  # hosted servers forbid CONFIG
-            reply = self._client.command(b"CONFIG", b"GET", b"maxmemory-policy")
+            reply = self.client.command(b"CONFIG", b"GET", b"maxmemory-policy")
             for policy in reply.values() if isinstance(reply, dict) else reply[1:]:
                 if policy != b"noeviction":
                     problem = f"The Redis of {self.config} may evict locks ({policy.decode()})."
@@ -113,21 +145,19 @@ class RedisBackend(Backend):
         return []
 
     def close(self) -> None:
-        self._client.close()
+        self.client.close()
 
     def _keys_of(self, name: str) -> tuple[bytes, bytes]:
-        lock = f"{self._prefix}:lock:{{{digest(name)}}}".encode()  # braces: one cluster slot
-        return lock, lock + b":line"
+        """The keys of a lock and of its queue. The braces put both in one slot of a cluster."""
+        lock = f"{self._prefix}:lock:{{{digest(name)}}}".encode()
+        return lock, lock + _QUEUE_SUFFIX
 
     def _scan(self) -> list[bytes]:
         pattern, cursor, found = f"{self._prefix}:lock:{{*}}".encode(), b"0", set()
         while True:
-            cursor, keys = self._client.command(
+            cursor, keys = self.client.command(
                 b"SCAN", cursor, b"MATCH", pattern, b"COUNT", b"1000"
             )
             found.update(keys)
             if cursor == b"0":
                 return list(found)
-
-    def _listen(self) -> Generator[list[str], None, None]:
-        return self._client.pop_forever(self._doorbell_key)

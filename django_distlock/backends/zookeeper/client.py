@@ -5,10 +5,11 @@ can wedge the client for every lock. Requests therefore go straight onto its que
 """
 
 import logging
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from socket import SHUT_RDWR
+from socket import socket as Socket
 from ssl import SSLEOFError
 from types import SimpleNamespace
 from typing import Any
@@ -44,7 +45,7 @@ class _Forked(BaseException):
     """Ends a child's copy of kazoo's greenlet. kazoo would catch an Exception."""
 
 
-class Client(KazooClient):  # type: ignore[misc]
+class ZooKeeperClient(KazooClient):  # type: ignore[misc]
     """One session at a time, on one thread. Once ended, it cannot start again."""
 
     def __init__(
@@ -78,7 +79,7 @@ class Client(KazooClient):  # type: ignore[misc]
         return self._session_id  # type: ignore[no-any-return]
 
     @property
-    def link(self) -> socket.socket | None:
+    def socket(self) -> Socket | None:
         return self._connection._socket  # type: ignore[no-any-return]
 
     @property
@@ -95,25 +96,27 @@ class Client(KazooClient):  # type: ignore[misc]
 
     def enqueue(self, requests: Sequence[Any]) -> SignalSafeQueue[Any]:
         """Where the results or errors will come, in the order of the requests."""
-        doorbell, rings = self._connection._write_sock, b"\0" * len(requests)
-        if doorbell is None or not self._process.is_current:
+        wakeup_socket, signals = self._connection._write_sock, b"\0" * len(requests)
+        if wakeup_socket is None or not self._process.is_current:
             raise OSError("the client was closed")
         replies: SignalSafeQueue[Any] = SignalSafeQueue()
         async_result = SimpleNamespace(set=replies.put, set_exception=replies.put)
         work = [(request, async_result) for request in requests]
         try:
             self._queue.extend(work)
-            doorbell.send(rings)
+            wakeup_socket.send(signals)
         except BaseException:
-            doorbell.send(rings)  # kazoo sends one request for each byte, and ignores spare ones
+            wakeup_socket.send(
+                signals
+            )  # kazoo sends one request for each byte, and ignores spare ones
             raise
         return replies
 
-    def hang_up(self, link: socket.socket | None) -> None:
+    def hang_up(self, socket: Socket | None) -> None:
         """Move on from a silent host. kazoo would notice it only after the leases had run out."""
-        if link and self._process.is_current:
+        if socket and self._process.is_current:
             with suppress(OSError):
-                socket.socket.shutdown(link, socket.SHUT_RDWR)  # TLS itself is not thread-safe
+                Socket.shutdown(socket, SHUT_RDWR)  # TLS itself is not thread-safe
 
     def end(self) -> None:
         """Tell the thread to close the session and end. Unlike kazoo's `stop`, do not wait."""
@@ -168,7 +171,7 @@ class Client(KazooClient):  # type: ignore[misc]
         if isinstance(error, self.handler.timeout_exception) or isinstance(cause, TimeoutError):
             failure = _SILENT
         elif isinstance(cause, (ConnectionResetError, BrokenPipeError, SSLEOFError)) or (
-            isinstance(error, ConnectionDropped) and self.link
+            isinstance(error, ConnectionDropped) and self.socket
         ):
             failure = _TURNED_AWAY
         else:

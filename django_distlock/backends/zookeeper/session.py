@@ -7,9 +7,9 @@ from threading import RLock
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.backends.base import Claim, OverLimit, Refused
-from django_distlock.backends.zookeeper.client import Client
-from django_distlock.errors import LockUnavailable
+from django_distlock.backends.base import Claim, OverLimit
+from django_distlock.backends.zookeeper.client import ZooKeeperClient
+from django_distlock.errors import LockUnavailable, Refused
 from django_distlock.utils import timers
 from django_distlock.utils.clock import monotonic, valid_until
 from django_distlock.utils.pool import Pool
@@ -34,15 +34,17 @@ class Denied(Refused):
 
 
 class Session:
+    """Connects when it is used, and ends when it has been idle for a while."""
+
     def __init__(self, config: conf.AliasConfig, arguments: dict[str, Any], timeout: float) -> None:
         self._config, self._arguments, self._timeout = config, arguments, timeout
-        self._client: Client | None = None
+        self._client: ZooKeeperClient | None = None
         self.closed = False
         self._last_alive = 0.0
         self._renewing_until = 0.0
         self.granted = config.lease  # the session timeout that the server granted
         self._confirmed = (0, 0.0)
-        self._gate = Pool(object, lambda _: None, _IN_FLIGHT, server=f"ZooKeeper of {config}")
+        self._in_flight = Pool(object, lambda _: None, _IN_FLIGHT, server=f"ZooKeeper of {config}")
         self._starter = LazyThread("zookeeper", self._start, lambda: False)
         self._claims: set[Claim] = set()  # each has a node, or may have
         self._mutex = RLock()
@@ -84,17 +86,21 @@ class Session:
             self._confirmed = (session_id, sent)
 
     def confirmed_at(self, session_id: int) -> float:
+        """When the last such write was sent. Long ago, if that session is not the current one."""
         confirmed_id, sent = self._confirmed
         return sent if confirmed_id == session_id == self.id else -self.granted
 
     def valid_until(self, sent: float) -> float:
-        # The leader learns of our requests from our server's heartbeats, and may have missed the
-        # last. The one before is at most a third of the timeout older, since kazoo pings.
+        """Until when the session is sure to last, after a write that was sent at `sent`."""
+        # The leader hears of our requests only in our server's heartbeats, and may have missed the
+        # last one. kazoo pings every third of the timeout, so we rely on the other two thirds.
         return valid_until(sent, self.granted * 2 / 3)
 
     def ask(self, *requests: Any) -> list[Any]:
         """Send the requests in one round trip. "No such node" and the like are returned."""
-        replies: list[Any] = self._gate.use(self._ask, requests, self._timeout, wait=self._timeout)
+        replies: list[Any] = self._in_flight.use(
+            self._ask, requests, self._timeout, wait=self._timeout
+        )
         return replies
 
     def ask_to_renew(self, *requests: Any, timeout: float) -> list[Any]:
@@ -118,10 +124,10 @@ class Session:
             deadline = monotonic() + min(self._timeout, _CLOSE_TIMEOUT)
             while client.connected and client.is_running and monotonic() < deadline:
                 time.sleep(0.002)
-            client.hang_up(client.link)
-        self._gate.close()
+            client.hang_up(client.socket)
+        self._in_flight.close()
 
-    def _replace_client(self, new: Client | None) -> Client | None:
+    def _replace_client(self, new: ZooKeeperClient | None) -> ZooKeeperClient | None:
         with self._mutex:
             old, self._client = self._client, new
         if old:
@@ -145,7 +151,7 @@ class Session:
         deadline = monotonic() + timeout
         self._postpone_idle_end()
         client = self._connected_client(deadline, timeout)
-        link, sent = client.link, monotonic()
+        socket, sent = client.socket, monotonic()
         try:
             replies = client.enqueue(requests)
         except OSError as error:
@@ -159,7 +165,7 @@ class Session:
                 is_silent = self._last_alive < sent <= deadline - timeout / 2
                 # A renewal may wait longer than we do, and would be lost with the connection.
                 if is_silent and (is_renewal or monotonic() > self._renewing_until):
-                    client.hang_up(link)
+                    client.hang_up(socket)
                 raise self._unavailable(f"no answer in {timeout:g} s") from None
             for part in result if isinstance(result, list) else (result,):
                 _raise_fault(part, part is not result, self._unavailable)
@@ -167,21 +173,21 @@ class Session:
         self._last_alive = monotonic()
         return results
 
-    def _connected_client(self, deadline: float, timeout: float) -> Client:
+    def _connected_client(self, deadline: float, timeout: float) -> ZooKeeperClient:
         while True:
             client = self._client
             if client and client.connected:
                 return client
             if self.closed:
                 raise self._unavailable("the client was closed")
-            if self._is_hopeless(client):
+            if self._needs_new_client(client):
                 self._starter.start()
             if monotonic() >= deadline:
                 hosts, cause = self._arguments["hosts"], client.failure if client else "no answer"
                 raise self._unavailable(f"no session with {hosts} in {timeout:g} s ({cause})")
             time.sleep(0.005)
 
-    def _is_hopeless(self, client: Client | None) -> bool:
+    def _needs_new_client(self, client: ZooKeeperClient | None) -> bool:
         # A server that came back empty turns away, for ever, a client that has seen later data.
         return (
             client is None
@@ -191,9 +197,9 @@ class Session:
 
     def _start(self) -> None:
         old = self._client
-        if self.closed or (old and old.connected) or not self._is_hopeless(old):
+        if self.closed or (old and old.connected) or not self._needs_new_client(old):
             return
-        client = Client(self._arguments, self._timeout, self._note_grant)
+        client = ZooKeeperClient(self._arguments, self._timeout, self._note_grant)
         client.add_listener(self._note_life)
         client.start_async()
         self._last_alive = monotonic()

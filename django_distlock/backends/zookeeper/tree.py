@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.backends.base import LockState, batches
+from django_distlock.backends.base import LockState
 from django_distlock.backends.holder import read_label
 from django_distlock.backends.zookeeper.session import Session
+from django_distlock.utils.batches import batches
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.text import digest
 
@@ -40,6 +41,7 @@ def claim_id(child: str) -> str:
 
 
 def listed(reply: Any) -> list[str]:
+    """The children in a reply to GetChildren. A missing folder has none."""
     return [] if isinstance(reply, NoNodeError) else reply
 
 
@@ -48,6 +50,8 @@ def _lets_anyone_write(entry: Any) -> bool:
 
 
 class Tree:
+    """Finds, lists and removes the nodes under one root."""
+
     def __init__(self, session: Session, root: str, acl: list[Any]) -> None:
         self._session, self._own_acl = session, acl
         self._has_warned = False
@@ -87,11 +91,11 @@ class Tree:
     def inspect(self, name: str | None) -> list[LockState]:
         folders = self._children(self.locks) if name is None else [self.folder(name)]
         revoked = self._children(self.revoked)
-        lines = self._ask_each([GetChildren(folder, None) for folder in folders])
+        queues = self._ask_each([GetChildren(folder, None) for folder in folders])
         heads = [
-            (folder, min(line, key=sequence), len(line) - 1)
-            for folder, line in zip(folders, map(listed, lines), strict=True)
-            if line
+            (folder, min(queue, key=sequence), len(queue) - 1)
+            for folder, queue in zip(folders, map(listed, queues), strict=True)
+            if queue
         ]
         nodes = self._ask_each([GetData(f"{folder}/{head}", None) for folder, head, _ in heads])
         states = []

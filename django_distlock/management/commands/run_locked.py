@@ -18,9 +18,9 @@ from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
+from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
-from django_distlock.locks.terms import LockOptions
 from django_distlock.management.program import exits
 from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost

@@ -15,7 +15,7 @@ from queue import Empty
 
 from django.core.management.base import CommandError
 
-from django_distlock.locks.lease import Lease
+from django_distlock.locks.lease import Lease, State, held_lock
 from django_distlock.management.program import exits, watchdog
 from django_distlock.utils import clock
 from django_distlock.utils.queues import SignalSafeQueue
@@ -61,7 +61,7 @@ class ProcessGroup:
         self._lease, self._id = lease, 0
         self._own_process = own_process
         self._exit_status: int | None = None
-        self._deadline = lease._hold.deadline
+        self._deadline = held_lock(lease).deadline
         self._signals: SignalSafeQueue[int] = SignalSafeQueue()
 
     def run(self, argv: list[str]) -> None:
@@ -130,13 +130,13 @@ class ProcessGroup:
             if (number := self._signals.get(timeout=_POLL_SECONDS)) != signal.SIGCHLD:
                 self._send(number)
         self._reap()
-        hold = self._lease._hold
-        if self._watchdog.poll() is not None and not hold.lost:
-            hold.lose("the command's watchdog has ended")
-        if hold.lost:
+        held = held_lock(self._lease)
+        if self._watchdog.poll() is not None and held.state is State.HELD:
+            held.lose("the command's watchdog has ended")
+        if held.state is State.LOST:
             self._send(signal.SIGKILL)
-        elif hold.deadline != self._deadline:
-            self._deadline = hold.deadline
+        elif held.deadline != self._deadline:
+            self._deadline = held.deadline
             self._tell_watchdog(self._id)
 
     def _reap(self) -> None:

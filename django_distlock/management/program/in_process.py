@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from django_distlock.locks.lease import Lease
+from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger
@@ -33,7 +33,7 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     threads = _CommandThreads() if will_exit and on_main_thread else None
 
     def is_lost() -> bool:
-        return lease.lost and not lease._inherited
+        return lease.lost and not held_lock(lease).is_inherited
 
     def interrupt(*_: object) -> None:
         if is_lost() and not ended.is_set():
@@ -43,7 +43,9 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
         if alarm and thread.ident and not ended.is_set():
             signal.pthread_kill(thread.ident, alarm)
         if own_process and not ended.wait(_TIME_TO_UNWIND):
-            logger.error("%s The command did not stop, so its process ends.", lease._error())
+            logger.error(
+                "%s The command did not stop, so its process ends.", held_lock(lease).error()
+            )
             exits.end_now(exits.LOST)
 
     def wait_for_threads() -> None:
@@ -74,14 +76,14 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
         if isinstance(error, _INTERRUPTIONS):
             stopped_with = exits.code_for(error)
         if is_lost() and isinstance(error, (Exception, SystemExit)):
-            raise lease._error() from None
+            raise held_lock(lease).error() from None
         raise
     finally:
         stopped_with = exits.LOST if is_lost() else stopped_with
         if stopped_with is None or stop_threads(stopped_with):
             ended.set()
     if is_lost():  # the command caught the interruption
-        raise lease._error()
+        raise held_lock(lease).error()
 
 
 def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread]) -> None:
@@ -95,7 +97,7 @@ def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread])
         if threading.current_thread() is threading.main_thread():  # not a job in those threads
             logger.warning(
                 "%s The process ends and leaves the lock to expire, since threads still run: %s.",
-                lease._error() if lease.lost else exits.Exit(code),
+                held_lock(lease).error() if lease.lost else exits.Exit(code),
                 ", ".join(sorted(thread.name for thread in running)),
             )
             exits.end_now(code)

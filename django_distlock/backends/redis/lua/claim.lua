@@ -1,31 +1,31 @@
 -- Returns the token or, as one line: the last token, the claim in the way, its time left, the
 -- waiters ahead and that claim's label.
-local lock, line = KEYS[1], KEYS[2]
-local id, label, expires, doorbell = ARGV[1], ARGV[2], now + ARGV[3], ARGV[4]
+local lock, queue = KEYS[1], KEYS[2]
+local id, label, expires, wakeup_key = ARGV[1], ARGV[2], now + ARGV[3], ARGV[4]
 
 local held = call('HMGET', lock, 'claim', 'label', 'token', 'expires', 'revoked', 'arrivals')
-local blocker, blocker_label, blocker_expires = held[1], held[2], tonumber(held[4]) or 0
-if blocker_expires <= now then
-  blocker = nil
-  if held[6] then blocker, blocker_label, blocker_expires = first_waiter(lock, line) end
-  if blocker == id then leave(lock, line, id) end
-elseif held[5] ~= '0' and blocker == id then
-  blocker = '-'
+local rival, rival_label, rival_expires = held[1], held[2], tonumber(held[4]) or 0
+if rival_expires <= now then
+  rival = nil
+  if held[6] then rival, rival_label, rival_expires = first_waiter(lock, queue) end
+  if rival == id then leave(lock, queue, id) end
+elseif held[5] ~= '0' and rival == id then
+  rival = '-'
 end
 
-if not blocker or blocker == id then
+if not rival or rival == id then
   local token = grant(lock, held[3], id, label, expires)
-  keep(lock, expires, held[6] or held[1])
+  keep_until(lock, expires, held[6] or held[1])
   return token
 end
 
 local ahead = 0
-if doorbell ~= '' then
-  call('HSET', lock, id, format('%d %s %s', expires, doorbell, label))
-  call('ZADD', line, 'NX', call('HINCRBY', lock, 'arrivals', '1'), id)
-  keep(lock, expires, true)
-  keep(line, expires, true)
-  ahead = call('ZRANK', line, id)
+if wakeup_key ~= '' then
+  call('HSET', lock, id, format('%d %s %s', expires, wakeup_key, label))
+  call('ZADD', queue, 'NX', call('HINCRBY', lock, 'arrivals', '1'), id)
+  keep_until(lock, expires, true)
+  keep_until(queue, expires, true)
+  ahead = call('ZRANK', queue, id)
 end
 return {ok = format('%s %s %d %d %s',
-  held[3] or '0', blocker, blocker_expires - now, ahead, blocker_label)}
+  held[3] or '0', rival, rival_expires - now, ahead, rival_label)}

@@ -1,7 +1,7 @@
 -- Goes in front of each script. Times are microseconds since 1970 on the server's clock.
 -- A lock is a hash: claim, label, granted, expires and revoked for its holder, the last token,
--- and "<expires> <doorbell> <label>" under each waiter's id. Its line is a sorted set of ids.
--- It has the field "arrivals" whenever there may be waiters.
+-- and "<expires> <wakeup_key> <label>" under each waiter's id. Its queue is a sorted set of ids.
+-- The hash has the field "arrivals" whenever there may be waiters.
 local call, format = redis.call, string.format
 local clock = call('TIME')
 local now = clock[1] * 1000000 + clock[2]
@@ -11,47 +11,47 @@ if #now_text < 16 then -- %d is faster, but has 32 bits on Windows and on small 
   now_text = format('%d', now)
 end
 
--- A shared key may have to last longer for someone else.
-local function keep(key, expires, shared)
+-- Makes a key last until `expires`. If other claims share it, its life is never shortened.
+local function keep_until(key, expires, shared)
   local needed = (expires - now) / 1000 + 1001
   if not shared or call('PTTL', key) < needed then call('PEXPIRE', key, format('%d', needed)) end
 end
 
-local function leave(lock, line, id)
-  call('ZREM', line, id)
+local function leave(lock, queue, id)
+  call('ZREM', queue, id)
   call('HDEL', lock, id)
 end
 
 -- The first live waiter. Dead ones in front of it are removed.
-local function first_waiter(lock, line)
+local function first_waiter(lock, queue)
   while true do
-    local id = call('ZRANGE', line, '0', '0')[1]
+    local id = call('ZRANGE', queue, '0', '0')[1]
     if not id then
       call('HDEL', lock, 'arrivals')
       return nil
     end
-    local expires, doorbell, label = string.match(call('HGET', lock, id) or '', '^(%d+) (%S+) (.*)$')
-    if expires and tonumber(expires) > now then return id, label, tonumber(expires), doorbell end
-    leave(lock, line, id)
+    local expires, wakeup_key, label = string.match(call('HGET', lock, id) or '', '^(%d+) (%S+) (.*)$')
+    if expires and tonumber(expires) > now then return id, label, tonumber(expires), wakeup_key end
+    leave(lock, queue, id)
   end
 end
 
 local function grant(lock, last_token, id, label, expires)
-  -- Seeded from the clock, so that tokens go on rising after the key is gone.
+  -- A token is never below the clock, so that tokens go on rising after the key is gone.
   local token = math.max((tonumber(last_token) or 0) + 1, now)
   call('HSET', lock, 'claim', id, 'label', label, 'token', format('%d', token),
     'granted', now_text, 'expires', format('%d', expires), 'revoked', '0')
   return token
 end
 
-local function hand_over(lock, line, last_token)
-  local id, label, expires, doorbell = first_waiter(lock, line)
+local function hand_over(lock, queue, last_token)
+  local id, label, expires, wakeup_key = first_waiter(lock, queue)
   if not id then return end
-  leave(lock, line, id)
-  -- It keeps its expiry as a waiter, which is what its own deadline was counted from.
+  leave(lock, queue, id)
+  -- The new holder keeps the expiry that it had as a waiter, since it counts its deadline from that.
   local token = grant(lock, last_token, id, label, expires)
-  call('RPUSH', doorbell, format('%s %d', id, token))
-  keep(doorbell, expires, true)
+  call('RPUSH', wakeup_key, format('%s %d', id, token))
+  keep_until(wakeup_key, expires, true)
 end
 
 local function is_held(lock, id)

@@ -1,7 +1,7 @@
--- KEYS has each lock, then its line.
-local function live_waiters(lock, line)
+-- KEYS has each lock, then its queue.
+local function live_waiters(lock, queue)
   local count = 0
-  for _, id in ipairs(call('ZRANGE', line, '0', '-1')) do
+  for _, id in ipairs(call('ZRANGE', queue, '0', '-1')) do
     local expires = string.match(call('HGET', lock, id) or '', '^%d+')
     if expires and tonumber(expires) > now then count = count + 1 end
   end

@@ -1,10 +1,10 @@
-local lock, line, id = KEYS[1], KEYS[2], ARGV[1]
+local lock, queue, id = KEYS[1], KEYS[2], ARGV[1]
 
 local held = call('HMGET', lock, 'claim', 'token', 'expires', 'arrivals')
 local is_holder = held[1] == id
 if is_holder then call('HDEL', lock, 'claim', 'label', 'granted', 'expires', 'revoked') end
 if held[4] then
-  leave(lock, line, id) -- even a holder may be in line, if it was revoked before it heard
-  if is_holder or (tonumber(held[3]) or 0) <= now then hand_over(lock, line, held[2]) end
+  leave(lock, queue, id) -- even a holder may be in the queue, if it was revoked before it heard
+  if is_holder or (tonumber(held[3]) or 0) <= now then hand_over(lock, queue, held[2]) end
 end
 return 0

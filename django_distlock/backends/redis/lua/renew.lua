@@ -3,7 +3,7 @@ local gone = {}
 for i, lock in ipairs(KEYS) do
   if is_held(lock, ARGV[2 * i - 1]) then
     local expires = now + ARGV[2 * i]
-    keep(lock, expires, true) -- first, since a full server lets a script finish once it has written
+    keep_until(lock, expires, true) -- comes first: a full server lets a script finish once it has written
     call('HSET', lock, 'expires', format('%d', expires))
   else
     gone[#gone + 1] = i - 1
