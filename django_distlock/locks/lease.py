@@ -65,7 +65,7 @@ class Lease:
         self._held, self._lifetime = held, lifetime
         self._callbacks: list[Callable[[Lease], object]] = []
         # HELD until this lease is released. Then it tells whether the lock had been lost by then.
-        self._state = State.HELD
+        self._own_state = State.HELD
 
     def __repr__(self) -> str:
         return f"<Lease on {self._held.claim.name!r}, token {self.token}>"
@@ -83,8 +83,8 @@ class Lease:
     @property
     def lost(self) -> bool:
         """Whether another process may hold the lock by now. Once true, it stays true."""
-        if self._state is not State.HELD:
-            return self._state is State.LOST
+        if self._own_state is not State.HELD:
+            return self._own_state is State.LOST
         self._held.threads.add(current_thread())
         return self._held.is_inherited or self._held.state is State.LOST
 
@@ -94,7 +94,7 @@ class Lease:
         Raises:
             LockLost: The lease is lost or has been released. The message says why.
         """
-        if self._state is not State.HELD or self.lost:
+        if self._own_state is not State.HELD or self.lost:
             raise self._held.error()
 
     def on_lost(self, fn: Callable[["Lease"], object]) -> None:
@@ -169,7 +169,7 @@ class Lease:
 
     def _release(self) -> None:
         held = self._held
-        if self._state is not State.HELD or held.is_inherited:
+        if self._own_state is not State.HELD or held.is_inherited:
             return
         was_lost = held.state is State.LOST
         if was_lost:
@@ -182,7 +182,7 @@ class Lease:
                 transactions.before_commit(commits[0], lambda: held.release_in_commit(commits[0]))
         else:
             held.remove(self)
-        self._state = State.LOST if was_lost else State.RELEASED
+        self._own_state = State.LOST if was_lost else State.RELEASED
 
     def _run_callbacks(self) -> None:
         with suppress(IndexError):  # popping gives each callback to one thread only
@@ -264,7 +264,7 @@ class HeldLock:
                 return
             self._announced = True
         for position, lease in enumerate(self.leases.copy()):
-            if lease._state is State.HELD:
+            if lease._own_state is State.HELD:
                 lease._run_callbacks()
             if position == 0:
                 # A blocked log handler must not use up the threads that tell the other holders.
@@ -308,8 +308,8 @@ class HeldLock:
         for lease in self.leases:
             if lease._lifetime.is_over:
                 self.remove(lease, wait=wait)
-                if lease._state is State.HELD:
-                    lease._state = State.RELEASED
+                if lease._own_state is State.HELD:
+                    lease._own_state = State.RELEASED
 
     def release_in_commit(self, connection: Connection) -> None:
         """Release the claim inside the SQLite transaction that is about to commit.

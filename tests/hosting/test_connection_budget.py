@@ -182,7 +182,7 @@ def test_an_idle_process_closes_its_connections_and_opens_them_again(store, node
         with Lock("job"):
             job = a.start_on_main_thread(run_job, wait=30)
             wait_for_waiters("job", 1)
-            assert connections_of(a, store)
+            assert connections_of(a, store) or not store.server  # SQLite's last for one request
         job.result()
         wait_until(lambda: not connections_of(a, store), timeout=15)
     assert [run.status for run in Run.objects.all()] == ["succeeded"] * 2
