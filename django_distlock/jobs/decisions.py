@@ -25,7 +25,7 @@ class Decision(NamedTuple):
     reason: str = ""
     raises: bool = False  # SKIP: the caller gets the lock's error instead of None
     wrong_node: bool = False  # REQUEUE: another node may be able to run it at once
-    # REQUEUE: it may yet prove to be a duplicate, or it came in time and only we have delayed it.
+    # REQUEUE: remove the message's `expires`. It may be a duplicate, or only we have delayed it.
     never_expires: bool = False
 
 
@@ -56,7 +56,7 @@ class LockAnswer(Enum):
 
 @dataclass(slots=True)
 class Facts:
-    """What a call has found out so far. No default stands in the way of a run."""
+    """What a call has found out so far. With the defaults, `decide` says RUN."""
 
     spec: JobSpec
     trigger: Trigger
@@ -105,14 +105,15 @@ def decide(facts: Facts) -> Decision:
         return check_duplicate(facts) or _check_lock_error(facts)
 
     refusal = _check_controls(facts) or _check_timing(facts)
+    if refusal and refusal.wrong_node:
+        return refusal
     if facts.lock is LockAnswer.NOT_ASKED:
         # Only the lock's holder can tell whether an unfinished attempt has crashed.
         unfinished = facts.same_attempt and facts.same_attempt.status == "running"
         if unfinished or not refusal:
             return _RUN
-    if not refusal:
-        return check_duplicate(facts, holds_lock=True) or _RUN
-    return refusal if refusal.wrong_node else check_duplicate(facts) or refusal
+    # A duplicate is dropped rather than skipped, or its None would replace the original's result.
+    return check_duplicate(facts, holds_lock=not refusal) or refusal or _RUN
 
 
 def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | None:
@@ -121,7 +122,8 @@ def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | Non
     if not (message and earlier):
         return None
     # A copy that recorded a start, but was requeued before its body, does not count.
-    if (earlier.status == "skipped" and earlier.series) or earlier.claim in message.unused_claims:
+    had_started = earlier.series is not None
+    if (earlier.status == "skipped" and had_started) or earlier.claim in message.unused_claims:
         return None
     if earlier.status == "running" and not holds_lock:
         reason = f"This attempt has not ended on {earlier.node} (pid {earlier.pid})."

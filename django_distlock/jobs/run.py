@@ -78,9 +78,9 @@ class JobRun:
         self._lock_options = spec.lock_options._replace(
             holder=spec.lock_options.holder or this_process(trigger.task_id),
             wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
-            leaves_in_pause=bool(trigger.message),  # a requeue frees the worker for other tasks
+            raise_if_paused=bool(trigger.message),  # a requeue frees the worker for other tasks
         )
-        self._job_key_hash = digest(spec.name, key)
+        self._job_key_hash = digest(spec.name, key)  # stored as `Run.series`
         # A message shares this with its copies and retries. Any other call has one to itself.
         self._message_hash = (
             digest(spec.name, key, trigger.task_id, trigger.message.replacements)
@@ -157,12 +157,12 @@ class JobRun:
             with self._using_ledger(required=facts.needs_ledger):
                 facts.controls = ledger.controls(spec)
                 self._read_earlier_runs()
-        self._check()
+        self._raise_unless_run()
         if not spec.once_per or facts.first_run:  # a retry goes on with its first run's tick
             return
         facts.trigger_age = ledger.now() - self.trigger.fired_at
         facts.retention = timedelta(seconds=conf.retention())
-        self._check()
+        self._raise_unless_run()
         tick = spec.once_per.tick_at(self.trigger.fired_at, timezone.get_default_timezone())
         facts.tick = self.row.tick = orm.stored(tick.start)
         self._tick_claim = digest(spec.name, self.key, tick.start.isoformat())
@@ -173,7 +173,7 @@ class JobRun:
             other = ledger.find_tick(self._tick_claim)
             if other and not self._is_own_task(other.task_id):
                 facts.tick_taken_by = str(other)
-                self._check()
+                self._raise_unless_run()
 
     def _read_earlier_runs(self) -> None:
         if self.trigger.message or self.trigger.retries:
@@ -182,32 +182,32 @@ class JobRun:
             same = (run for run in runs[::-1] if str(run.attempt).startswith(self._attempt_prefix))
             self._facts.first_run, self._facts.same_attempt = next(started, None), next(same, None)
 
-    # Lock. If this object is garbage-collected, its weak reference makes the leases let go.
+    # Lock. If this JobRun is collected without a release, the renewer releases its leases.
 
     def _lock(self) -> Lease:
-        options, owner = self._lock_options, weakref.ref(self)
+        options, block = self._lock_options, weakref.ref(self)
         try:
-            self._lease = acquire(self.key, options, owner)
+            self._lease = acquire(self.key, options, block)
             return self._lease
         except LockBusy as busy:
             with self._coalescing(busy) as next_lock:
-                next_lease = acquire(*next_lock, owner)
+                next_lease = acquire(*next_lock, block)
         try:
-            self._lease = acquire(self.key, options._replace(wait=None), owner)
+            self._lease = acquire(self.key, options._replace(wait=None), block)
             return self._lease
         finally:
             next_lease.release()
 
     async def _alock(self) -> Lease:
-        options, owner = self._lock_options, weakref.ref(self)
+        options, block = self._lock_options, weakref.ref(self)
         try:
-            self._lease = await aacquire(self.key, options, owner)
+            self._lease = await aacquire(self.key, options, block)
             return self._lease
         except LockBusy as busy:
             with self._coalescing(busy) as next_lock:
-                next_lease = await aacquire(*next_lock, owner)
+                next_lease = await aacquire(*next_lock, block)
         try:
-            self._lease = await aacquire(self.key, options._replace(wait=None), owner)
+            self._lease = await aacquire(self.key, options._replace(wait=None), block)
             return self._lease
         finally:
             await in_thread(next_lease.release)
@@ -248,8 +248,8 @@ class JobRun:
                     self._read_earlier_runs()
                 facts.controls = ledger.controls(self.spec)
                 self._claim_tick()
-        if self.state is State.WAITING:  # it goes unrecorded
-            self._check()
+        if self.state is State.WAITING:  # there is no ledger: audit=False, or it has failed
+            self._raise_unless_run()
             row.status, row.started_at = Run.Status.RUNNING, self._now()
             self.state = State.RUNNING
         signals.run_started.send_robust(Run, run=row)
@@ -274,7 +274,7 @@ class JobRun:
             self._keep_until = max(self._keep_until or now, now + interval)
             if not facts.first_run and (last := ledger.last_start(self._job_key_hash)):
                 facts.last_start, facts.last_start_age = last, now - orm.loaded(last)
-        self._check()
+        self._raise_unless_run()
         row.status, row.started_at = Run.Status.RUNNING, orm.stored(now)
         row.series, row.tick_claim = self._job_key_hash, self._tick_claim
         row.keep_until = self._keep_until and orm.stored(self._keep_until)
@@ -287,11 +287,14 @@ class JobRun:
                 self._read_earlier_runs()  # our own task got there while we waited
             if not (same_attempt or facts.first_run):
                 facts.tick_taken_by = str(other)
-                self._check()
+                self._raise_unless_run()
             self._claim_tick()
 
     def _next_attempt(self) -> str:
-        """The value for `Run.attempt`. Copies of a message compute the same, and one stores it."""
+        """The value for `Run.attempt`: "<message hash>.<retries>:<earlier deliveries>".
+
+        Copies of a message compute the same value, and only one of them can store it.
+        """
         earlier = self._facts.same_attempt
         number = int(str(earlier.attempt).partition(":")[2]) + 1 if earlier else 0
         return f"{self._attempt_prefix}{number}"
@@ -327,12 +330,13 @@ class JobRun:
         """
         if self.trigger.message and self._facts.has_ledger:
             self._facts.committed_run = ledger.succeeded_run(self.row.task_id, self._message_hash)
-            self._check()
+            self._raise_unless_run()
 
     # Record
 
     def _record_success_in_transaction(self) -> None:
-        has_row = self._facts.has_ledger  # `_now` may clear it, but uses another connection
+        # Read first: `_now` may give up on our private connection, but this write uses the job's.
+        has_row = self._facts.has_ledger
         self.row.status, self.row.finished_at = Run.Status.SUCCEEDED, self._now()
         if has_row:
             self._success_in_transaction = ledger.end_run_in_transaction(self.row)
@@ -421,7 +425,7 @@ class JobRun:
 
     # Used by several steps
 
-    def _check(self) -> None:
+    def _raise_unless_run(self) -> None:
         """Raise NotRun unless the facts so far let the call go on."""
         if (decision := decide(self._facts)).outcome is not Outcome.RUN:
             raise self._not_run(decision)

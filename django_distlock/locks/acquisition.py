@@ -36,7 +36,7 @@ class LockOptions(NamedTuple):
     release_after_commit: bool = True  # if not, a release ignores the caller's transactions
     # While a fallback pauses, a lock keeps to its `wait`, unless one of these two is set.
     wait_after_pause: float | None = None  # sit the pause out, then wait at least this long
-    leaves_in_pause: bool = False  # raise Paused at once
+    raise_if_paused: bool = False  # raise Paused at once
 
     @classmethod
     def parse(
@@ -116,7 +116,7 @@ class Acquisition:
         self, name: str, options: LockOptions, wake: Callable[[], object], block: Block | None
     ) -> None:
         self._options = options
-        owner = current_owner()  # even if not reentrant, since it frees what an earlier test left
+        owner = current_owner()  # called in any case: it also releases an earlier test's leases
         self._owner = owner if options.reentrant else Owner()
         self._lifetime = Lifetime(block, self._owner.test)
         backend = backends.get_backend(options.backend)
@@ -155,7 +155,7 @@ class Acquisition:
         if isinstance(answer, Grant):
             return self._accept(answer)
         retry_in = (
-            self._when_busy(answer) if isinstance(answer, Busy) else self._when_unsure(answer)
+            self._when_busy(answer) if isinstance(answer, Busy) else self._when_retry_later(answer)
         )
         self._poll_at = min(monotonic() + retry_in, self._give_up_at)
         return None
@@ -223,10 +223,10 @@ class Acquisition:
             self._holder_on_this_host = rival
         return busy.retry_in
 
-    def _when_unsure(self, answer: RetryLater) -> float:
+    def _when_retry_later(self, answer: RetryLater) -> float:
         """Return when to ask again, or raise LockUnavailable."""
         options = self._options
-        if answer.paused and options.leaves_in_pause:
+        if answer.paused and options.raise_if_paused:
             raise Paused(answer.reason)
         if answer.paused and options.wait_after_pause is not None:
             wait = max(options.wait or 0, options.wait_after_pause)

@@ -64,7 +64,7 @@ class Lease:
     def __init__(self, held: "HeldLock", lifetime: Lifetime) -> None:
         self._held, self._lifetime = held, lifetime
         self._callbacks: list[Callable[[Lease], object]] = []
-        # HELD until this lease is released. Then it tells whether the lock had been lost by then.
+        # HELD until this lease is released. Then LOST if the lock was already lost, else RELEASED.
         self._own_state = State.HELD
 
     def __repr__(self) -> str:
@@ -101,7 +101,7 @@ class Lease:
         """Have `fn` called once, on a background thread, if the lease is lost.
 
         The lock is handed on when `fn` returns, or after a second. If the lease is lost already,
-        `fn` is called at once.
+        `fn` is called at once. If `release` notices the loss first, it calls `fn` itself.
 
         Args:
             fn: Takes the lease. An exception that it raises is logged.
@@ -316,9 +316,10 @@ class HeldLock:
 
         Another transaction could begin right after the commit, and block a later release.
         """
-        waiting = [list(lease._lifetime.commits) == [connection] for lease in self.leases]
+        commits = [list(lease._lifetime.commits) for lease in self.leases]
+        all_wait_for_this_commit = commits and all(each == [connection] for each in commits)
         on_sqlite = self.claim.backend.is_blocked_by(connection)  # a fallback may have moved it
-        if waiting and all(waiting) and on_sqlite and blocks_other_connections(connection):
+        if all_wait_for_this_commit and on_sqlite and blocks_other_connections(connection):
             with suppress(LockUnavailable):
                 self.claim.release()
 

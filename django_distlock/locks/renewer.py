@@ -50,7 +50,7 @@ class Renewer:
         self._under_way: set[tuple[_Request, Backend]] = set()
         self._alarm = Alarm()
         self._thread = LazyThread("renewer", self._sleep_or_act, lambda: True)
-        self._requests = Workers("request", 64)  # two for each backend, at most
+        self._requests = Workers("request", 64)  # a renewal and a release for each backend
         self._announcements = Workers("loss", 16)
 
     def watch(self, held: HeldLock) -> None:
@@ -175,7 +175,7 @@ class Renewer:
     def _renewal_timeout(self, backend: Backend) -> float:
         """Half of what the backend's shortest lease has left, so that a second try fits in too."""
         locks = [held for held in self._held.copy().values() if held.claim.backend is backend]
-        until = min((held.until for held in locks if held.state is State.HELD), default=math.inf)
+        until = min((held.until for held in locks if held.state is State.HELD), default=0)
         longest = max(LONGEST_RENEWAL_INTERVAL, backend.timeout)
         return min(max((until - monotonic()) / 2, 0.05), longest)
 

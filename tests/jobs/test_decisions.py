@@ -60,6 +60,11 @@ TABLE = {
         "requeue wrong_node never_expires",
         "only on",
     ),
+    "a copy of an unfinished run on the wrong node takes no lock": (
+        given(NEW, **PINNED, **copy_of("running")),
+        "requeue wrong_node never_expires",
+        "only on",
+    ),
     "no right node found": (
         given(Message(may_try_another_node=False), **PINNED),
         "skip",

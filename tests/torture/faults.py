@@ -20,6 +20,7 @@ from tests.support.ensemble import Ensemble
 from tests.support.redis_servers import SentinelGroup
 from tests.support.relay import Relay
 from tests.support.servers import HOST, PgBouncer
+from tests.support.waiting import wait_until
 
 from . import actors
 from .actors import LEASE
@@ -189,6 +190,8 @@ def _block(fault, database, seconds):
 
 
 def _kill_connections(_):
+    # After the last fault, PgBouncer may refuse for another second.
+    wait_until(_database_answers)
     with connection.cursor() as cursor:
         if connection.vendor == "mysql":
             cursor.execute(
@@ -202,6 +205,16 @@ def _kill_connections(_):
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
                 "WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
             )
+
+
+def _database_answers():
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+    except Error:
+        connection.close()
+        return False
+    return True
 
 
 def _fail_over(group, _):

@@ -46,12 +46,13 @@ class _Connection:
     def send(self, command: Command, timeout: float | None = None) -> Any:
         connection = self._connection
         if not self.is_open:
-            timeouts = self._timeouts if timeout is None else (timeout, timeout)
+            # The socket keeps this timeout for later requests, so it must not be too short.
+            timeouts = self._timeouts if timeout is None else (max(timeout, 0.25),) * 2
             connection.socket_timeout, connection.socket_connect_timeout = timeouts
             connection.connect()
             self.is_open = True
         connection.send_command(*command, check_health=False)
-        # The socket keeps the timeout that it was opened with, which may be another request's.
+        # So this request may need a timeout other than the socket's.
         timeout = timeout or self._timeouts[0]
         if timeout != connection.socket_timeout and not connection.can_read(timeout):
             raise exceptions.TimeoutError(f"No answer in {round(timeout, 2):g} s.")
