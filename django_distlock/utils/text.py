@@ -53,7 +53,11 @@ def printable(text: object) -> str:
 
 def describe(error: BaseException) -> str:
     """The error's type and message on one line, without passwords."""
-    return scrub(" ".join(f"{type(error).__name__}: {error}".split()))
+    try:
+        message = str(error)
+    except Exception as failure:
+        message = f"(its __str__ raised {type(failure).__name__})"
+    return scrub(" ".join(f"{type(error).__name__}: {message}".split()))
 
 
 def _secrets(config: object) -> Iterator[str]:
