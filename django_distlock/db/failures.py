@@ -1,6 +1,12 @@
 """What a database's errors mean for a request of ours."""
 
-from django.db import InterfaceError, NotSupportedError, OperationalError, ProgrammingError
+from django.db import (
+    DataError,
+    InterfaceError,
+    NotSupportedError,
+    OperationalError,
+    ProgrammingError,
+)
 
 from django_distlock.errors import LockUnavailable, Refused
 from django_distlock.utils.text import describe
@@ -12,7 +18,19 @@ _FORBIDDEN = ("42501", "25006", 1142, 1290)
 _MYSQL_OUT_OF_SYNC = 2014
 
 
-class SQLiteLocked(LockUnavailable):
+class NotApplied(LockUnavailable):
+    """The statement certainly changed nothing. After any other failure, it may have."""
+
+
+class TablesMissing(NotApplied):
+    """The database works, but lacks our tables or one of their columns."""
+
+
+class BadValue(NotApplied):
+    """The database works, but refuses a value in the statement, and always will."""
+
+
+class SQLiteLocked(NotApplied):
     """The database works, but another connection is in a write transaction."""
 
 
@@ -29,9 +47,19 @@ def is_timeout(error: BaseException) -> bool:
     return error_code(error) in _TIMED_OUT
 
 
+def is_in_failed_transaction(error: BaseException) -> bool:
+    """Whether PostgreSQL refused the statement because an earlier one had failed."""
+    return error_code(error) == "25P02"
+
+
 def leaves_connection_usable(error: BaseException) -> bool:
     """Whether only the statement failed, so that its connection can be kept."""
     return error_code(error) in (*_TIMED_OUT, *_DEADLOCK)
+
+
+def may_pass_soon(error: LockUnavailable) -> bool:
+    """Whether it looks like an outage, rather than something that a person must put right."""
+    return not isinstance(error, (Refused, TablesMissing, BadValue))
 
 
 def deserves_another_try(error: BaseException) -> bool:
@@ -51,8 +79,10 @@ def unavailable(alias: str, error: BaseException) -> LockUnavailable:
         return SQLiteLocked(message)
     if error_code(error) in _FORBIDDEN:
         return Refused(message)
+    if isinstance(error, DataError):
+        return BadValue(message)
     if isinstance(error, ProgrammingError) or "no such table" in message:
-        message += " Has `manage.py migrate` been run?"
+        return TablesMissing(f"{message} Has `manage.py migrate` been run?")
     return LockUnavailable(message)
 
 

@@ -120,7 +120,9 @@ class PrivateDatabase:
                         self._clean_up.start()
                 if connection.hung_up or failures.is_timeout(error):
                     cause = f"no answer in {round(timeout, 2):g} s"
-                    raise LockUnavailable(f"Database {self.alias!r}: {cause}.") from None
+                    in_doubt = connection.hung_up or tries < _TRIES - 1
+                    kind = LockUnavailable if in_doubt else failures.NotApplied
+                    raise kind(f"Database {self.alias!r}: {cause}.") from None
                 in_time = tries and monotonic() < retry_until
                 if not (in_time and logged_in and failures.deserves_another_try(error)):
                     raise failures.unavailable(self.alias, error) from None
