@@ -34,6 +34,7 @@ class Holder(NamedTuple):
     pid: int
     task_id: str = ""
     machine: str = ""
+    origin: str = ""  # see jobs/origins.py
 
     def __str__(self) -> str:
         return f"{self.node} (pid {self.pid})"
@@ -65,10 +66,10 @@ def this_process(task_id: str = "") -> Holder:
 @lru_cache(256)
 def write_label(name: str, holder: Holder) -> str:
     """What every backend stores beside a claim, as ASCII."""
-    return json.dumps([name, *holder])
+    return json.dumps([name, *(holder if holder.origin else holder[:4])])
 
 
 def read_label(label: str | bytes) -> tuple[str, Holder]:
     # Later fields are ignored, so that a newer release may add some.
     name, *holder = json.loads(label)
-    return name, Holder(*holder[:4])
+    return name, Holder(*holder[:5])
