@@ -3,6 +3,8 @@
 import inspect
 import logging
 import random
+import re
+import sys
 from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +18,8 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django_distlock.jobs.decisions import NotRun, Outcome
 from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.jobs.ticks import UTC
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import checked_name, printable
 
 if TYPE_CHECKING:  # the decorator may import this module before Django has loaded the models
     from django_distlock.jobs.run import JobRun
@@ -29,6 +33,11 @@ _MAX_WRONG_NODE_REQUEUES = 160  # about a minute
 _MAX_UNUSED_CLAIMS = 20
 # Never give up publishing: the worker has the only copy of a message that it must requeue.
 _UNTIL_THE_BROKER_RETURNS = {"max_retries": None, "interval_step": 0.5, "interval_max": 5}
+_WARNING_INTERVAL = 60
+# RabbitMQ's delayed delivery writes the delay, in binary, in front of the routing key.
+_DELAY_PREFIX = re.compile(r"^(?:(?:[01]\.){28})+")
+
+_next_warning_at: dict[str, float] = {}  # by task name
 
 
 class _Requeues(NamedTuple):
@@ -87,38 +96,61 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
 
 
 def _trigger(task: Any) -> Trigger:
-    request, headers = task.request, task.request.headers or {}
-    # The header is missing if the sender does not have this app installed.
-    fired_at = maybe_iso8601(headers.get(FIRED_AT) or request.eta) or datetime.now(UTC)
-    fired_at = maybe_make_aware(fired_at).astimezone(UTC)
-    requeues = _read_requeues(request)
+    request = task.request
+    task_id, retries = str(request.id), request.retries or 0
+    try:
+        checked_name(task_id or "-", "A task id", sys.maxsize)
+        fired_at, requeues = _read_fired_at(request), _read_requeues(request)
+    except ValueError as error:  # sending it again would not mend it
+        return Trigger(datetime.now(UTC), printable(task_id), error=error)
+    if request.is_eager:
+        return Trigger(fired_at, task_id, retries, status_after=_status_after_retry)
     message = Message(
         replacements=request.replaced_task_nesting or 0,
         reruns_after_crash=bool(task.acks_late),
         was_requeued=requeues.backoffs > 0,
         may_try_another_node=requeues.wrong_nodes < _MAX_WRONG_NODE_REQUEUES,
         unused_claims=requeues.unused_claims,
-        status_after=_status_after,
     )
-    retries = request.retries or 0
-    return Trigger(fired_at, str(request.id), retries, None if request.is_eager else message)
+    return Trigger(fired_at, task_id, retries, message, status_after=_status_after)
+
+
+def _read_fired_at(request: Any) -> datetime:
+    # The header is missing if the sender does not have this app installed.
+    header = (request.headers or {}).get(FIRED_AT) or request.eta
+    try:
+        fired_at: datetime = maybe_make_aware(maybe_iso8601(header) or datetime.now(UTC))
+        return fired_at.astimezone(UTC)
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        raise _malformed(FIRED_AT, header, "a time in ISO 8601") from None
 
 
 def _read_requeues(request: Any) -> _Requeues:
     header = (request.headers or {}).get(_REQUEUED) or {}
-    if header.get("retries") != (request.retries or 0):  # a retry inherits it, but starts afresh
-        header = {}
-    claims = tuple(header.get("unused_claims", ()))
-    return _Requeues(header.get("count", 0), header.get("detours", 0), claims)
+    if isinstance(header, dict):
+        if header.get("retries") != (request.retries or 0):  # a retry inherits it, but starts anew
+            return _Requeues(0, 0, ())
+        count, detours = header.get("count", 0), header.get("detours", 0)
+        claims = header.get("unused_claims", ())
+        are_counts = all(isinstance(each, int) and each >= 0 for each in (count, detours))
+        if are_counts and isinstance(claims, (list, tuple)):
+            return _Requeues(count, detours, tuple(claims))
+    raise _malformed(_REQUEUED, header, "left as django-distlock wrote it")
+
+
+def _malformed(name: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"The message's header {name} must be {expected}, not {repr(value)[:100]}.")
+
+
+def _status_after_retry(error: BaseException) -> str | None:
+    return "retried" if isinstance(error, Retry) else None
 
 
 def _status_after(error: BaseException) -> str | None:
-    if isinstance(error, Retry):
-        return "retried"
     # The broker may deliver the message again after these, as it does after a worker's death.
     if not isinstance(error, Exception) or (isinstance(error, Reject) and error.requeue):
         return "crashed"
-    return None
+    return _status_after_retry(error)
 
 
 def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
@@ -127,6 +159,8 @@ def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
     # On the wrong node, backing off would only give the right node fewer chances.
     steps = 0 if wrong_node else min(before.backoffs, 20)
     delay = min(_FIRST_DELAY * _GROWTH**steps, _LONGEST_DELAY) * random.uniform(0.5, 1)
+    if _has_quorum_queues(task.app):
+        delay = max(delay, 1)  # Celery then cuts a delay to whole seconds, and kombu refuses 0
     claims = [claim for claim in (*before.unused_claims, not_run.unused_claim) if claim]
     headers = {
         **(task.request.as_execution_options()["headers"] or {}),
@@ -138,16 +172,26 @@ def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
             "unused_claims": claims[-_MAX_UNUSED_CLAIMS:],
         },
     }
-    logger.info("Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, not_run)
+    level = logging.INFO
+    if not_run.decision.warns and monotonic() >= _next_warning_at.get(task.name, 0):
+        level, _next_warning_at[task.name] = logging.WARNING, monotonic() + _WARNING_INTERVAL
+    logger.log(level, "Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, not_run)
     # Celery drops an expired message with no record, and overwrites its id's result with REVOKED.
     expiry = {"expires": None} if not_run.decision.never_expires else {}
     message = task.signature_from_request(countdown=delay, headers=headers, **expiry)
+    if routing_key := message.options.get("routing_key"):  # or it would grow with each requeue
+        message.set(routing_key=_DELAY_PREFIX.sub("", routing_key))
     try:
         message.apply_async(retry=True, retry_policy=_UNTIL_THE_BROKER_RETURNS)
     except Exception as error:
         if task.acks_late:
             raise Reject(error, requeue=True) from error
         raise
+
+
+def _has_quorum_queues(app: Any) -> bool:
+    arguments = (queue.queue_arguments or {} for queue in app.amqp.queues.values())
+    return any(each.get("x-queue-type") == "quorum" for each in arguments)
 
 
 def _function(method: object) -> object:

@@ -1,10 +1,12 @@
-"""Whether a call of a job may run. Nothing here does I/O: `JobRun` gathers the facts."""
+"""Whether a call of a job may run, and how it ended. `JobRun` does all the I/O."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+from django_distlock.errors import LockLost
+from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, Trigger, matches_node
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
@@ -27,12 +29,14 @@ class Decision(NamedTuple):
     wrong_node: bool = False  # REQUEUE: another node may be able to run it at once
     # REQUEUE: remove the message's `expires`. It may be a duplicate, or only we have delayed it.
     never_expires: bool = False
+    warns: bool = False  # it is not routine: an outage, or a skip that drops work
 
 
 class Skipped(NamedTuple):
     """What a skipped call returns in place of the body's result."""
 
     reason: str
+    warns: bool = False
 
 
 class NotRun(Exception):
@@ -51,6 +55,7 @@ class LockAnswer(Enum):
     HELD_BY_OWN_TASK = auto()  # busy, and the holder has this call's task id
     PAUSED = auto()  # an alias with a FALLBACK grants nothing for the moment
     UNAVAILABLE = auto()  # the backend is down, or the ledger is and the job needs it
+    BAD_VALUE = auto()  # the database refuses a value of this call's, so waiting cannot help
     LOST = auto()  # granted, but lost or impossible to confirm just before the body
 
 
@@ -80,6 +85,8 @@ class Facts:
     lock: LockAnswer = LockAnswer.NOT_ASKED
     lock_error: str = ""
     has_fallback: bool = False
+
+    rival_origin: str = ""  # of the call that has the lock, the tick or the last start
 
     @property
     def needs_ledger(self) -> bool:
@@ -157,15 +164,22 @@ def _check_timing(facts: Facts) -> Decision | None:
     interval = facts.spec.min_interval
     if facts.trigger_age < -_MAX_CLOCK_LEAD:
         reason = f"{_fired(facts)}, more than five minutes ahead of the ledger's clock."
-    elif facts.trigger_age > facts.retention:
+        return Decision(Outcome.SKIP, reason, warns=True)
+    if facts.trigger_age > facts.retention:
         reason = f"{_fired(facts)}, longer ago than the ledger's retention."
-    elif facts.tick_taken_by:
-        reason = f"The tick {facts.tick} was taken by {facts.tick_taken_by}."
-    elif interval and facts.last_start_age < interval:
+        return Decision(Outcome.SKIP, reason, warns=True)
+    if facts.tick_taken_by:
+        return _skip_for_rival(facts, f"The tick {facts.tick} was taken by {facts.tick_taken_by}.")
+    if interval and facts.last_start_age < interval:
         reason = f"It last started at {facts.last_start}, less than min_interval ({interval}) ago."
-    else:
-        return None
-    return Decision(Outcome.SKIP, reason)
+        return _skip_for_rival(facts, reason)
+    return None
+
+
+def _skip_for_rival(facts: Facts, reason: str, *, raises: bool = False) -> Decision:
+    """Skip because of another call. That is routine only if it is a copy of this one."""
+    clash = origins.clash(facts.trigger.origin, facts.rival_origin)
+    return Decision(Outcome.SKIP, f"{reason} {clash}".rstrip(), raises=raises, warns=bool(clash))
 
 
 def _fired(facts: Facts) -> str:
@@ -173,18 +187,24 @@ def _fired(facts: Facts) -> str:
 
 
 def _check_lock_error(facts: Facts) -> Decision:
+    reason, on_busy = facts.lock_error, facts.spec.on_busy
     if _should_requeue(facts):
         never_expires = facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK)
-        return Decision(Outcome.REQUEUE, facts.lock_error, never_expires=never_expires)
-    busy = facts.lock in (LockAnswer.BUSY, LockAnswer.HELD_BY_OWN_TASK)
-    # With no message to send again, "requeue" can only raise.
-    raises = not busy or facts.spec.on_busy in ("raise", "requeue")
-    return Decision(Outcome.SKIP, facts.lock_error, raises=raises)
+        is_outage = facts.lock is LockAnswer.UNAVAILABLE
+        return Decision(Outcome.REQUEUE, reason, never_expires=never_expires, warns=is_outage)
+    if facts.lock not in (LockAnswer.BUSY, LockAnswer.HELD_BY_OWN_TASK):
+        return Decision(Outcome.SKIP, reason, raises=True)
+    if on_busy == "requeue":
+        reason += (
+            " on_busy='requeue' needs a message to send again, and only a Celery worker has one."
+            " Send the task with delay(), or catch LockBusy, or give the job a longer wait=."
+        )
+    return _skip_for_rival(facts, reason, raises=on_busy in ("raise", "requeue"))
 
 
 def _should_requeue(facts: Facts) -> bool:
     spec, message = facts.spec, facts.trigger.message
-    if not message:
+    if not message or facts.lock is LockAnswer.BAD_VALUE:
         return False
     if spec.on_busy == "requeue" or facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK):
         return True
@@ -197,3 +217,25 @@ def _should_requeue(facts: Facts) -> bool:
     if facts.has_ledger or spec.on_busy == "raise":
         return facts.first_run is not None
     return facts.trigger.retries > 0 or message.was_requeued
+
+
+def final_status(
+    facts: Facts, error: BaseException | None, *, began: bool, committed: bool, lost: bool
+) -> str:
+    """The `Run.status` of a call that recorded a start. "succeeded" means that its work stands.
+
+    Args:
+        began: Whether the body was called.
+        committed: Whether the transaction of an `atomic` job is known to have committed.
+        lost: Whether the lease is lost.
+    """
+    if error is None or committed:
+        return "succeeded"
+    if isinstance(error, NotRun):
+        return "skipped"
+    if status := facts.trigger.status_after(error):
+        return status
+    exited_cleanly = isinstance(error, SystemExit) and not error.code
+    if exited_cleanly and began and not (lost or facts.spec.atomic):
+        return "succeeded"
+    return "lost" if lost and isinstance(error, LockLost) else "failed"

@@ -11,17 +11,20 @@ from typing import Any, NamedTuple, TypeVar
 
 from django.core.signals import setting_changed
 from django.db import IntegrityError, connections
-from django.db.models import Max, QuerySet
+from django.db.models import QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
-from django_distlock.db import compat, testcases
+from django_distlock.db import compat, failures, testcases
 from django_distlock.db.fields import CharField, TextField, unescape
 from django_distlock.db.orm import insert, stored
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch, server_time
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, node_patterns
 from django_distlock.jobs.ticks import UTC
+from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.models import Job, Run
 from django_distlock.utils.clock import monotonic
 
@@ -29,6 +32,7 @@ T = TypeVar("T")
 
 _CONTROLS_TTL = 0.75  # so that a change applies within a second
 _CLOCK_TTL = 10.0
+_WRITE_AGAIN_AFTER = 0.25
 
 # Caches. Each value begins with the monotonic time at which it was read.
 _controls: dict[str, tuple[float, Controls]] = {}  # by job
@@ -115,12 +119,17 @@ def succeeded_run(task_id: str, message_hash: str) -> Run | None:
     )
 
 
-def last_start(job_key_hash: str) -> datetime | None:
-    """When a run of this job and key last started."""
-    found: dict[str, datetime | None] = _with_runs(
-        lambda rows: rows.filter(series=job_key_hash).aggregate(at=Max("started_at"))
+def last_start(job_key_hash: str) -> tuple[datetime, str] | None:
+    """When a run of this job and key last started, and its origin."""
+    found = _with_runs(
+        lambda rows: (
+            rows.filter(series=job_key_hash)
+            .order_by("-started_at")
+            .values_list("started_at", "attempt", "reason")
+            .first()
+        )
     )
-    return found["at"]
+    return (found[0], origins.of_run(found[1], found[2])) if found else None
 
 
 def mark_crashed(ids: list[int]) -> None:
@@ -145,7 +154,8 @@ _TEXTS = [
 ]
 _VALUES = ", ".join(f"%({column})s" for column in _COLUMNS)
 _SET_END = """status = %(status)s, reason = %(reason)s, error = %(error)s,
-    finished_at = %(finished_at)s, running_under = NULL"""
+    finished_at = %(finished_at)s, running_under = NULL,
+    tick_claim = %(tick_claim)s, series = %(series)s, keep_until = %(keep_until)s"""
 # A success that was committed with the job's writes stands, whatever is raised afterwards.
 _OUR_ROW = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(claim)s
     AND {_TABLE}.status <> 'succeeded'"""
@@ -160,6 +170,7 @@ class ConflictingRun(NamedTuple):
     task_id: str
     attempt: str
     claim: str
+    origin: str
 
     def __str__(self) -> str:
         return f"{self.node} (pid {self.pid})"
@@ -183,7 +194,31 @@ def insert_run(run: Run) -> ConflictingRun | None:
 
 def end_run(run: Run) -> bool:
     """Store how `run` ended. Return False if its row is missing, or has already succeeded."""
+    if run.pk is None:
+        # Its INSERT had no answer. Taking the unique attempt keeps that from landing later.
+        insert_run(run)
     return _with_connection(_update_end, run)
+
+
+def delete_run(run: Run) -> None:
+    """Remove the start of a run whose message goes back to the queue."""
+    sql = f"DELETE FROM {_TABLE} WHERE {_OUR_ROW}"
+    _with_connection(execute, sql, {"attempt": run.attempt, "claim": run.claim})
+
+
+def keep_trying(write: Callable[[], None], lease: Lease) -> None:
+    """Repeat `write` through an outage, since the lock's next holder would record a crash.
+
+    It gives up when the lease is lost, or after one lease, as a renewal may never fail.
+    """
+    give_up_at = monotonic() + held_lock(lease).claim.lease
+    while True:
+        try:
+            return write()
+        except LockUnavailable as error:
+            if lease.lost or monotonic() > give_up_at or not failures.may_pass_soon(error):
+                raise
+        time.sleep(_WRITE_AGAIN_AFTER)
 
 
 def end_run_in_transaction(run: Run) -> bool:
@@ -207,10 +242,12 @@ def _update_end(connection: Connection, run: Run) -> bool:
 
 
 def _find(connection: Connection, column: str, value: str | None) -> ConflictingRun | None:
-    sql = f"SELECT id, node, pid, task_id, attempt, claim FROM {_TABLE} WHERE {column} = %(value)s"
-    for pk, node, pid, task_id, attempt, claim in fetch(connection, sql, {"value": value}):
+    columns = "id, node, pid, task_id, attempt, claim, reason"
+    sql = f"SELECT {columns} FROM {_TABLE} WHERE {column} = %(value)s"
+    for pk, node, pid, task_id, attempt, claim, reason in fetch(connection, sql, {"value": value}):
         node, task_id = unescape(node, connection), unescape(task_id, connection)
-        return ConflictingRun(pk, node, pid, task_id, attempt, claim)
+        origin = origins.of_run(attempt, unescape(reason, connection))
+        return ConflictingRun(pk, node, pid, task_id, attempt, claim, origin)
     return None
 
 

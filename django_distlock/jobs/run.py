@@ -5,20 +5,21 @@ import os
 import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import TypeVar
 
-from django.db import connections
+from django.db import DatabaseError, connections, transaction
 from django.utils import timezone
 
 from django_distlock import conf, signals
 from django_distlock.backends.holder import this_process
-from django_distlock.db import compat, orm
-from django_distlock.db.sql import blocks_other_connections
-from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
-from django_distlock.jobs import ledger
+from django_distlock.db import compat, orm, testcases
+from django_distlock.db.failures import BadValue, NotApplied, is_in_failed_transaction
+from django_distlock.db.sql import blocks_other_connections, execute
+from django_distlock.errors import LockBusy, LockError, LockUnavailable
+from django_distlock.jobs import ledger, origins
 from django_distlock.jobs.decisions import (
     Decision,
     Facts,
@@ -28,6 +29,7 @@ from django_distlock.jobs.decisions import (
     Skipped,
     check_duplicate,
     decide,
+    final_status,
 )
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
@@ -50,7 +52,8 @@ _REFUSALS = (NotRun, LockBusy, LockUnavailable)
 
 class State(Enum):
     WAITING = auto()  # for the controls, the lock and the tick
-    RUNNING = auto()  # the ledger may show a start, so an end must be recorded
+    STARTING = auto()  # the ledger may show a start, but the body has not begun
+    RUNNING = auto()  # the body has begun, so the tick is used
     ENDED = auto()
 
 
@@ -75,8 +78,9 @@ class JobRun:
         )
         self._facts = Facts(spec, trigger, self.row.node, has_ledger=spec.audit)
         self._lease: Lease | None = None
+        holder = spec.lock_options.holder or this_process(trigger.task_id)
         self._lock_options = spec.lock_options._replace(
-            holder=spec.lock_options.holder or this_process(trigger.task_id),
+            holder=holder._replace(origin=trigger.origin),
             wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
             raise_if_paused=bool(trigger.message),  # a requeue frees the worker for other tasks
         )
@@ -85,12 +89,16 @@ class JobRun:
         self._message_hash = (
             digest(spec.name, key, trigger.task_id, trigger.message.replacements)
             if trigger.message
-            else os.urandom(16).hex()
+            else origins.for_attempt(trigger.origin) + os.urandom(16).hex()
         )
         self._attempt_prefix = f"{self._message_hash}.{trigger.retries}:"
         self._tick_claim: str | None = None
         self._keep_until: datetime | None = None
         self._success_in_transaction = False  # whether the job's own transaction records it
+        self._committed = False  # whether that transaction is known to have committed
+        self._may_have_row = False  # whether an INSERT of the start succeeded, or had no answer
+        self._waits_for_others = False  # whether later calls skip because this one runs next
+        self._ledger_error = ""  # a failure of the ledger that is still to be logged
 
     def run(self, body: Callable[[], T]) -> T | Skipped:
         """Call `body` under the lock, unless the call is skipped.
@@ -150,8 +158,15 @@ class JobRun:
     def _admit(self) -> None:
         """Check all that can be known without the lock."""
         spec, facts = self.spec, self._facts
+        if self.trigger.error:
+            raise self.trigger.error
         if spec.atomic and connections[conf.ledger_database()] in transactions.open_transactions():
-            raise RuntimeError(f"{spec.name} has atomic=True, so it cannot run in a transaction.")
+            raise RuntimeError(
+                f"{spec.name} has atomic=True, so it cannot run in a transaction: it must commit "
+                "while it holds its lock. Call it outside atomic(), or from "
+                "transaction.on_commit(). Under ATOMIC_REQUESTS each view is in a transaction, "
+                "unless it has @transaction.non_atomic_requests."
+            )
         if spec.audit:
             facts.controls = ledger.last_known_controls(spec.name)
             with self._using_ledger(required=facts.needs_ledger):
@@ -172,7 +187,7 @@ class JobRun:
             # Most triggers of a used tick end here, so they never keep the next tick from the lock.
             other = ledger.find_tick(self._tick_claim)
             if other and not self._is_own_task(other.task_id):
-                facts.tick_taken_by = str(other)
+                facts.tick_taken_by, facts.rival_origin = str(other), other.origin
                 self._raise_unless_run()
 
     def _read_earlier_runs(self) -> None:
@@ -232,6 +247,7 @@ class JobRun:
                 raise
             reason = f"Lock {self.key!r} is held, and another call waits to run next."
             raise LockBusy(reason) from None
+        self._waits_for_others = True
 
     # Claim the tick
 
@@ -251,7 +267,8 @@ class JobRun:
         if self.state is State.WAITING:  # there is no ledger: audit=False, or it has failed
             self._raise_unless_run()
             row.status, row.started_at = Run.Status.RUNNING, self._now()
-            self.state = State.RUNNING
+            self.state = State.STARTING
+        self._log_ledger_error()
         signals.run_started.send_robust(Run, run=row)
 
     def _mark_crashed_runs(self, lease: Lease) -> None:
@@ -273,20 +290,27 @@ class JobRun:
         if interval := self.spec.min_interval:
             self._keep_until = max(self._keep_until or now, now + interval)
             if not facts.first_run and (last := ledger.last_start(self._job_key_hash)):
-                facts.last_start, facts.last_start_age = last, now - orm.loaded(last)
+                facts.last_start, facts.rival_origin = last
+                facts.last_start_age = now - orm.loaded(last[0])
         self._raise_unless_run()
         row.status, row.started_at = Run.Status.RUNNING, orm.stored(now)
         row.series, row.tick_claim = self._job_key_hash, self._tick_claim
         row.keep_until = self._keep_until and orm.stored(self._keep_until)
-        row.attempt = self._next_attempt()
-        self.state = State.RUNNING  # already, since a signal may interrupt an INSERT that succeeds
-        if other := ledger.insert_run(row):
-            self.state = State.WAITING
+        row.attempt, row.reason = self._next_attempt(), origins.for_reason(self.trigger.origin)
+        # Already, since an INSERT may succeed though a signal interrupts it or its reply is lost.
+        self.state, self._may_have_row = State.STARTING, True
+        try:
+            other = ledger.insert_run(row)
+        except NotApplied:
+            self._may_have_row = False
+            raise
+        if other:
+            self.state, self._may_have_row = State.WAITING, False
             same_attempt = other.attempt == row.attempt
             if same_attempt or self._is_own_task(other.task_id):
                 self._read_earlier_runs()  # our own task got there while we waited
             if not (same_attempt or facts.first_run):
-                facts.tick_taken_by = str(other)
+                facts.tick_taken_by, facts.rival_origin = str(other), other.origin
                 self._raise_unless_run()
             self._claim_tick()
 
@@ -305,18 +329,21 @@ class JobRun:
     def _guard(self, lease: Lease) -> Iterator[None]:
         """Wrap the body. Raise LockLost unless it had the lock from start to end."""
         held, facts = held_lock(lease), self._facts
-        with ExitStack() as transaction:
+        with ExitStack() as stack:
             try:
                 lease.check()
                 if self.spec.atomic:
                     using = conf.ledger_database()
-                    transaction.enter_context(held.atomic(using, _ROW_LOCK_WAIT, durable=True))
+                    stack.enter_context(held.atomic(using, _ROW_LOCK_WAIT, durable=True))
+                    if not testcases.current_test(using):  # a test may count the hooks
+                        transaction.on_commit(self._note_commit, using)
                     self._check_earlier_commits()
             except LockError as error:
                 facts.lock, facts.lock_error = LockAnswer.LOST, str(error)
                 if (decision := decide(facts)).raises:
                     raise
                 raise self._not_run(decision) from None
+            self.state = State.RUNNING
             yield
             if self.spec.atomic:
                 self._record_success_in_transaction()
@@ -335,75 +362,154 @@ class JobRun:
     # Record
 
     def _record_success_in_transaction(self) -> None:
-        # Read first: `_now` may give up on our private connection, but this write uses the job's.
-        has_row = self._facts.has_ledger
+        """Raise if the transaction cannot commit, since Django would roll it back in silence."""
+        connection = connections[conf.ledger_database()]
+        cannot_commit = transaction.TransactionManagementError(
+            f"{self.spec.name} returned, but its transaction is rolled back. It called "
+            "set_rollback(), or caught a database error without an inner atomic() block."
+        )
+        if compat.needs_rollback(connection):
+            raise cannot_commit
         self.row.status, self.row.finished_at = Run.Status.SUCCEEDED, self._now()
-        if has_row:
-            self._success_in_transaction = ledger.end_run_in_transaction(self.row)
+        try:
+            if self._facts.has_ledger:
+                self._success_in_transaction = ledger.end_run_in_transaction(self.row)
+            elif connection.vendor == "postgresql":
+                execute(connection, "SELECT 1")  # its COMMIT would hide an earlier error
+        except DatabaseError as error:
+            if is_in_failed_transaction(error):
+                raise cannot_commit from error
+            raise
+
+    def _note_commit(self) -> None:
+        self._committed = True
 
     def _end(self, error: BaseException | None) -> None:
-        """Record how a run ended, if it started."""
-        row, facts = self.row, self._facts
-        started, self.state = self.state is State.RUNNING, State.ENDED
-        if not started or row.pid != os.getpid():  # a child that the body forked records nothing
+        """Record how a call ended, unless `_end_unstarted` has."""
+        row, state, self.state = self.row, self.state, State.ENDED
+        if state is State.ENDED or row.pid != os.getpid():  # a forked child records nothing
             return
-        row.status, row.finished_at = self._status_after(error), self._now()
+        if state is State.WAITING:
+            # An exit or a cancellation was asked for, so it is news only if others relied on us.
+            if error is not None and (isinstance(error, Exception) or self._waits_for_others):
+                self._record_failure_to_start(error)
+            return
+        began, lost = state is State.RUNNING, bool(self._lease and self._lease.lost)
+        status = final_status(self._facts, error, began=began, committed=self._committed, lost=lost)
+        row.status, row.finished_at = Run.Status(status), self._now()
         if row.status == Run.Status.SKIPPED:
             row.reason = str(error)
         elif error is not None and row.status != Run.Status.SUCCEEDED:
-            row.reason = describe(error)[:1000]
-            row.error = scrub("".join(traceback.format_exception(error)))[-_MAX_TRACEBACK_LENGTH:]
-        if facts.has_ledger and not (self._success_in_transaction and error is None):
-            self._store_end()
-            own = connections[conf.ledger_database()]
-            if compat.in_atomic_block(own) and blocks_other_connections(own):
-                # On SQLite that went into the caller's transaction, which may yet roll back.
-                transactions.after(transactions.open_transactions(), self._store_end)
-        if self.spec.audit and not (facts.has_ledger or self._success_in_transaction):
+            self._describe(error)
+            if began and self.spec.atomic and isinstance(error, SystemExit):
+                row.reason += " (its transaction was rolled back)"
+        if not began:
+            requeued = isinstance(error, NotRun) and error.decision.outcome is Outcome.REQUEUE
+            stored = self._withdraw_start(requeued=requeued)
+        elif self._success_in_transaction and (error is None or self._committed):
+            stored = True
+        else:
+            stored = self._may_have_row and self._store_end()
+        self._log_ledger_error()
+        if self.spec.audit and not stored:
             logger.warning("Not in the ledger: %s (key %r). %s", row, row.key, row.reason)
+        elif not began and row.status != Run.Status.SKIPPED:
+            self._log_failure_to_start()
         signals.run_finished.send_robust(Run, run=row)
 
-    def _status_after(self, error: BaseException | None) -> str:
-        if error is None:
-            return Run.Status.SUCCEEDED
-        if isinstance(error, NotRun):
-            return Run.Status.SKIPPED
-        if self.trigger.message and (status := self.trigger.message.status_after(error)):
-            return status
-        lost = self._lease is not None and self._lease.lost
-        if isinstance(error, SystemExit) and not error.code and not lost:
-            return Run.Status.SUCCEEDED
-        return Run.Status.LOST if lost and isinstance(error, LockLost) else Run.Status.FAILED
-
-    def _store_end(self) -> None:
+    def _describe(self, error: BaseException) -> None:
         row = self.row
+        row.reason = f"{origins.for_reason(self.trigger.origin)} {describe(error)[:1000]}".lstrip()
+        row.error = scrub("".join(traceback.format_exception(error)))[-_MAX_TRACEBACK_LENGTH:]
+
+    def _store_end(self) -> bool:
+        """Store the end before the lock is let go. Return whether the ledger has it."""
+        assert self._lease
+        own = connections[conf.ledger_database()]
+        in_callers_transaction = compat.in_atomic_block(own) and blocks_other_connections(own)
+        if in_callers_transaction:  # as happens on SQLite, and it may yet roll back
+            transactions.after(transactions.open_transactions(), self._store_end_again)
         with self._using_ledger(required=False):
-            if not ledger.end_run(row) and self._success_in_transaction:
-                # The transaction has committed, so the error came too late to count.
-                row.status, row.reason, row.error = Run.Status.SUCCEEDED, "", ""
+            if in_callers_transaction or testcases.current_test(own.alias):
+                self._write_end()  # waiting cannot mend the caller's transaction
+            else:
+                ledger.keep_trying(self._write_end, self._lease)
+            return True
+        return False
+
+    def _store_end_again(self) -> None:
+        with self._using_ledger(required=False):
+            self._write_end()
+        self._log_ledger_error()
+
+    def _write_end(self) -> None:
+        row = self.row
+        row.running_under = None
+        if not ledger.end_run(row) and self._success_in_transaction:
+            # The transaction has committed, so the error came too late to count.
+            row.status, row.error = Run.Status.SUCCEEDED, ""
+            row.reason = origins.for_reason(self.trigger.origin)
+
+    def _withdraw_start(self, *, requeued: bool) -> bool:
+        """Give back the tick of a start whose body never began. Return whether that is stored."""
+        row = self.row
+        row.tick_claim = row.series = row.keep_until = None
+        if self._may_have_row and requeued:
+            # If the row stays, the message's `unused_claims` still lets it run.
+            with self._using_ledger(required=False):
+                ledger.delete_run(row)
+                return True
+            return False
+        return self._may_have_row and self._store_end()
+
+    def _record_failure_to_start(self, error: BaseException) -> None:
+        """Record an error that came before the start, such as a bad key or a time limit."""
+        row = self.row
+        if self._lease:
+            self._lease.release()
+        self._describe(error)
+        if self._waits_for_others:
+            row.reason += " (it was to run next, so the calls that it stood for did not run either)"
+        row.status, row.attempt = Run.Status.FAILED, _unmatched_attempt()
+        try:
+            self._prepare_unstarted_row()
+            if self._facts.has_ledger:
+                ledger.controls(self.spec)  # which creates the job's row
+                ledger.insert_run(row)
+        except Exception as failure:  # it must not replace the real cause
+            self._ledger_error = describe(failure)
+        self._log_ledger_error()
+        self._log_failure_to_start()
 
     def _end_unstarted(self, refusal: Exception) -> Skipped:
         """Record a call that does not run, and return or raise what its caller must see."""
-        self.state = State.ENDED
+        row, state, self.state = self.row, self.state, State.ENDED
+        decision = refusal.decision if isinstance(refusal, NotRun) else self._decide_after(refusal)
+        if state is State.STARTING:  # the ledger failed as we stored the start
+            row.status, row.reason = Run.Status.FAILED, describe(refusal)
+            row.finished_at = row.started_at
+            self._withdraw_start(requeued=decision.outcome is Outcome.REQUEUE)
         if self._lease:
             self._lease.release()
-        row = self.row
-        decision = refusal.decision if isinstance(refusal, NotRun) else self._decide_after(refusal)
         while decision.outcome is not Outcome.REQUEUE and not self._store_skip(decision, refusal):
             decision = check_duplicate(self._facts) or decision
         if decision.outcome is Outcome.REQUEUE:
             raise self._not_run(decision) from None
         # A log handler can block, so log only once the lock is free and the row is stored.
+        self._log_ledger_error()
         if row.status == Run.Status.FAILED:
-            logger.warning("%s (key %r) did not run: %s", row.job, row.key, row.reason)
+            self._log_failure_to_start()
         else:
-            logger.info("Skipped %s (key %r): %s", row.job, row.key, printable(row.reason))
+            level = logging.WARNING if decision.warns else logging.INFO
+            logger.log(level, "Skipped %s (key %r): %s", row.job, row.key, printable(row.reason))
             signals.run_skipped.send_robust(Run, run=row)
         if decision.outcome is Outcome.DROP:
             raise self._not_run(decision) from None
         if decision.raises:
+            if isinstance(refusal, LockBusy):
+                refusal.args = (decision.reason,)  # which may add what to do
             raise refusal
-        return Skipped(decision.reason)
+        return Skipped(decision.reason, decision.warns)
 
     def _store_skip(self, decision: Decision, refusal: Exception) -> bool:
         """Insert the row. Return False if a copy of the message has just stored this attempt."""
@@ -411,17 +517,23 @@ class JobRun:
         row.status, row.reason = Run.Status.SKIPPED, decision.reason
         if decision.raises and isinstance(refusal, LockUnavailable):
             row.status, row.reason = Run.Status.FAILED, describe(refusal)
-        row.started_at = row.finished_at = self._now()
-        row.token = row.tick_claim = row.series = row.running_under = row.keep_until = None
+        self._prepare_unstarted_row()
         if self._facts.has_ledger:
-            # A duplicate is no attempt of its message, so it gets an id that matches nothing.
             is_duplicate = decision.outcome is Outcome.DROP
-            row.attempt = f"{os.urandom(16).hex()}.0:0" if is_duplicate else self._next_attempt()
+            row.attempt = _unmatched_attempt() if is_duplicate else self._next_attempt()
             with self._using_ledger(required=False):
                 if ledger.insert_run(row):
                     self._read_earlier_runs()
                     return False
         return True
+
+    def _prepare_unstarted_row(self) -> None:
+        row = self.row
+        row.token = row.tick_claim = row.series = row.running_under = row.keep_until = None
+        row.started_at = row.finished_at = orm.stored(datetime.now(UTC))
+        if self._facts.has_ledger:
+            with self._using_ledger(required=False):
+                row.started_at = row.finished_at = orm.stored(ledger.now())
 
     # Used by several steps
 
@@ -437,6 +549,10 @@ class JobRun:
             holder = holder_of(error)
             own_task = holder is not None and self._is_own_task(holder.task_id)
             facts.lock = LockAnswer.HELD_BY_OWN_TASK if own_task else LockAnswer.BUSY
+            if holder:
+                facts.rival_origin = holder.origin
+        elif isinstance(error, BadValue):
+            facts.lock = LockAnswer.BAD_VALUE
         else:
             facts.lock = LockAnswer.PAUSED if isinstance(error, Paused) else LockAnswer.UNAVAILABLE
         facts.lock_error = str(error)
@@ -461,11 +577,25 @@ class JobRun:
             self._facts.has_ledger = False
             if required:
                 raise
+            self._ledger_error = str(error)
+
+    def _log_ledger_error(self) -> None:
+        """Not for a requeue, which is no run, and whose warnings have a bounded rate."""
+        if error := self._ledger_error:
+            self._ledger_error = ""
             logger.warning("The ledger misses a run of %s: %s", self.spec.name, error)
+
+    def _log_failure_to_start(self) -> None:
+        logger.warning("%s (key %r) did not run: %s", self.spec.name, self.key, self.row.reason)
 
     def _now(self) -> datetime:
         """The time to store: the ledger's, or else this node's."""
         if self._facts.has_ledger:
-            with self._using_ledger(required=False):
+            with suppress(LockUnavailable):
                 return orm.stored(ledger.now())
         return orm.stored(datetime.now(UTC))
+
+
+def _unmatched_attempt() -> str:
+    """A `Run.attempt` for a row that is no attempt of its message, so that no copy finds it."""
+    return f"{os.urandom(16).hex()}.0:0"

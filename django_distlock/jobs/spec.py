@@ -86,8 +86,6 @@ class Message:
     may_try_another_node: bool = True
     # Claims under which an earlier delivery may have recorded a start, but never ran the body.
     unused_claims: tuple[str, ...] = ()
-    # The `Run.status` for an error that means something to the queue, such as a retry.
-    status_after: Callable[[BaseException], str | None] = lambda error: None
 
 
 @dataclass(frozen=True)
@@ -98,6 +96,10 @@ class Trigger:
     task_id: str = ""
     retries: int = 0
     message: Message | None = None  # only for a task's own body, in a worker
+    origin: str = ""  # see jobs/origins.py
+    error: Exception | None = None  # why the call must fail, such as a key that cannot be rendered
+    # The `Run.status` for an error that means something to the queue, such as a retry.
+    status_after: Callable[[BaseException], str | None] = lambda error: None
 
 
 def node_patterns(typed: object) -> tuple[str, ...]:

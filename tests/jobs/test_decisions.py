@@ -4,7 +4,8 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from django_distlock.jobs.decisions import Facts, LockAnswer, decide
+from django_distlock import LockLost
+from django_distlock.jobs.decisions import Facts, LockAnswer, NotRun, decide, final_status
 from django_distlock.jobs.spec import Controls, JobSpec, Message, Trigger
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.models import Run
@@ -12,9 +13,9 @@ from django_distlock.models import Run
 MINUTE = timedelta(minutes=1)
 
 
-def given(message=None, retries=0, options=None, **facts):
+def given(message=None, retries=0, options=None, origin="", **facts):
     spec = JobSpec.parse("job", LockOptions.parse(0, None, None, "default"), **(options or {}))
-    trigger = Trigger(datetime(2030, 1, 1, tzinfo=timezone.utc), "id", retries, message)
+    trigger = Trigger(datetime(2030, 1, 1, tzinfo=timezone.utc), "id", retries, message, origin)
     return Facts(spec, trigger, "web-1", **facts)
 
 
@@ -34,7 +35,9 @@ def answer(lock):
 GRANTED = {"lock": LockAnswer.GRANTED}
 BUSY, OWN_TASK = answer(LockAnswer.BUSY), answer(LockAnswer.HELD_BY_OWN_TASK)
 DOWN, SWITCHING = answer(LockAnswer.UNAVAILABLE), answer(LockAnswer.PAUSED)
-LOST = answer(LockAnswer.LOST)
+LOST, BAD_VALUE = answer(LockAnswer.LOST), answer(LockAnswer.BAD_VALUE)
+TAKEN = {"tick_taken_by": "web-2"}
+SALES, STOCK, OTHER_SECRET_KEY = (f"args-{a * 6}-{b * 12}" for a, b in ("a1", "a2", "b2"))
 
 PAUSED, PINNED = {"controls": Controls(paused=True)}, {"controls": Controls(nodes=("db-*",))}
 TICKS, SPACED, ATOMIC = {"once_per": 60}, {"min_interval": 60}, {"atomic": True}
@@ -79,9 +82,9 @@ TABLE = {
     ),
     # once_per and min_interval
     "five minutes ahead": (given(trigger_age=-5 * MINUTE), "run", ""),
-    "six minutes ahead": (given(trigger_age=-6 * MINUTE), "skip", "ahead of"),
+    "six minutes ahead": (given(trigger_age=-6 * MINUTE), "skip warns", "ahead of"),
     "as old as the retention": (given(trigger_age=MINUTE, retention=MINUTE), "run", ""),
-    "older": (given(trigger_age=2 * MINUTE, retention=MINUTE), "skip", "retention"),
+    "older": (given(trigger_age=2 * MINUTE, retention=MINUTE), "skip warns", "retention"),
     "a used tick": (given(options=RAISE, tick_taken_by="web-2"), "skip", "taken by web-2"),
     "too soon": (given(options=SPACED, last_start_age=MINUTE / 2), "skip", "min_interval"),
     "just late enough": (given(options=SPACED, last_start_age=MINUTE), "run", ""),
@@ -89,7 +92,7 @@ TABLE = {
     "busy": (given(NEW, **BUSY), "skip", "lock's error"),
     "busy, raise": (given(NEW, options=RAISE, **BUSY), "skip raises", "lock's error"),
     "busy, requeue": (given(NEW, options=REQUEUE, **BUSY), "requeue", "lock's error"),
-    "busy, nothing to requeue": (given(options=REQUEUE, **BUSY), "skip raises", "lock's error"),
+    "busy, nothing to requeue": (given(options=REQUEUE, **BUSY), "skip raises", "delay()"),
     "busy with its own task": (given(NEW, **OWN_TASK), "requeue never_expires", "error"),
     "busy with its own eager task": (given(**OWN_TASK), "skip", "error"),
     "a busy retry": (given(NEW, 1, RAISE, first_run=run("retried"), **BUSY), "requeue", "error"),
@@ -101,12 +104,39 @@ TABLE = {
     "a late tick": (given(REQUEUED, options=TICKS, has_fallback=True, **BUSY), "requeue", ""),
     "a late tick, no fallback": (given(REQUEUED, options=TICKS, **BUSY), "skip", ""),
     "a tick on time": (given(NEW, options=TICKS, has_fallback=True, **BUSY), "skip", ""),
+    # Different jobs that a default has merged
+    "a copy's tick": (given(origin=SALES, rival_origin=SALES, **TAKEN), "skip", "taken"),
+    "another line's tick": (
+        given(origin=SALES, rival_origin=STOCK, **TAKEN),
+        "skip warns",
+        "--name",
+    ),
+    "another line's lock": (
+        given(origin=SALES, rival_origin=STOCK, **BUSY),
+        "skip warns",
+        "--name",
+    ),
+    "another schema's start": (
+        given(
+            options=SPACED, origin="schema a", rival_origin="schema b", last_start_age=MINUTE / 2
+        ),
+        "skip warns",
+        "for schema b, and this one is for schema a",
+    ),
+    "a released node's tick": (given(origin=SALES, **TAKEN), "skip", "taken"),
+    "another SECRET_KEY": (given(origin=SALES, rival_origin=OTHER_SECRET_KEY, **TAKEN), "skip", ""),
+    "a requeue drops nothing": (
+        given(NEW, options=REQUEUE, origin="schema a", rival_origin="schema b", **BUSY),
+        "requeue",
+        "",
+    ),
     # Outages
+    "a value that cannot be stored": (given(NEW, options=TICKS, **BAD_VALUE), "skip raises", ""),
     "down": (given(NEW, **DOWN), "skip raises", "error"),
-    "down, a tick": (given(NEW, options=TICKS, **DOWN), "requeue", "error"),
+    "down, a tick": (given(NEW, options=TICKS, **DOWN), "requeue warns", "error"),
     "down, a direct call's tick": (given(options=TICKS, **DOWN), "skip raises", "error"),
     "down, atomic": (given(NEW, options=ATOMIC, **DOWN), "skip raises", "error"),
-    "down, exactly once": (given(ACKS_LATE, options=ATOMIC, **DOWN), "requeue", "error"),
+    "down, exactly once": (given(ACKS_LATE, options=ATOMIC, **DOWN), "requeue warns", "error"),
     "a fallback's pause": (given(NEW, **SWITCHING), "requeue never_expires", "error"),
     "lost before the body": (given(NEW, **LOST), "requeue", "error"),
     "lost before a direct call's body": (given(**LOST), "skip raises", "error"),
@@ -142,3 +172,27 @@ def test_decide(facts, expected, reason):
     flags = [name for name, value in decision._asdict().items() if value is True]
     assert " ".join([decision.outcome.name.lower(), *flags]) == expected
     assert reason in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("error", "flags", "expected"),
+    [
+        (None, "began", "succeeded"),
+        (KeyError(), "began", "failed"),
+        (KeyError(), "began atomic committed", "succeeded"),
+        (SystemExit(0), "began", "succeeded"),
+        (SystemExit(1), "began", "failed"),
+        (SystemExit(0), "", "failed"),
+        (SystemExit(0), "began lost", "failed"),
+        (SystemExit(0), "began atomic", "failed"),
+        (SystemExit(1), "began atomic committed", "succeeded"),
+        (LockLost(), "began lost", "lost"),
+        (LockLost("another lock"), "began", "failed"),
+        (NotRun(decide(given(**PAUSED))), "", "skipped"),
+    ],
+    ids=repr,
+)
+def test_final_status(error, flags, expected):
+    facts = given(options={"atomic": "atomic" in flags})
+    known = {name: name in flags for name in ("began", "committed", "lost")}
+    assert final_status(facts, error, **known) == expected

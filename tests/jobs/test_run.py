@@ -267,7 +267,7 @@ def test_without_the_ledger_only_jobs_that_need_it_stop(store, settings, caplog)
 
 @pytest.mark.stores("postgres")
 def test_an_outage_in_mid_run_does_not_hide_the_result(store):
-    assert call(lambda: store.server.stop() or "result") == "result"
+    assert call(lambda: store.server.stop() or "result", lease=2) == "result"
 
 
 @pytest.mark.each_vendor
