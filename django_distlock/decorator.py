@@ -3,19 +3,24 @@
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import replace
 from datetime import datetime
 from functools import partial, wraps
 from importlib import import_module
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction
 
+from django_distlock.jobs import origins
 from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.keys import Key
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration
+
+if TYPE_CHECKING:
+    from django_distlock.jobs.run import JobRun
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -158,32 +163,44 @@ def single_instance(
                 f"The key of {spec.name} depends on its arguments, so a skipped call would drop "
                 "work. Choose on_busy='raise', 'requeue', 'coalesce' or 'skip'."
             )
-        wrapper: Any = wraps(function)(_wrap(function, spec, key_of))
+        if name is None and key is None:
+            origins.warn_if_name_is_taken(spec.name, function)
+
+        def job_run(args: Any, kwargs: Any, trigger: Trigger) -> "JobRun":
+            from django_distlock.jobs.run import JobRun  # this module loads before the models
+
+            try:
+                lock_name = key_of(args, kwargs)
+            except Exception as error:  # the run records it, and raises it again
+                return JobRun(spec, "", replace(trigger, error=error))
+            if key is None:
+                origin = origins.of_call(spec, function, args, kwargs, default_name=name is None)
+                trigger = replace(trigger, origin=origin) if origin else trigger
+            return JobRun(spec, lock_name, trigger)
+
+        wrapper: Any = wraps(function)(_wrap(function, spec, job_run))
         wrapper.__signature__ = signature  # Celery checks a task's arguments against it
         return wrapper  # type: ignore[no-any-return]
 
     return decorate if function is None else decorate(function)
 
 
-def _wrap(function: Callable[..., Any], spec: JobSpec, key_of: Key) -> Callable[..., Any]:
-    # JobRun is imported late: it needs the models, and this module loads before them.
+def _wrap(
+    function: Callable[..., Any], spec: JobSpec, job_run: Callable[..., "JobRun"]
+) -> Callable[..., Any]:
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        from django_distlock.jobs.run import JobRun
-
-        key, trigger = key_of(args, kwargs), Trigger(datetime.now(UTC))
-        result = await JobRun(spec, key, trigger).arun(partial(function, *args, **kwargs))
+        run = job_run(args, kwargs, Trigger(datetime.now(UTC)))
+        result = await run.arun(partial(function, *args, **kwargs))
         return None if isinstance(result, Skipped) else result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from django_distlock.jobs.run import JobRun
-
         celery = _celery_support()
         task = celery and celery.task_of(wrapper)
-        key, body = key_of(args, kwargs), partial(function, *args, **kwargs)
+        body = partial(function, *args, **kwargs)
         if task:
-            result = celery.run_task(task, partial(JobRun, spec, key), body)
+            result = celery.run_task(task, partial(job_run, args, kwargs), body)
         else:
-            result = JobRun(spec, key, Trigger(datetime.now(UTC))).run(body)
+            result = job_run(args, kwargs, Trigger(datetime.now(UTC))).run(body)
         return None if isinstance(result, Skipped) else result
 
     if not _is_async(function):

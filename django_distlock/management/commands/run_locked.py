@@ -1,6 +1,7 @@
 """`manage.py run_locked`: run a management command, or any program, as a job."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django_distlock.backends.holder import this_process
 from django_distlock.db import compat
 from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.jobs import origins
 from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec, Trigger
@@ -25,6 +27,8 @@ from django_distlock.management.program import exits
 from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost
 from django_distlock.utils.text import printable, suggestion
+
+logger = logging.getLogger("django_distlock")
 
 GuardExit = Callable[[], AbstractContextManager[None]]
 
@@ -63,8 +67,9 @@ class Command(BaseCommand):
     def _handle(
         self, args: tuple[str, ...], options: dict[str, Any], guard_exit: GuardExit
     ) -> None:
-        trigger = Trigger(datetime.now(UTC))
         argv = list(args[1:] if args[:1] == ("--",) else args)
+        origin = origins.of_command(argv[1:]) if options["name"] is None else ""
+        trigger = Trigger(datetime.now(UTC), origin=origin)
         try:
             spec = _spec(argv, options)
         except (TypeError, ValueError) as error:
@@ -81,6 +86,10 @@ class Command(BaseCommand):
         except LockLost as error:
             raise CommandError(error, returncode=exits.LOST) from None
         if isinstance(result, Skipped):
+            # With no handler, Python has already written the log's warning to stderr.
+            logged_there = self._own_process and not logger.hasHandlers()
+            if result.warns and not logged_there:
+                self.stderr.write(f"Skipped {printable(spec.name)}: {printable(result.reason)}")
             if options["verbosity"] > 1:  # cron mails whatever is printed
                 self.stdout.write(f"Skipped: {printable(result.reason)}")
             if options["skip_exit_code"]:

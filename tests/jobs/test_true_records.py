@@ -1,0 +1,185 @@
+"""The ledger says what really happened, and a call that cannot run leaves a record of why."""
+
+import asyncio
+import signal
+import sys
+import threading
+from contextlib import ExitStack, closing, suppress
+
+import pytest
+from django.db import DatabaseError, connection, transaction
+
+from django_distlock import LockBusy, LockUnavailable, signals, single_instance
+from django_distlock.models import Run
+from django_distlock.testing import held
+from tests.support.app.models import Counter
+from tests.support.database_faults import Admin
+from tests.support.databases import sql
+from tests.support.waiting import wait_until
+
+from .test_run import call, increment, statuses
+
+CENTURY = "36500d"
+
+
+@pytest.fixture
+def exit_on_sigterm():
+    before = signal.signal(signal.SIGTERM, lambda *args: sys.exit(0))
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.each_vendor
+@pytest.mark.parametrize("stop", [sys.exit, lambda: signal.raise_signal(signal.SIGTERM)])
+def test_an_atomic_job_that_exits_cleanly_has_not_succeeded(store, exit_on_sigterm, stop):
+    with pytest.raises(SystemExit):
+        call(lambda: increment() and stop(), atomic=True)
+    assert (statuses(), Counter.read()) == (["failed"], 0)
+    assert "rolled back" in Run.objects.get().reason
+
+
+@pytest.mark.stores("sqlite")
+def test_an_exit_that_undoes_nothing_is_a_success(store):
+    with pytest.raises(SystemExit):
+        call(lambda: increment() and sys.exit(0))
+    with pytest.raises(SystemExit):
+        call(lambda: increment() and transaction.on_commit(sys.exit), atomic=True)
+    assert (statuses(), Counter.read()) == (["succeeded"] * 2, 2)
+
+
+def hide_an_error():
+    with suppress(DatabaseError):
+        sql("SELECT * FROM no_such_table")
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("audit", [True, False])
+@pytest.mark.parametrize("spoil", [hide_an_error, lambda: transaction.set_rollback(True)])
+def test_an_atomic_job_that_returns_but_cannot_commit_says_why(store, spoil, audit):
+    with pytest.raises(transaction.TransactionManagementError, match="job returned, but"):
+        call(lambda: increment() and spoil(), atomic=True, audit=audit)
+    assert (statuses(), Counter.read()) == (["failed"] * audit, 0)
+
+
+@pytest.mark.stores("postgres", "mariadb", "redis")
+def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
+    with closing(Admin(store.database_server)) as admin:
+        table = admin.table(Run)
+        admin.run(
+            f"BEGIN; LOCK {table} IN SHARE MODE"
+            if admin.is_postgres
+            else f"LOCK TABLES {table} READ"
+        )
+        unlock = threading.Timer(3, admin.run, ["COMMIT" if admin.is_postgres else "UNLOCK TABLES"])
+        unlock.start()
+        with pytest.raises(LockUnavailable):
+            call(once_per=CENTURY)
+        unlock.join()
+        wait_until(lambda: not any(session.running for session in admin.sessions()))
+    assert call(once_per=CENTURY, wait=10) == "ran"
+    assert set(statuses()) <= {"failed", "succeeded"}
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("option", ["once_per", "min_interval"])
+def test_a_start_that_had_no_answer_is_withdrawn(store, option):
+    """A trigger outlasts our time limit, so we cannot know whether the INSERT lands."""
+    options = {option: CENTURY}
+    with ExitStack() as stack:
+        admin = stack.enter_context(closing(Admin(store.server)))
+        admin.run(
+            """CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                PERFORM pg_sleep(2.5); RETURN NEW;
+            EXCEPTION WHEN query_canceled THEN PERFORM pg_sleep(1); RETURN NEW; END $$"""
+        )
+        stack.callback(admin.run, "DROP FUNCTION stall CASCADE")
+        admin.run(
+            f"""CREATE TRIGGER stall AFTER INSERT ON {admin.table(Run)} FOR EACH ROW
+            WHEN (NEW.status = 'running') EXECUTE FUNCTION stall()"""
+        )
+        with pytest.raises(LockUnavailable):
+            call(**options)
+    assert call(**options) == "ran"
+    assert statuses() == ["failed", "succeeded"]
+
+
+@pytest.mark.each_vendor
+@pytest.mark.parametrize("option", ["once_per", "min_interval"])
+def test_a_call_that_is_stopped_just_before_its_body_uses_no_tick(store, option):
+    def stop(**kwargs):
+        sys.exit(0)
+
+    signals.run_started.connect(stop)
+    try:
+        with pytest.raises(SystemExit):
+            call(**{option: CENTURY})
+    finally:
+        signals.run_started.disconnect(stop)
+    assert call(**{option: CENTURY}) == "ran"
+    assert statuses() == ["failed", "succeeded"]
+
+
+@pytest.mark.stores("postgres", "redis")
+def test_an_end_is_stored_once_the_database_is_back(store):
+    server = store.database_server
+    restart = threading.Timer(1, server.start)
+    call(lambda: server.stop() or restart.start())
+    restart.join()
+    connection.close()
+    assert call(wait=40) == "ran"
+    assert statuses() == ["succeeded", "succeeded"]
+
+
+@pytest.mark.stores("sqlite")
+def test_an_error_that_cannot_be_printed_is_still_the_cause(store):
+    class Unprintable(Exception):
+        def __str__(self):
+            raise KeyError
+
+    def fail():
+        raise Unprintable
+
+    with pytest.raises(Unprintable):
+        call(fail)
+    run = Run.objects.get()
+    assert run.status == "failed"
+    assert run.reason.startswith("Unprintable")
+    assert "in fail" in run.error
+
+
+@pytest.mark.each_vendor
+@pytest.mark.parametrize(
+    ("key", "error", "cause"),
+    [
+        ("{text}", ValueError, "1 to 1,000 characters"),
+        ("{text.pk}", ValueError, "cannot read"),
+        (lambda text: 1 / 0, ZeroDivisionError, "division by zero"),
+    ],
+)
+def test_a_key_that_cannot_be_made_is_a_failed_run(store, caplog, key, error, cause):
+    async def coroutine(text): ...
+
+    job = single_instance(name="job", key=key, on_busy="skip")
+    with pytest.raises(error):
+        job(lambda text: None)("x" * 1001)
+    with pytest.raises(error):
+        asyncio.run(job(coroutine)("x" * 1001))
+    assert statuses() == ["failed", "failed"]
+    assert all(cause in run.reason for run in Run.objects.all())
+    assert caplog.text.count("did not run") == 2
+
+
+@pytest.mark.stores("sqlite")
+def test_requeue_outside_a_worker_says_why_it_raises(store):
+    with held("job"), pytest.raises(LockBusy, match=r"only a Celery worker .* delay\(\)"):
+        call(on_busy="requeue")
+
+
+@pytest.mark.stores("postgres")
+def test_an_atomic_job_in_a_view_says_what_to_do(store):
+    with transaction.atomic(), pytest.raises(RuntimeError, match="non_atomic_requests"):
+        call(atomic=True)
+    assert statuses() == ["failed"]
+    with transaction.atomic():
+        transaction.on_commit(lambda: call(atomic=True))
+    assert Counter.read() == 1
