@@ -9,13 +9,19 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
-from asgiref.sync import iscoroutinefunction
-
 from django_distlock.jobs import origins
 from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.keys import Key
+from django_distlock.jobs.registry import DeclaredJob, register
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.wrappers import (
+    check_finished,
+    check_not_awaited,
+    is_async,
+    is_generator,
+    is_queue_task,
+)
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration
 
@@ -100,7 +106,8 @@ def single_instance(
             depends on the arguments, since a skip then drops work.
         once_per: A duration or a cron line, which divides time into ticks. The job starts once
             in each tick for each key, even if that run fails. A cron line is read in
-            ``TIME_ZONE``. Durations count from the Unix epoch, so ``"1d"`` ends at midnight UTC.
+            ``TIME_ZONE``, unless it starts with a zone, as in ``"CRON_TZ=UTC 0 6 * * *"``.
+            Durations count from the Unix epoch, so ``"1d"`` ends at midnight UTC.
         min_interval: Skip the call if the job last started, with this key, less than this long
             ago.
         atomic: Run the function in a transaction on ``DISTLOCK_DATABASE``, which commits only
@@ -122,7 +129,8 @@ def single_instance(
 
     Raises:
         TypeError: When decorating, if an option has the wrong type or the target is not a
-            function that can be locked.
+            function that can be locked. From a call, if another decorator hands back the
+            function's coroutine or generator without running it.
         ValueError: When decorating, if an option has a bad value.
         LockBusy: From a call, if the lock is busy and ``on_busy`` says to raise.
         LockUnavailable: From a call, if the backend is down, or if the ledger is down and the
@@ -155,7 +163,7 @@ def single_instance(
             audit=audit,
             nodes=nodes,
         )
-        signature = inspect.signature(function)
+        signature = _signature(function)
         literal_name = spec.name.replace("{", "{{").replace("}", "}}")
         key_of = Key(literal_name if key is None else key, signature)
         if on_busy is None and key_of.constant is None:
@@ -180,6 +188,7 @@ def single_instance(
 
         wrapper: Any = wraps(function)(_wrap(function, spec, job_run))
         wrapper.__signature__ = signature  # Celery checks a task's arguments against it
+        register(DeclaredJob(spec, wrapper))
         return wrapper  # type: ignore[no-any-return]
 
     return decorate if function is None else decorate(function)
@@ -188,30 +197,33 @@ def single_instance(
 def _wrap(
     function: Callable[..., Any], spec: JobSpec, job_run: Callable[..., "JobRun"]
 ) -> Callable[..., Any]:
+    def call(args: Any, kwargs: Any) -> Any:
+        return check_finished(spec.name, function, function(*args, **kwargs))
+
+    async def acall(args: Any, kwargs: Any) -> Any:
+        return check_finished(spec.name, function, await function(*args, **kwargs))
+
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
         run = job_run(args, kwargs, Trigger(datetime.now(UTC)))
-        result = await run.arun(partial(function, *args, **kwargs))
+        result = await run.arun(partial(acall, args, kwargs))
         return None if isinstance(result, Skipped) else result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        check_not_awaited(spec.name, function)
         celery = _celery_support()
         task = celery and celery.task_of(wrapper)
-        body = partial(function, *args, **kwargs)
+        body = partial(call, args, kwargs)
         if task:
             result = celery.run_task(task, partial(job_run, args, kwargs), body)
         else:
             result = job_run(args, kwargs, Trigger(datetime.now(UTC))).run(body)
         return None if isinstance(result, Skipped) else result
 
-    if not _is_async(function):
+    if not is_async(function):
         return wrapper
     if spec.atomic:
         raise TypeError("atomic=True is not for async functions: Django has no async transactions.")
     return async_wrapper
-
-
-def _is_async(function: Any) -> bool:
-    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
 def _celery_support() -> Any:
@@ -219,9 +231,8 @@ def _celery_support() -> Any:
     return "celery" in sys.modules and import_module("django_distlock.celery")
 
 
-def _check_target(function: object) -> None:
-    celery = _celery_support()
-    if (celery and celery.is_task(function)) or hasattr(type(function), "enqueue"):
+def _check_target(function: Any) -> None:
+    if _is_task(inspect.unwrap(function, stop=_is_task)):
         raise TypeError(
             "Put @single_instance below @shared_task or @task, next to the function. "
             "Above it, workers would run the task without the lock."
@@ -233,8 +244,21 @@ def _check_target(function: object) -> None:
             f"@single_instance decorates a function, not {function!r}. "
             "Its options are keywords, such as name=... or key=..."
         )
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    if is_generator(function):
         raise TypeError("A generator runs after its call returns: use `with Lock(...)` inside it.")
+
+
+def _is_task(function: Any) -> bool:
+    """Whether a queue's workers would run `function`'s body without going through our wrapper."""
+    celery = _celery_support()
+    return (celery and celery.is_task(function)) or is_queue_task(function)
+
+
+def _signature(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # inspect takes some callable objects, such as async_to_sync's, for builtins
+        return inspect.signature(function.__call__)
 
 
 def _dotted_path(function: Callable[..., Any]) -> str:
