@@ -4,10 +4,32 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from hashlib import sha256
+from urllib.parse import unquote
 
 from django.conf import settings
 
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
+_VALUE = r"""(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|\{[^{}\n]*\})"""  # in quotes or braces
+# In each pattern, what follows the first group is a secret.
+_SECRET_PATTERNS = [
+    f"(?i){pattern}"
+    for pattern in (
+        # https://TOKEN@host, also with an empty or a dummy password
+        r"(://)[^\s:/?#]+(?=(?::|:x-oauth-basic)?@[^\s:/@]*(?::\d+)?(?![^\s/]*@))",
+        # amqp://user:pa/ss@host, but not the port and path in http://host:8000/@name
+        r"((?:(?<!http)(?<!https)|(?!://[^\s:/]*:\d+/))://[^\s:/\[]*:)(?:(?!://)\S)+(?=@)",
+        # ?api_key=... in a query
+        r"([?&][\w.-]{0,40}(?:pass|password|passwd|pwd|secret|token|key|sig|signature|auth)=)"
+        r"[^\s&]+",
+        # password=... in a DSN, and 'password': '...' in a dict
+        rf"((?:password|passwd|pwd|secret) ?= ?)(?!=)(?:{_VALUE}|\S+)",
+        rf"""((?:password|passwd|secret|authorization)['"]: ?)(?=b?['"])b?{_VALUE}""",
+        r"(authorization: ?(?:basic|bearer|token) )\S+",
+    )
+]
+_URL_PASSWORD = re.compile(r"://[^:/]*:((?:(?!://).)+)@")  # in a setting, it may hold spaces
+_SETTINGS_WITH_SECRETS = re.compile(
+    r"DATABASES$|CACHES$|DISTLOCK$|(CELERY_)?BROKER_|CELERY_(RESULT_BACKEND|REDIS_)"
+)
 _SECRET_KEY = re.compile("PASS|AUTH", re.IGNORECASE)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -39,11 +61,19 @@ def suggestion(typed: object, known: Iterable[str]) -> str:
 
 def scrub(text: str) -> str:
     """`text` without passwords, and fit for any database."""
-    text = _URL_PASSWORD.sub(r"\1***@", _UNSTORABLE.sub("\ufffd", text))
-    for name in ("DATABASES", "CACHES", "DISTLOCK"):
-        for secret in _secrets(getattr(settings, name, None)):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-    return text
+    text = _UNSTORABLE.sub("\ufffd", text)
+    names = filter(_SETTINGS_WITH_SECRETS.match, dir(settings))
+    known = {secret for name in names for secret in _secrets(name, getattr(settings, name, None))}
+    patterns = [*_SECRET_PATTERNS, *(rf"(?<!\w)(){re.escape(secret)}(?!\w)" for secret in known)]
+    # Find them all before blanking any, since one secret may overlap another, or what marks it.
+    spans = [(found.end(1), found.end()) for each in patterns for found in re.finditer(each, text)]
+    kept: list[str] = []
+    position = 0
+    for start, end in sorted(spans):
+        if start > position or not kept:
+            kept.append(text[position:start])
+        position = max(position, end)
+    return "***".join([*kept, text[position:]])
 
 
 def printable(text: object) -> str:
@@ -60,9 +90,16 @@ def describe(error: BaseException) -> str:
     return scrub(" ".join(f"{type(error).__name__}: {message}".split()))
 
 
-def _secrets(config: object) -> Iterator[str]:
-    if isinstance(config, Mapping):
-        for key, value in config.items():
-            if value and isinstance(value, str) and _SECRET_KEY.search(str(key)):
-                yield value
-            yield from _secrets(value)
+def _secrets(key: object, value: object) -> Iterator[str]:
+    """The passwords in a setting, whether under their own key or in a URL."""
+    if isinstance(value, Mapping):
+        for item in value.items():
+            yield from _secrets(*item)
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            yield from _secrets("", each)
+    elif value and isinstance(value, str):
+        if _SECRET_KEY.search(str(key)):
+            yield value
+        for password in _URL_PASSWORD.findall(value):
+            yield from (password, unquote(password))
