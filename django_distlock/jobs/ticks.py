@@ -1,29 +1,27 @@
 """Which tick an instant belongs to. Pure arithmetic: every instant here is in UTC."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
+from django_distlock.jobs.cron_syntax import normalise, unsupported
 from django_distlock.utils.durations import seconds
+from django_distlock.utils.text import suggestion
 
 UTC = timezone.utc
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 _SECOND = timedelta(seconds=1)
+_MINUTE = timedelta(minutes=1)
 _NEAR = timedelta(days=2)  # more than any clock has changed by
-_SHORTHANDS = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
+_ZONE_PREFIX = re.compile(r"\s*(?:CRON_)?TZ\s*=\s*(\S*)(.*)", re.IGNORECASE | re.DOTALL)
+_NUMBER_AND_UNIT = re.compile(r"\s*\+?[\d.]+\s*[a-z]", re.IGNORECASE)
 
 
 class Tick(NamedTuple):
@@ -49,27 +47,36 @@ class Every:
 
 @dataclass(frozen=True)
 class Cron:
-    """Ticks that begin whenever a cron line is due."""
+    """Ticks that begin whenever a cron line is due. `parse_once_per` reads its `str()` back."""
 
-    line: str
+    line: str  # as cronsim reads it
+    zone: ZoneInfo | None = None  # from CRON_TZ. It overrides the zone that a method is given.
 
     def __str__(self) -> str:
-        return self.line
+        return f"CRON_TZ={self.zone} {self.line}" if self.zone else self.line
 
     def next_after(self, instant: datetime, zone: tzinfo) -> datetime:
-        fields = self.line.split()
+        fields, zone = self.line.split(), self.zone or zone
         # As in cron, a line whose minute or hour starts with * follows the wall clock through a
         # clock change. Any other line is a fixed time, which is due once on each local date.
-        if len(fields) != 5 or "*" in (fields[0][0], fields[1][0]):
+        if len(fields) not in (5, 6) or "*" in (fields[-5][0], fields[-4][0]):
             return self._next_on_wall_clock(instant, zone)
-        return self._first_after(instant, zone)
+        if len(fields) == 5:
+            return next(_due_times(self.line, instant, zone))
+        # cronsim has that rule for five fields only. So find the minute, and then the second.
+        minutes = _due_times(" ".join(fields[1:]), instant - _MINUTE, zone)
+        while True:
+            minute = next(minutes)
+            due = next(_due_times(f"{fields[0]} * * * * *", max(instant, minute - _SECOND), UTC))
+            if due < minute + _MINUTE:
+                return due
 
     def _next_on_wall_clock(self, instant: datetime, zone: tzinfo) -> datetime:
         """When the wall clock next matches. cronsim alone assumes changes of whole hours."""
         while True:
             start = instant.replace(microsecond=0) + _SECOND
             offset = _offset(start, zone)
-            due = self._first_after(instant + offset, UTC) - offset
+            due = next(_due_times(self.line, instant + offset, UTC)) - offset
             # A clock change can add or remove a match only if it is near `start` or `due`.
             probes = (min(start + _NEAR, due), max(due - _NEAR, start), due)
             changed = next((at for at in probes if _offset(at, zone) != offset), None)
@@ -77,15 +84,26 @@ class Cron:
                 return due
             instant = _last_second_of(offset, zone, start, changed)
 
-    def _first_after(self, instant: datetime, zone: tzinfo) -> datetime:
-        # In an hour that repeats, cronsim first gives times from its first pass, which are past.
-        for local in CronSim(self.line, instant.astimezone(zone)):
-            if (due := local.astimezone(UTC)) > instant:
-                return due
-        raise CronSimError("It never comes due")
-
     def tick_at(self, instant: datetime, zone: tzinfo) -> Tick:
         return _cron_tick(self, self.next_after(instant, zone), zone)
+
+    def differs_between(self, one: tzinfo, other: tzinfo, start: datetime) -> bool:
+        """Whether the two zones give the line different due times, in the year from `start`."""
+        # Steps of 25 hours visit each hour of the week.
+        instants = (start + timedelta(hours=hours) for hours in range(0, 366 * 24, 25))
+        return any(
+            self.next_after(instant, one) != self.next_after(instant, other)
+            for instant in instants
+            if _offset(instant, one) != _offset(instant, other)
+        )
+
+
+def _due_times(line: str, after: datetime, zone: tzinfo) -> Iterator[datetime]:
+    # In an hour that repeats, cronsim first gives times from its first pass, which are past.
+    for local in CronSim(line, after.astimezone(zone)):
+        if (due := local.astimezone(UTC)) > after:
+            yield due
+    raise CronSimError("It never comes due")
 
 
 def _offset(instant: datetime, zone: tzinfo) -> timedelta:
@@ -129,22 +147,53 @@ def from_micros(micros: int) -> datetime:
 
 
 def parse_once_per(spec: object) -> Every | Cron:
-    """Parse a duration, a cron line or a shorthand such as "@daily"."""
+    """Parse a duration, or a cron line or shorthand that may follow "CRON_TZ=Zone"."""
     if isinstance(spec, str):
-        fields = _SHORTHANDS.get(spec.strip().lower(), spec).split()
-        if len(fields) > 2 or "*" in spec:
-            return _parse_cron(" ".join(fields))
+        if zoned := _ZONE_PREFIX.fullmatch(spec):
+            return _parse_cron(zoned[2], _parse_zone(zoned[1].strip("'\"")))
+        is_line = len(spec.split()) > 2 and not _NUMBER_AND_UNIT.match(spec)  # not "1 h 30 min"
+        if is_line or "*" in spec or "@" in spec:
+            return _parse_cron(spec, None)
     return Every(timedelta(seconds=seconds(spec, "once_per (if not a cron line)", minimum=0.001)))
 
 
-def _parse_cron(line: str) -> Cron:
+def has_own_zone(once_per: Every | Cron | None) -> bool:
+    return isinstance(once_per, Cron) and once_per.zone is not None
+
+
+def stored_form(once_per: Every | Cron | None) -> str:
+    """The text for `Job.once_per`, from which `status` learns when the next run is expected.
+
+    Version 0.1 reads it too, and fails on CRON_TZ. So a line with a zone is stored as the length
+    of its current tick, which gives the same answer if it is stored again in each tick.
+    """
+    if once_per and has_own_zone(once_per):
+        tick = once_per.tick_at(datetime.now(UTC), UTC)
+        return str(Every(tick.end - tick.start))
+    return str(once_per or "")
+
+
+def _parse_cron(typed: str, zone: ZoneInfo | None) -> Cron:
+    line = " ".join(typed.split())
     try:
-        if len(line) > 1000:
+        # The normal form is stored and parsed again, so the limit applies to it too.
+        if len(line) > 1000 or len(normal := normalise(line)) > 1000:
             raise CronSimError("It is over 1,000 characters long")
-        Cron(line).next_after(EPOCH, UTC)
+        Cron(normal).next_after(EPOCH, UTC)
     except CronSimError as error:
         raise ValueError(
-            f"once_per={line[:50]!r} is not a valid cron line: {error}. "
+            f"once_per={line[:50]!r} is not a valid cron line: {unsupported(line) or error}. "
             "Write minute, hour, day, month and weekday, such as '59 21 * * *'."
         ) from None
-    return Cron(line)
+    return Cron(normal, zone)
+
+
+def _parse_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (LookupError, OSError, ValueError):
+        known = {each.lower(): each for each in available_timezones()}
+    if name.lower() not in known:
+        hint = suggestion(name[:50], known.values())
+        raise ValueError(f"In once_per, CRON_TZ={name[:50]!r} is not a time zone. {hint}")
+    return ZoneInfo(known[name.lower()])

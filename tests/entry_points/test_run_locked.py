@@ -37,7 +37,9 @@ def test_a_skip_is_quiet(project):
 
 def test_a_mistake_does_not_use_up_the_tick(project):
     yearly = ("run_locked", "--once-per", "0 0 1 1 *")
-    assert "Did you mean 'count'" in project.manage(*yearly, "--name", "count", "cuont").stderr
+    unknown = project.manage(*yearly, "--name", "count", "cuont")
+    assert unknown.returncode == 1
+    assert "Did you mean 'count'" in unknown.stderr
     assert project.manage(*yearly, "count", "--nonsense").returncode == 2
     assert "wait must be" in project.manage(*yearly, "--wait", "soon", "count").stderr
     assert [project.manage(*yearly, "count").stdout for _ in range(2)] == ["n is 1\n", ""]

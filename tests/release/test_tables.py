@@ -80,6 +80,8 @@ def test_an_upgrade_keeps_every_row_and_the_release_goes_on(empty_database, proj
 
     # Old code on the new tables makes rows of each kind, and reads those of new code.
     assert new.call(run_job, "by new", once_per="0 3 * * *")
+    assert new.call(run_job, "zoned", once_per="CRON_TZ=Asia/Tokyo 0 3 ? * sat-sun")
+    assert new.call(run_job, "as typed", once_per="0~9 3 ? * friday-0")
     assert released.call(run_job, "by old", once_per="0 3 * * *")
     released.call(manage, "distlock", "pause", "by new")
     assert released.call(begin_with_row_lock, "another row")

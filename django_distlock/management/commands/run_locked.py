@@ -23,6 +23,7 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
+from django_distlock.management.host_zone import zone_warning
 from django_distlock.management.program import exits
 from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost
@@ -75,6 +76,8 @@ class Command(BaseCommand):
         except (TypeError, ValueError) as error:
             raise CommandError(error, returncode=exits.USAGE) from None
         body = self._program(argv) if options["exec"] else self._management_command(argv)
+        if warning := zone_warning(spec.once_per):
+            self.stderr.write(warning)
         try:
             result = _run(spec, trigger, body, guard_exit)
         except KeyboardInterrupt:
