@@ -7,12 +7,14 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.core import checks
+from django.db import DEFAULT_DB_ALIAS
 from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
 from django_distlock.db.checks import check_routers, check_supported
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs.registry import autodiscover, declared_jobs
 from django_distlock.utils.text import suggestion
 
 
@@ -22,10 +24,30 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
     return [
         *(_errors_of(lambda: check_supported(conf.ledger_database())) or _check_ledger()),
         *_errors_of(conf.node),
-        *_errors_of(conf.retention),
+        *(_errors_of(conf.retention) or _short_retention()),
         *_misspelt_settings(),
         *_celery_time_zones(),
         *(_errors_of(conf.aliases) or _check_aliases()),
+    ]
+
+
+@checks.register("distlock")
+def check_jobs(**kwargs: object) -> list[checks.CheckMessage]:
+    """Warn of each `atomic` job whose transaction does not cover the default database."""
+    # Importing `tasks` modules runs the project's code, so do that only if it can matter.
+    if _errors_of(conf.ledger_database) or (ledger := conf.ledger_database()) == DEFAULT_DB_ALIAS:
+        return []
+    autodiscover()  # a module that cannot be imported has no job that could run
+    return [
+        checks.Warning(
+            f"{name} has atomic=True, which covers only DISTLOCK_DATABASE ({ledger!r}). "
+            "If the job fails or loses its lock, its writes to 'default' are not rolled back.",
+            "Make those writes in `with lease.atomic(using='default')`, where lease is "
+            f"current_lease(). If the job writes only to {ledger!r}, silence this check.",
+            id="django_distlock.W009",
+        )
+        for name, job in sorted(declared_jobs().items())
+        if job.spec.atomic
     ]
 
 
@@ -68,6 +90,16 @@ def _check_aliases() -> Iterator[checks.CheckMessage]:
             if message not in seen:
                 seen.append(message)
                 yield message
+
+
+def _short_retention() -> Iterator[checks.CheckMessage]:
+    if (retention := conf.retention()) < 3600:
+        yield checks.Warning(
+            f"DISTLOCK_RETENTION is {retention:g} seconds, which is under an hour. Older records "
+            "are pruned, and a once_per task that waits longer in its queue is skipped.",
+            "A bare number is seconds, and M is minutes. For 30 days, write '30d'.",
+            id="django_distlock.W008",
+        )
 
 
 def _misspelt_settings() -> Iterator[checks.CheckMessage]:

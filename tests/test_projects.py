@@ -19,6 +19,7 @@ NAIVE = {"USE_TZ": False, "TIME_ZONE": "Asia/Tokyo"}
 OWN_DATABASE = {
     "DATABASE_ROUTERS": ["tests.support.tour.OwnDatabase"],
     "DISTLOCK_DATABASE": "other",
+    "SILENCED_SYSTEM_CHECKS": ["django_distlock.W009"],  # the tour has an atomic job
     "DISTLOCK": {"default": {"OPTIONS": {"DATABASE": "other"}}},
 }
 
@@ -53,9 +54,12 @@ def test_with_the_admin_and_a_custom_user(project, settings):
 
 @pytest.mark.stores("sqlite")
 def test_a_router_that_leaves_us_without_tables_is_a_check(store, settings):
+    def messages():  # W009 is about the atomic jobs that other test modules declare
+        return [each for each in run_checks(tags=["distlock"]) if not each.id.endswith("W009")]
+
     settings.DATABASE_ROUTERS, settings.DISTLOCK_DATABASE = [OwnDatabase()], "other"
-    [warning] = run_checks(tags=["distlock"])
+    [warning] = messages()
     assert warning.id == "django_distlock.W005"
     assert "DISTLOCK['default'] is 'default'" in warning.msg
     connections.settings["other"]["NAME"] = connections.settings["default"]["NAME"]
-    assert run_checks(tags=["distlock"]) == []
+    assert messages() == []

@@ -4,7 +4,7 @@ import pytest
 from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
 
-from django_distlock import Lock, conf
+from django_distlock import Lock, conf, single_instance
 from django_distlock.backends import get_backend
 
 
@@ -26,6 +26,8 @@ from django_distlock.backends import get_backend
         ("DISTLOCK_DATABASE", "ledger", "E005", "not an alias in DATABASES"),
         ("DISTLOCK", {"default": {"PREFIX": ""}}, "E006", "characters"),
         ("DISTLOCK_NODE", ["a"], "E006", "must be text"),
+        ("DISTLOCK_RETENTION", 30, "W008", "30 seconds"),
+        ("DISTLOCK_RETENTION", "6M", "W008", "360 seconds"),
         ("DISTLOCK_NODES", "a", "W001", "Did you mean 'DISTLOCK_NODE'"),
     ],
 )
@@ -44,6 +46,19 @@ def test_settings_as_people_type_them(settings):
     backend = get_backend()
     assert (backend.config.lease, backend.database.alias) == (45, "other")
     assert (conf.node(), conf.retention()) == ("web-1", timedelta(days=7).total_seconds())
+
+
+def test_an_atomic_job_is_warned_of_if_the_ledger_is_in_another_database(settings):
+    jobs = [
+        single_instance(name=name, atomic=atomic)(lambda: 1)
+        for name, atomic in (("checked-atomic", True), ("checked-plain", False))
+    ]
+    assert run_checks(tags=["distlock"]) == []
+    settings.DISTLOCK_DATABASE = "other"
+    (message,) = [each for each in run_checks(tags=["distlock"]) if "checked-" in each.msg]
+    assert (message.id, message.msg.split()[0]) == ("django_distlock.W009", "checked-atomic")
+    assert "lease.atomic(using='default')" in message.hint
+    del jobs  # a job is known only while its function lives
 
 
 def test_a_bad_setting_never_runs_unprotected(settings):

@@ -1,6 +1,7 @@
 """A slow server is not a dead one, and the deploy check tells which servers can hold a lock."""
 
 import contextlib
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -135,6 +136,10 @@ class RedisWithoutTime(Redis):
     arguments = ("--user", "default", "on", "nopass", "~*", "&*", "+@all", "-time")
 
 
+class RedisWithoutScripts(Redis):
+    arguments = ("--user", "default", "on", "nopass", "~*", "&*", "+@all", "-evalsha")
+
+
 class ClusterRedis(Redis):
     """A cluster of one server, which has every slot."""
 
@@ -156,13 +161,18 @@ def deploy_check():
 
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize(
-    ("kind", "cause"), [(RedisWithoutTime, "user executing"), (ClusterRedis, "cluster")]
+    ("kind", "cause"),
+    [
+        (RedisWithoutTime, "user executing|'time' command"),  # only Redis 7.2 and later name it
+        (RedisWithoutScripts, "'evalsha' command"),
+        (ClusterRedis, "cluster"),
+    ],
 )
 def test_the_deploy_check_reports_a_redis_that_cannot_hold_locks(servers, node, kind, cause):
     locks = redis_locks(None)
     locks["default"]["OPTIONS"]["URL"] = f"redis://{HOST}:{servers.get(kind).port}/0"
     errors = dict(node(settings={"DISTLOCK": locks}).call(deploy_check))
-    assert cause in errors["django_distlock.E011"].lower()
+    assert re.search(cause, errors["django_distlock.E011"].lower())
 
 
 @pytest.mark.stores("postgres", "mariadb", "redis", "zookeeper")
