@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import Enum
 from threading import RLock, current_thread
 from typing import TYPE_CHECKING
-from weakref import WeakSet
 
 from django_distlock.backends.base import Claim, Grant
 from django_distlock.db.sql import Connection, blocks_other_connections
@@ -85,7 +84,7 @@ class Lease:
         """Whether another process may hold the lock by now. Once true, it stays true."""
         if self._own_state is not State.HELD:
             return self._own_state is State.LOST
-        self._held.threads.add(current_thread())
+        self._held.note_thread()
         return self._held.is_inherited or self._held.state is State.LOST
 
     def check(self) -> None:
@@ -209,7 +208,7 @@ class HeldLock:
         self.token, self.until, self.epoch = grant
         self.release_after_commit = options.release_after_commit
         self.leases: list[Lease] = []  # outermost first
-        self.threads = WeakSet([current_thread()])  # the acquirer, and those that check a lease
+        self.threads = {current_thread()}  # the acquirer, and those that check a lease
         self.cause = ""  # of the loss
         self._state, self._announced = State.HELD, False
         self._max_hold_at = monotonic() + (options.max_hold or math.inf)
@@ -236,6 +235,12 @@ class HeldLock:
     def is_inherited(self) -> bool:
         """True in a forked child, which must neither rely on the lock nor release it."""
         return not self.owner.process.is_current
+
+    def note_thread(self) -> None:
+        """Remember that this thread relies on the lock, and forget the threads that have ended."""
+        if (thread := current_thread()) not in self.threads:
+            self.threads.add(thread)
+            self.threads.difference_update([t for t in self.threads.copy() if not t.is_alive()])
 
     def extend(self, until: float) -> None:
         """Note a grant or a renewal, and plan the next renewal."""

@@ -92,6 +92,9 @@ class Pool(Generic[C]):
                 return self._run_and_unlock(slot, work, args)
             raise self._still_in_use(wait)
         asked = queued_at.get() or monotonic()
+        slot = self._slots[0]
+        if not slot.lock.locked() and self._has_connection(slot):  # the usual case
+            return self._run_for_caller(slot, asked, work, args)
         slot = self._slot_for_caller(wait)
         was_open = self._has_connection(slot)
         try:

@@ -24,7 +24,7 @@ class Process:
     @property
     def is_current(self) -> bool:
         """False in a forked child."""
-        return self is current_process()
+        return self is _process and self.pid == os.getpid()
 
 
 _process = Process(None)

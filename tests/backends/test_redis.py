@@ -429,6 +429,13 @@ def test_eviction_is_a_deploy_warning_unless_config_is_forbidden(server, admin, 
     assert not problems(deploy=True)
 
 
+def test_locks_work_without_hiredis(server, monkeypatch):
+    monkeypatch.setattr("django_distlock.backends.redis.client._pack", None)
+    with Lock("a") as lease:
+        assert state("a").token == lease.token
+    assert not get_backend().inspect()
+
+
 def test_a_server_whose_long_has_32_bits_still_excludes(server, monkeypatch):
     from django_distlock.backends.redis import _CLAIM, _RELEASE, _RENEW
 

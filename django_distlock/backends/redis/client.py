@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from hashlib import sha1
+from importlib import import_module
 from importlib.resources import files
 from typing import Any
 
@@ -17,6 +18,11 @@ with conf.needs_extra("redis"):
     from redis import exceptions
     from redis.backoff import NoBackoff
     from redis.retry import Retry
+    from redis.utils import HIREDIS_AVAILABLE
+
+# redis-py packs with hiredis too, but first converts each argument, and ours are bytes already.
+# The extra has hiredis, but a project may have installed django-redis by itself.
+_pack = import_module("hiredis").pack_command if HIREDIS_AVAILABLE else None
 
 _POOL_SIZE = 8
 _BAD_OPTION = (ValueError, TypeError, ImportError, ImproperlyConfigured, exceptions.RedisError)
@@ -26,10 +32,11 @@ Command = Sequence[bytes]
 
 
 class LuaScript:
-    """A file of lua/, with common.lua in front of it."""
+    """A file of lua/, with common.lua in place of its line `-- include common.lua`."""
 
     def __init__(self, name: str) -> None:
-        self.source = (_LUA / "common.lua").read_bytes() + (_LUA / f"{name}.lua").read_bytes()
+        common = (_LUA / "common.lua").read_bytes()
+        self.source = (_LUA / f"{name}.lua").read_bytes().replace(b"-- include common.lua", common)
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
@@ -51,7 +58,8 @@ class _Connection:
             connection.socket_timeout, connection.socket_connect_timeout = timeouts
             connection.connect()
             self.is_open = True
-        connection.send_command(*command, check_health=False)
+        packed = [_pack(tuple(command))] if _pack else connection.pack_command(*command)
+        connection.send_packed_command(packed, check_health=False)
         # So this request may need a timeout other than the socket's.
         timeout = timeout or self._timeouts[0]
         if timeout != connection.socket_timeout and not connection.can_read(timeout):

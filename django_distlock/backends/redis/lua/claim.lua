@@ -1,5 +1,8 @@
 -- Returns the token or, as one line: the last token, the claim in the way, its time left, the
 -- waiters ahead and that claim's label.
+
+-- include common.lua
+
 local lock, queue = KEYS[1], KEYS[2]
 local id, label, expires, wakeup_key = ARGV[1], ARGV[2], now + ARGV[3], ARGV[4]
 

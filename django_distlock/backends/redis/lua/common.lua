@@ -1,4 +1,4 @@
--- Goes in front of each script. Times are microseconds since 1970 on the server's clock.
+-- Included by each script. Times are microseconds since 1970 on the server's clock.
 -- A lock is a hash: claim, label, granted, expires and revoked for its holder, the last token,
 -- and "<expires> <wakeup_key> <label>" under each waiter's id. Its queue is a sorted set of ids.
 -- The hash has the field "arrivals" whenever there may be waiters.

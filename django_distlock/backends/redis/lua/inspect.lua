@@ -1,4 +1,7 @@
 -- KEYS has each lock, then its queue.
+
+-- include common.lua
+
 local function live_waiters(lock, queue)
   local count = 0
   for _, id in ipairs(call('ZRANGE', queue, '0', '-1')) do

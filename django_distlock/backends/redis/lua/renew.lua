@@ -1,4 +1,7 @@
 -- ARGV has an id and a lease for each key. Returns the positions of the claims that are gone.
+
+-- include common.lua
+
 local gone = {}
 for i, lock in ipairs(KEYS) do
   if is_held(lock, ARGV[2 * i - 1]) then
