@@ -208,6 +208,8 @@ class BeatEntry(models.Model):
     # These two are used to show whether the entry is overdue, and to prune it.
     next_due = models.BigIntegerField(null=True)
     seen_at = models.BigIntegerField()
+    # For django-celery-beat: a hash of the schedule that `tick` belongs to, or "disabled".
+    signature = models.CharField(max_length=40, null=True)
 
     class Meta:
         default_permissions = ()

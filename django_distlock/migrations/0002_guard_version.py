@@ -8,6 +8,11 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.AddField(
+            model_name="beatentry",
+            name="signature",
+            field=models.CharField(max_length=40, null=True),
+        ),
+        migrations.AddField(
             model_name="guard",
             name="version",
             field=models.BigIntegerField(null=True),
