@@ -9,22 +9,19 @@ from django_distlock.models import Run
 from tests.support.app.models import Counter
 from tests.support.celery_cluster import start_beat
 from tests.support.rabbitmq import RabbitMQ
-from tests.support.servers import Servers
 from tests.support.waiting import wait_until
 
 from . import tasks
 from .cluster import outcome, running_cluster
 
+pytestmark = pytest.mark.xdist_group("rabbitmq")  # so that it is started once
+
 
 @pytest.fixture
 def workers(servers, tmp_path):
-    own = Servers()  # so that it does not run for the rest of the session
-    try:
-        url = own.get(RabbitMQ).url
-        with running_cluster(servers, tmp_path, ["prefork"], CELERY_BROKER_URL=url) as cluster:
-            yield cluster
-    finally:
-        own.close()
+    url = servers.get(RabbitMQ).url
+    with running_cluster(servers, tmp_path, ["prefork"], CELERY_BROKER_URL=url) as cluster:
+        yield cluster
 
 
 @pytest.mark.stores("postgres")
