@@ -38,7 +38,7 @@ CORNERS = {
     "django_redis": ("backends/redis/",),
     "kazoo": ("backends/zookeeper/",),
     "celery": ("beat/", "celery.py", "tasks.py"),
-    "django_celery_beat": ("beat/database.py",),
+    "django_celery_beat": ("beat/database.py", "beat/periodic_task.py"),
     "django.contrib": ("admin/",),
 }
 

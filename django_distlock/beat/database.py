@@ -1,95 +1,34 @@
 """The scheduler for django-celery-beat's entries."""
 
 import logging
-from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
-from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import InterfaceError, OperationalError, close_old_connections, router
-from django.db.models import F, Q
-from django.utils import timezone
+from django.db.models import Q, QuerySet
 
 from django_distlock import conf
 
 with conf.needs_extra("beat"):
-    from celery.utils.time import maybe_make_aware
     from django_celery_beat import schedulers
-    from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
+from django_distlock.beat.periodic_task import PeriodicTaskEntry, as_stored, identity, query
 from django_distlock.beat.scheduler import CeleryEntry, Scheduler
 from django_distlock.db import compat
 from django_distlock.db.private import private_database
 from django_distlock.jobs import ledger
-from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros
-from django_distlock.models import BeatEntry
-from django_distlock.scheduling.loop import Due, Entry
-from django_distlock.utils.clock import monotonic
-from django_distlock.utils.text import describe
+from django_distlock.jobs.ticks import EPOCH
+from django_distlock.scheduling import rows
+from django_distlock.scheduling.loop import Entry
+from django_distlock.utils.text import describe, digest
 
 __all__ = ["DatabaseScheduler"]
 
 logger = logging.getLogger("django_distlock")
 
-T = TypeVar("T")
-
-_RELOAD = 300  # seconds; for edits that django-celery-beat does not record, such as update()
-# How long a beat may take to notice a new entry.
-_NOTICE = timedelta(seconds=schedulers.DEFAULT_MAX_INTERVAL)
-
-
-class _PeriodicTaskEntry(CeleryEntry):
-    def __init__(self, scheduler: Scheduler, task: Any, now: datetime) -> None:
-        last_run = _utc(task.last_run_at)  # read first, since ModelEntry invents a missing one
-        celery_entry = schedulers.ModelEntry(task, app=scheduler.app)
-        super().__init__(scheduler, celery_entry, f"task {task.pk}", last_run)
-        self._task = task
-        # `date_changed` comes from another node's clock, which may be fast.
-        self._changed = min(_utc(task.date_changed) or now, now)
-
-    def counts_from(self, now: datetime) -> datetime:
-        # A tick that fell between the entry's creation and our noticing it still counts.
-        return self._last_run or min(max(self._changed, now - _NOTICE), now)
-
-    def due(self, row: BeatEntry, now: datetime) -> Due:
-        task, last = self._task, from_micros(row.tick)
-        start, end = _utc(task.start_time), _utc(task.expires)
-        if end and now >= end:
-            return Due(None)
-        if task.clocked:
-            at = self.celery_entry.schedule.clocked_time.astimezone(UTC)
-            at = max(at, start or at)
-            return Due(None) if row.fired and at == last else Due(at, at <= now)
-        if row.fired and not self._last_run:  # disabling a task clears its `last_run_at`
-            last = max(last, self._changed)
-        if start:
-            # Count from one step before `start_time`, so that a tick can fall exactly on it.
-            step = self.celery_entry.schedule.run_every if task.interval else MICROSECOND
-            last = max(last, start - step) if row.fired or self._last_run else start - step
-        return self.schedule(last, now)
-
-    def was_sent(self, tick: datetime) -> bool:
-        return tick == self._last_run
-
-    def send(self, tick: datetime, task_id: str) -> None:
-        super().send(tick, task_id)
-        self._record_run(tick)
-
-    def _record_run(self, tick: datetime) -> None:
-        task, at = self._task, tick if settings.USE_TZ else tick.replace(tzinfo=None)
-        # Two beats may send the same tick. With this condition, it is counted once.
-        is_new = ~Q(last_run_at=at) if task.clocked else ~Q(last_run_at__gte=at)
-        values = {"last_run_at": at, "total_run_count": F("total_run_count") + 1}
-        if task.one_off:
-            values["enabled"] = False
-
-        def record(using: str) -> None:
-            PeriodicTask.objects.using(using).filter(is_new, pk=task.pk).update(**values)
-            if task.one_off:
-                PeriodicTasks.objects.using(using).update(last_update=timezone.now())
-
-        _query(record)
+# For clocked tasks that have come near, and for edits that are not recorded, such as update().
+_RELOAD = timedelta(minutes=5)
 
 
 class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignore[misc]
@@ -105,14 +44,18 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._reload_at = 0.0
+        self._read_at = EPOCH  # on the ledger's clock
+        self._must_reload = True
         self._to_install: dict[str, Any] = {}
-        self._last_edit: object = None
+        self._last_edit: datetime | None = None
+        self._last_runs: dict[object, datetime | None] = {}  # by primary key
+        self._disabled: set[object] = set()  # primary keys
+        self._unreadable: set[tuple[str, str]] = set()  # names and causes, already logged
         super().__init__(*args, **kwargs)
 
     @property
     def schedule(self) -> dict[str, Any]:
-        """The enabled entries by name, as they were last read."""
+        """What `all_as_schedule()` last returned."""
         return self._celery_entries
 
     def setup_schedule(self) -> None:
@@ -127,18 +70,85 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
     def sync(self) -> None:
         """Do nothing, since each run is stored as it is sent."""
 
+    def reserve(self, entry: Any) -> Any:
+        """Return the entry with one more run. The run is stored once it has been sent."""
+        return next(entry)
+
+    def schedule_changed(self) -> bool:
+        """Whether django-celery-beat has recorded an edit since the last call."""
+        edits = self.Changes.objects.values_list("last_update", flat=True)
+        before = self._last_edit
+        self._last_edit = query(self.Changes, lambda using: edits.using(using).first())
+        return bool(self._last_edit != before)  # even an earlier time: nodes' clocks differ
+
+    def enabled_models_qs(self) -> QuerySet[Any]:
+        """The enabled tasks, without clocked ones that are more than ten minutes away."""
+        near = Q(clocked__clocked_time__lte=as_stored(ledger.now() + 2 * _RELOAD))
+        tasks: QuerySet[Any] = self.Model.objects.using(router.db_for_write(self.Model))
+        tasks = tasks.filter(Q(clocked=None) | near, enabled=True)
+        return tasks.select_related("interval", "crontab", "solar", "clocked")
+
+    def enabled_models(self) -> list[Any]:
+        """Fetch `enabled_models_qs()`."""
+        wanted = self.enabled_models_qs()
+        tasks = private_database(wanted.db).query(lambda using: list(wanted.using(using)))
+        for task in tasks:  # ModelEntry may save a task, which was read on our private connection
+            compat.set_database(task, wanted.db)
+        return tasks
+
+    def all_as_schedule(self) -> dict[str, Any]:
+        """An `Entry` for each of `enabled_models()`, by name."""
+        schedule, unreadable = {}, set()
+        for task in self.enabled_models():
+            self._last_runs[task.pk] = task.last_run_at  # ModelEntry invents a missing one
+            try:
+                schedule[task.name] = self.Entry(task, app=self.app)
+            except Exception as error:
+                unreadable.add((task.name, describe(error)))
+        for name, cause in unreadable - self._unreadable:
+            logger.error("Beat cannot read %r: %s", name, cause)
+        self._unreadable = unreadable
+        return schedule
+
+    def _reload_soon(self) -> None:
+        self._must_reload = True
+
     def _current_entries(self) -> dict[str, Entry]:
-        # Any new time of the last edit counts, even an earlier one, since nodes' clocks differ.
-        last_edit = _query(lambda using: list(PeriodicTasks.objects.using(using).values_list()))
         if self._to_install:
             self._install()
-        if last_edit != self._last_edit or monotonic() >= self._reload_at:
-            tasks, now = _query(_enabled_tasks), ledger.now()
-            entries = [entry for task in tasks if (entry := self._entry_for(task, now))]
-            self._entries = {entry.id: entry for entry in entries}
-            self._celery_entries = {entry.name: entry.celery_entry for entry in entries}
-            self._last_edit, self._reload_at = last_edit, monotonic() + _RELOAD
+        close_old_connections()  # a subclass's methods may use Django's own connection
+        if self.schedule_changed() or abs(ledger.now() - self._read_at) >= _RELOAD:
+            self._reload_soon()
+        if self._must_reload:
+            self._reload()
+            self._must_reload = False
         return self._entries
+
+    def _reload(self) -> None:
+        self._read_at, self._last_runs = ledger.now(), {}
+        # A clocked task is sent however late, so it does not matter whether it was disabled.
+        off = self.Model.objects.filter(enabled=False, clocked=None).values_list("pk", flat=True)
+        disabled = query(self.Model, lambda using: set(off.using(using)))
+        rows.mark_disabled(
+            [digest(self.app.main, identity(pk)) for pk in disabled - self._disabled]
+        )
+        schedule = self.all_as_schedule()
+        entries = [self._entry_for(each) for each in schedule.values()]
+        self._entries = {entry.id: entry for entry in entries if entry}
+        self._celery_entries, self._disabled = schedule, disabled
+
+    def _entry_for(self, celery_entry: Any) -> Entry | None:
+        if not isinstance(celery_entry, schedulers.ModelEntry):  # a subclass added it
+            return CeleryEntry(self, celery_entry, celery_entry.name, None)
+        if not celery_entry.model.enabled:  # ModelEntry disables one with bad arguments
+            return None
+        pk = celery_entry.model.pk
+        new = PeriodicTaskEntry(self, celery_entry, self._last_runs.get(pk), pk in self._disabled)
+        old = self._entries.get(new.id)
+        if isinstance(old, PeriodicTaskEntry) and old.fields == new.fields:
+            old.celery_entry = celery_entry
+            return old  # the loop knows when it is due, and need not read its row
+        return new
 
     def _install(self) -> None:
         close_old_connections()
@@ -150,7 +160,7 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
                 if isinstance(error, (OperationalError, InterfaceError)):
                     continue  # try again at the next wake-up
             del self._to_install[name]
-            self._reload_at = 0
+            self._reload_soon()
         close_old_connections()
 
     def _store(self, name: str, fields: dict[str, Any]) -> None:
@@ -158,27 +168,3 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
             self.Entry.from_entry(name, app=self.app, **fields)
         except ValidationError:  # another beat may have just created it
             self.Entry.from_entry(name, app=self.app, **fields)
-
-    def _entry_for(self, task: Any, now: datetime) -> CeleryEntry | None:
-        # ModelEntry may save the task, which was read on our private connection.
-        compat.set_database(task, router.db_for_write(PeriodicTask))
-        try:
-            entry = _PeriodicTaskEntry(self, task, now)
-        except Exception as error:
-            logger.error("Beat cannot read %r: %s", task.name, describe(error))
-            return None
-        return entry if task.enabled else None  # ModelEntry disables one with bad arguments
-
-
-def _enabled_tasks(using: str) -> list[Any]:
-    tasks = PeriodicTask.objects.using(using).filter(enabled=True)
-    return list(tasks.select_related("interval", "crontab", "solar", "clocked"))
-
-
-def _query(work: Callable[[str], T]) -> T:
-    return private_database(router.db_for_write(PeriodicTask)).query(work)
-
-
-def _utc(value: datetime | None) -> datetime | None:
-    """Read as django-celery-beat does, for which a naive time is in UTC."""
-    return value and maybe_make_aware(value).astimezone(UTC)

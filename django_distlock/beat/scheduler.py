@@ -1,6 +1,5 @@
 """The scheduler for `beat_schedule`. It gives `scheduling.loop` Celery's entries and broker."""
 
-from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -9,15 +8,17 @@ from django_distlock import conf
 
 with conf.needs_extra("celery"):
     from celery import beat
+    from celery.schedules import schedstate
     from celery.utils.time import maybe_make_aware
 
+from django_distlock.beat.broker import Broker
 from django_distlock.beat.schedules import Schedule, from_celery, shallow_copy
 from django_distlock.celery import FIRED_AT
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import UTC, from_micros
 from django_distlock.models import BeatEntry
-from django_distlock.scheduling.loop import CannotSend, Due, Entry, Loop
-from django_distlock.utils.text import describe, digest
+from django_distlock.scheduling.loop import Due, Entry, Loop
+from django_distlock.utils.text import digest
 
 
 class Scheduler(beat.Scheduler):  # type: ignore[misc]
@@ -38,6 +39,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._loop = Loop(self._current_entries)
+        self._broker = Broker(self)
         self._entries: dict[str, Entry] = {}  # by row id
         self._celery_entries: dict[str, Any] = {}  # what those were made from, by name
         super().__init__(*args, **kwargs)
@@ -52,54 +54,49 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         return self._loop.run_once(self.max_interval)
 
     def _current_entries(self) -> dict[str, Entry]:
-        if self.schedule != self._celery_entries:
-            celery_entries, entries = dict(self.schedule), []
-            for each in celery_entries.values():
+        schedule = self.schedule
+        if not self.schedules_equal(self._celery_entries, schedule):
+            entries = []
+            for each in schedule.values():
                 # Not `each.last_run_at`, which defaults to the time on this node's clock.
                 given = self.app.conf.beat_schedule.get(each.name, {}).get("last_run_at")
                 last_run = given and maybe_make_aware(given).astimezone(UTC)
                 entries.append(CeleryEntry(self, each, each.name, last_run))
-            self._celery_entries = celery_entries
+            # Copies, since `merge_inplace()` edits an entry in place.
+            self._celery_entries = {name: shallow_copy(each) for name, each in schedule.items()}
             self._entries = {entry.id: entry for entry in entries}
         return self._entries
 
-    def _connect(self) -> None:
-        # Celery caches `producer` and `connection` on the instance, and connects on first use.
-        if "producer" in vars(self):
-            return
-        connection = self.connection
-        if connection.transport.driver_type == "amqp":
-            # Otherwise a publish returns before the broker has the message.
-            connection.transport_options.setdefault("confirm_publish", True)
-        try:
-            connection.ensure_connection(max_retries=0)
-            self.producer = self.Producer(connection, auto_declare=False)
-        except Exception as error:
-            self._disconnect()
-            raise CannotSend(f"The broker: {describe(error)}") from None
-
     def _publish(self, celery_entry: Any) -> None:
-        beat.info("Scheduler: Sending due task %s (%s)", celery_entry.name, celery_entry.task)
-        try:
-            self.apply_async(celery_entry, producer=self.producer, advance=False)
-        except Exception:
-            self._disconnect()
-            raise
+        """Send through `apply_entry()`, which subclasses and Sentry hook. Raise if that fails."""
+        apply_async, errors = self.apply_async, []
 
-    def _disconnect(self) -> None:
-        self.__dict__.pop("producer", None)
-        if connection := self.__dict__.pop("connection", None):
-            with suppress(Exception):
-                connection.collect()
+        def keep_error(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return apply_async(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+
+        # `apply_entry()` would only log the error, with any password in it, and lose the tick.
+        self.apply_async: Any = keep_error
+        try:
+            self.apply_entry(celery_entry, producer=self.producer)
+        finally:
+            del self.apply_async
+        if errors:
+            self._broker.disconnect()
+            raise _cause_of(errors[0])
 
 
 class CeleryEntry(Entry):
     """One of Celery's `ScheduleEntry` objects, as the loop sees it."""
 
+    _is_due = staticmethod(beat.ScheduleEntry.is_due)  # when no subclass overrides it
+
     def __init__(
         self, scheduler: Scheduler, celery_entry: Any, identity: str, last_run: datetime | None
     ) -> None:
-        super().__init__(digest(celery_entry.app.main, identity), celery_entry.name)
+        super().__init__(digest(scheduler.app.main, identity), celery_entry.name)
         self.celery_entry = celery_entry
         self._scheduler, self._last_run = scheduler, last_run
 
@@ -113,17 +110,36 @@ class CeleryEntry(Entry):
     def due(self, row: BeatEntry, now: datetime) -> Due:
         return self.schedule(from_micros(row.tick), now)
 
+    def delay(self, row: BeatEntry) -> float:
+        scheduler, entry = self._scheduler, shallow_copy(self.celery_entry)
+        if type(scheduler).is_due is beat.Scheduler.is_due and type(entry).is_due is self._is_due:
+            return 0
+        # A subclass has its own is_due(). If that calls super(), our clock's answer must stand.
+        entry.last_run_at, entry.schedule = from_micros(row.tick), shallow_copy(entry.schedule)
+        entry.schedule.is_due = lambda last_run_at: schedstate(True, scheduler.max_interval)
+        ready, wait = scheduler.is_due(entry)
+        return 0 if ready else min(max(wait or scheduler.max_interval, 0.1), scheduler.max_interval)
+
     def prepare(self) -> None:
-        self._scheduler._connect()
+        self._scheduler._broker.connect()
 
     def send(self, tick: datetime, task_id: str) -> None:
         entry, now = shallow_copy(self.celery_entry), ledger.now()
+        self.celery_entry = self._scheduler.reserve(self.celery_entry)
         options = entry.options
         headers = {**(options.get("headers") or {}), FIRED_AT: tick.isoformat()}
-        expires = options.get("expires", getattr(entry.app.tasks.get(entry.task), "expires", None))
+        task = self._scheduler.app.tasks.get(entry.task)
+        expires = options.get("expires", getattr(task, "expires", None))
         # Celery counts these from this node's clock. If that is slow, ticks would arrive expired.
         for header, seconds in (("expires", expires), ("eta", options.get("countdown"))):
             if seconds and isinstance(seconds, (int, float)):
                 headers[header] = (now + timedelta(seconds=seconds)).isoformat()
         entry.options = {"retry": False, **options, "headers": headers, "task_id": task_id}
         self._scheduler._publish(entry)
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    """Celery and kombu wrap an error in its own text, and a timeout has none."""
+    if isinstance(error, beat.SchedulingError):
+        error = error.__context__ or error
+    return error if str(error) else error.__cause__ or error

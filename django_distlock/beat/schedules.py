@@ -5,13 +5,14 @@ function that is given the time, in UTC.
 """
 
 from collections.abc import Callable, Collection
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any
+from zoneinfo import ZoneInfo
 
-from celery import schedules
+from celery import VERSION, schedules
 
-from django_distlock.jobs.ticks import UTC, Cron, latest
+from django_distlock.jobs.ticks import MICROSECOND, UTC, Cron, latest
 from django_distlock.scheduling.loop import Due
 
 _SHORTEST_PERIOD = timedelta(milliseconds=1)
@@ -40,7 +41,7 @@ class _Crontab:
     """Uses cronsim, since Celery goes wrong in the hour that repeats when the clocks go back."""
 
     def __init__(self, crontab: Any) -> None:
-        self._zone, self._weekdays = crontab.tz, crontab.day_of_week
+        self._zone, self._weekdays = _zone_of(crontab), crontab.day_of_week
         self._deadline = crontab.app.conf.beat_cron_starting_deadline
         fields = (
             ",".join(map(str, crontab.minute)),
@@ -53,7 +54,7 @@ class _Crontab:
 
     def __call__(self, last: datetime, now: datetime) -> Due:
         if self._deadline is not None:
-            last = max(last, now - timedelta(seconds=max(self._deadline, 1)))
+            last = max(last, now - timedelta(seconds=max(self._deadline, 1)) - MICROSECOND)
         due = self._next_after(last)
         if due <= now and self._next_after(due) <= now:
             due = latest(self._next_after, now)
@@ -68,6 +69,15 @@ class _Crontab:
             if local.isoweekday() % 7 in self._weekdays:
                 return due
             instant = max(due, local.replace(hour=23, minute=59).astimezone(UTC))
+
+
+def _zone_of(crontab: Any) -> tzinfo:
+    """Before 5.7, Celery reads a crontab in the zone of the time that its `nowfun` returns."""
+    zone: tzinfo = crontab.tz
+    if VERSION < (5, 7) and crontab.nowfun and type(crontab) is schedules.crontab:
+        zone = crontab.nowfun().tzinfo or zone
+    name = getattr(zone, "zone", None)  # pytz, whose zones keep one offset through arithmetic
+    return ZoneInfo(name) if name else zone
 
 
 def _field(values: Collection[int], possible: int) -> str:

@@ -59,14 +59,24 @@ class Entry(ABC):
     def __init__(self, row_id: str, name: str) -> None:
         self.id, self.name = row_id, name
         self.check_at = 0  # when the loop next reads this entry's row
+        self.signature: str | None = None  # stored in its row when that is created
+        self.last_error: str | None = None  # so that a lasting error is logged once
 
     def counts_from(self, now: datetime) -> datetime:
         """The time that stands in for the last tick, when the entry's row is created."""
         return now
 
+    def apply_changes(self, row: BeatEntry, now: datetime) -> bool:
+        """Act on an edit or an expiry, before `due` is asked. If True, the row is read again."""
+        return False
+
     @abstractmethod
     def due(self, row: BeatEntry, now: datetime) -> Due:
         """The tick to send after `row.tick`."""
+
+    def delay(self, row: BeatEntry) -> float:
+        """The seconds for which to leave a due tick unclaimed, before asking again."""
+        return 0
 
     @abstractmethod
     def prepare(self) -> None:
@@ -90,7 +100,8 @@ class Loop:
 
     Args:
         get_entries: Returns the entries by id. It must return the same object for as long as the
-            schedule is unchanged, since that is how the loop notices a change.
+            schedule is unchanged, since that is how the loop notices a change. After a change,
+            it should reuse the entries that stayed the same, so that the change cannot delay them.
     """
 
     def __init__(self, get_entries: Callable[[], Mapping[str, Entry]]) -> None:
@@ -140,12 +151,12 @@ class Loop:
             found = rows.read([entry.id for entry in due])
         # Look for a changed schedule after reading the rows, not before. Otherwise we could claim
         # a second tick of a one-off entry that another node has just sent and disabled.
-        if found and self._get_entries() is not self._entries:
+        current = self._get_entries() if found else self._entries
+        if current is not self._entries:
             self._heap_is_stale = True
-            return
         # Each node takes a different order, so that they share the work rather than race for it.
         for row in random.sample(list(found.values()), len(found)):
-            if entry := self._entries.get(row.id):
+            if (entry := self._entries.get(row.id)) and entry is current.get(row.id):
                 in_heap_at, entry.check_at = entry.check_at, _process_or_log(entry, row)
                 # Another node's pending tick can bring forward an entry that is still in the heap.
                 if in_heap_at > now and entry.check_at < in_heap_at:
@@ -154,17 +165,22 @@ class Loop:
 
 def _process_or_log(entry: Entry, row: BeatEntry) -> int:
     try:
-        return _process(entry, row)
+        check_at, entry.last_error = _process(entry, row), None
+        return check_at
     except (LockUnavailable, CannotSend):
         raise
     except Exception as error:  # one bad entry must not stop the others
-        logger.error("Beat cannot send %r, and will try again: %s", row.name, describe(error))
+        if (cause := describe(error)) != entry.last_error:
+            logger.error("Beat cannot send %r, and will try again: %s", entry.name, cause)
+        entry.last_error = cause
         return _now() + micros(_RETRY_SECONDS)
 
 
 def _process(entry: Entry, row: BeatEntry) -> int:
     """Send the row's pending or due tick, if any. Return when to read the row again; 0 is now."""
     now = _now()
+    if row.pending_since is None and entry.apply_changes(row, from_micros(now)):
+        return 0
     due = entry.due(row, from_micros(now))
     due_at = due.micros
     if row.pending_since is not None and entry.was_sent(from_micros(row.tick)):
@@ -176,6 +192,8 @@ def _process(entry: Entry, row: BeatEntry) -> int:
             return take_over_at
         _claim_and_send(entry, row, row.tick)
     elif due.ready and due_at:
+        if delay := entry.delay(row):
+            return now + micros(delay)
         _claim_and_send(entry, row, due_at)
     else:
         if abs((due_at or 0) - (row.next_due or 0)) > micros(1):
@@ -195,6 +213,7 @@ def _claim_and_send(entry: Entry, row: BeatEntry, tick: int) -> None:
 def _new_row(entry: Entry, now: int) -> BeatEntry:
     start = entry.counts_from(from_micros(now))
     row = BeatEntry(id=entry.id, name=entry.name, tick=to_micros(start), seen_at=now)
+    row.signature = entry.signature
     with suppress(Exception):  # a bad schedule is logged when its row is processed
         row.next_due = entry.due(row, from_micros(now)).micros
     return row

@@ -11,6 +11,8 @@ from django_distlock.utils.batches import batches
 
 T = TypeVar("T")
 
+DISABLED = "disabled"  # in place of a row's signature
+
 
 def read(ids: Sequence[str]) -> dict[str, BeatEntry]:
     """The rows with those ids, and every row that has a pending tick."""
@@ -43,6 +45,13 @@ def mark_seen(ids: Sequence[str], now: int, unless_since: int) -> None:
     for batch in batches(ids, 900):
         stale = Q(id__in=batch, seen_at__lt=unless_since)
         _rows(lambda rows, q=stale: rows.filter(q).update(seen_at=now))  # type: ignore[misc]
+
+
+def mark_disabled(ids: Sequence[str]) -> None:
+    """Record that these entries are switched off, so that nothing is expected of them."""
+    for batch in batches(ids, 900):
+        unmarked = Q(id__in=batch) & ~Q(signature=DISABLED)
+        _rows(lambda rows, q=unmarked: rows.filter(q).update(signature=DISABLED, next_due=None))  # type: ignore[misc]
 
 
 def _set(row: BeatEntry, condition: Q, values: dict[str, object]) -> bool:

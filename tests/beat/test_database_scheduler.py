@@ -7,9 +7,13 @@ from unittest import mock
 import pytest
 import time_machine
 from django.apps import apps
+from django.core import checks
 from django.core.exceptions import ValidationError
-from django.db import OperationalError
+from django.db import OperationalError, connection
 from django.db.backends.utils import CursorWrapper
+
+from django_distlock.jobs import ledger
+from django_distlock.models import BeatEntry
 
 from .turns import SECOND
 
@@ -168,6 +172,251 @@ def test_an_idle_beat_with_many_entries_makes_few_queries(beats):
         execute.reset_mock()
         scheduler.tick()
         assert 0 < execute.call_count <= 3
+
+
+on_one_store = pytest.mark.stores("postgres")
+HOUR = 3600
+
+
+def daily(beats, hours):
+    """A crontab that is next due that many hours after the test's start."""
+    at = beats.start + timedelta(hours=hours)
+    return model("CrontabSchedule").objects.create(minute=at.minute, hour=at.hour, timezone="UTC")
+
+
+def hours_sent(beats, *hours):
+    """Wake the beats at each of those hours. Return the hours of the ticks that they sent."""
+    messages = []
+    for hour in hours:
+        beats.now = beats.start + timedelta(hours=hour)
+        messages += beats.run_until(hour * HOUR)
+    return [round(seconds / HOUR) for seconds in beats.seconds(messages)]
+
+
+def edit(beats, how, **values):
+    """Edit the entry on its own page of the admin, or with one of the list's actions."""
+    tasks = model("PeriodicTask").objects
+    with time_machine.travel(beats.now):
+        if how == "form":
+            task = tasks.get()
+            for name, value in values.items():
+                setattr(task, name, value)
+            task.save()
+        else:
+            tasks.update(**values)
+            model("PeriodicTasks").update_changed()
+
+
+@pytest.mark.parametrize("how", ["form", "action"])
+@pytest.mark.parametrize("past", ["never ran", "ran", "ran under the stock beat"])
+def test_time_spent_disabled_is_not_made_up_for(beats, how, past):
+    add(crontab=daily(beats, 2), last_run_at=beats.start if "stock" in past else None)
+    if past != "ran under the stock beat":
+        assert hours_sent(beats, 0, 3 if past == "ran" else 1) == [2] * (past == "ran")
+    edit(beats, how, enabled=False)
+    assert hours_sent(beats, 4, 26.5) == []
+    edit(beats, how, enabled=True)
+    if past != "ran under the stock beat":
+        restart(beats)
+    assert hours_sent(beats, 26.51, 49, 50.1) == [50]
+
+
+@pytest.mark.parametrize("how", ["form", "action", "crontab"])
+def test_a_moved_entry_counts_from_its_change(beats, how):
+    task = add(crontab=daily(beats, 1))
+    assert hours_sent(beats, 0, 1.1, 23.9) == [1]
+    later = daily(beats, 4)
+    if how == "crontab":
+        task.crontab.hour = later.hour
+        task.crontab.save()
+    else:
+        edit(beats, how, crontab=later)
+    assert hours_sent(beats, 23.91, 25.1, 28.1) == [28]
+
+
+@on_one_store
+def test_an_edit_that_leaves_the_schedule_alone_loses_no_missed_tick(beats):
+    add(crontab=daily(beats, 1))
+    assert hours_sent(beats, 0, 1.1) == [1]
+    beats.now += timedelta(hours=30)
+    edit(beats, "form", description="edited during an outage")
+    assert hours_sent(beats, 32) == [25]
+
+
+@on_one_store
+def test_a_beat_that_missed_an_edit_does_not_undo_it(beats):
+    add(interval=every(3))
+    assert beats.seconds(beats.run_until(3)) == [3]
+    model("PeriodicTask").objects.update(interval=every(10))  # which is not recorded
+    stale = beats.schedulers[0]
+    restart(beats, 1)
+    beats.schedulers.append(stale)
+    assert beats.seconds(beats.run_until(25)) == [13, 23]
+
+
+@on_one_store
+def test_a_row_from_an_earlier_release_keeps_its_missed_tick(beats):
+    add(crontab=daily(beats, 1))
+    assert hours_sent(beats, 0) == []
+    row = BeatEntry.objects.values("id", "name", "tick", "fired", "next_due", "seen_at").get()
+    BeatEntry.objects.all().delete()
+    BeatEntry.objects.create(**row)
+    restart(beats)
+    assert hours_sent(beats, 2) == [1]
+
+
+@pytest.mark.parametrize("kind", ["clocked", "interval"])
+def test_a_one_off_that_the_stock_beat_has_just_sent_is_not_sent_again(beats, kind):
+    from django_celery_beat.schedulers import DatabaseScheduler
+
+    past = beats.start - 5 * SECOND
+    clocked = model("ClockedSchedule").objects.create(clocked_time=past)
+    schedule = {kind: clocked if kind == "clocked" else every(2)}
+    task = add(one_off=True, last_run_at=past - SECOND, **schedule)
+    stock = DatabaseScheduler(beats.app())
+    stock.tick()
+    stock.close()
+    assert len(beats.take(beats.queue)) == 1
+
+    assert beats.run_until(10) == []
+    task.refresh_from_db()
+    assert (task.enabled, task.total_run_count) == (False, 1)
+
+
+@on_one_store
+def test_a_one_off_is_sent_at_its_new_time_after_its_row_was_pruned(beats):
+    clocked = model("ClockedSchedule").objects.create
+    add(clocked=clocked(clocked_time=beats.start + SECOND), one_off=True)
+    assert beats.seconds(beats.run_until(2)) == [1]
+    BeatEntry.objects.all().delete()
+    edit(beats, "form", enabled=True, clocked=clocked(clocked_time=beats.start + 5 * SECOND))
+    assert beats.seconds(beats.run_until(8)) == [5]
+
+
+@on_one_store
+def test_a_one_off_fires_once_though_no_edit_was_ever_recorded(beats):
+    add(interval=every(1), one_off=True)
+    model("PeriodicTasks").objects.all().delete()
+    assert beats.seconds(beats.run_until(5)) == [1]
+
+
+def test_an_entry_is_disabled_when_it_expires(beats):
+    task = add(interval=every(HOUR), expires=beats.start + 3 * SECOND)
+    for seconds, enabled in ((2, True), (3, False)):
+        assert beats.run_until(seconds) == []
+        task.refresh_from_db()
+        assert task.enabled == enabled
+    assert BeatEntry.objects.get().next_due is None
+
+
+@on_one_store
+def test_the_31st_of_february_is_one_error(beats, caplog):
+    restart(beats, 1)
+    add(crontab=model("CrontabSchedule").objects.create(day_of_month=31, month_of_year=2))
+    for second in range(4):
+        model("PeriodicTasks").update_changed()
+        assert beats.run_until(second) == []
+    (error,) = (record for record in caplog.records if record.levelname == "ERROR")
+    assert "'entry'" in error.getMessage()
+
+
+@on_one_store
+def test_edits_to_a_large_table_cost_no_reload_of_it_and_no_tick(beats):
+    restart(beats, 1)
+    tasks = model("PeriodicTask")
+    far = model("ClockedSchedule").objects.create(clocked_time=beats.start + timedelta(hours=9))
+    first = tasks.objects.create(name="0", task="far", clocked=far, one_off=True)
+    others = [field.column for field in tasks._meta.fields if field.name not in ("id", "name")]
+    with connection.cursor() as cursor:  # bulk_create() would take ten seconds
+        table, columns = tasks._meta.db_table, ", ".join(others)
+        cursor.execute(
+            f"INSERT INTO {table} (name, {columns}) "
+            f"SELECT n::text, {columns} FROM {table}, generate_series(1, 49999) n"
+        )
+    assert tasks.objects.count() == 50_000
+    add(interval=every(1), last_run_at=beats.start)
+    beats.run_until(0)
+
+    for second in range(1, 21):
+        first.save()
+        with (
+            mock.patch.object(tasks, "from_db", side_effect=tasks.from_db) as loaded,
+            mock.patch.object(
+                CursorWrapper, "_execute", autospec=True, side_effect=CursorWrapper._execute
+            ) as execute,
+        ):
+            assert beats.seconds(beats.run_until(second)) == [second]
+        assert loaded.call_count == 1
+        assert execute.call_count <= 15
+    assert BeatEntry.objects.count() == 1
+
+
+@on_one_store
+def test_a_far_off_clocked_entry_fires_on_time_with_no_edit(beats):
+    clocked = model("ClockedSchedule").objects.create(clocked_time=beats.start + HOUR * SECOND)
+    add(clocked=clocked, one_off=True)
+    assert hours_sent(beats, 0, 0.99) == []
+    assert hours_sent(beats, 1) == [1]
+
+
+@on_one_store
+def test_edits_that_never_pause_hold_back_no_other_entry(beats):
+    add(interval=every(1), last_run_at=beats.start - SECOND)
+    scheduler, now = beats.schedulers[0], ledger.now.side_effect
+
+    def edit_and_tell_the_time():
+        model("PeriodicTasks").update_changed()
+        return now()
+
+    ledger.now.side_effect = edit_and_tell_the_time
+    scheduler.tick()
+    assert beats.seconds(beats.take(beats.queue)) == [0]
+
+
+@on_one_store
+@pytest.mark.parametrize(
+    "hook", ["enabled_models_qs", "enabled_models", "all_as_schedule", "Entry"]
+)
+def test_a_subclass_can_choose_its_entries(beats, hook):
+    from django_distlock.beat.database import DatabaseScheduler as Ours
+
+    class Entry(Ours.Entry):
+        def is_due(self):
+            return super().is_due() if self.name == "entry" else (False, 5)
+
+    hooks = {
+        "enabled_models_qs": lambda self: Ours.enabled_models_qs(self).filter(name="entry"),
+        "enabled_models": lambda self: [t for t in Ours.enabled_models(self) if t.name == "entry"],
+        "all_as_schedule": lambda self: {"entry": Ours.all_as_schedule(self)["entry"]},
+        "Entry": Entry,
+    }
+    beats.schedulers = [type("Choosy", (Ours,), {hook: hooks[hook]})(beats.app())]
+    add(interval=every(2))
+    model("PeriodicTask").objects.create(name="other", task="other.task", interval=every(2))
+    assert [message.headers["task"] for message in beats.run_until(5)] == ["some.task"] * 2
+
+
+@on_one_store
+@pytest.mark.parametrize(
+    ("use_tz", "zone", "warns"),
+    [(False, "Asia/Shanghai", True), (False, "UTC", False), (True, "Asia/Shanghai", False)],
+)
+def test_a_check_warns_that_naive_times_are_read_as_utc(
+    periodic_tasks, settings, use_tz, zone, warns
+):
+    settings.USE_TZ, settings.TIME_ZONE = use_tz, zone
+    hints = [message.hint or "" for message in checks.run_checks(tags=["distlock"])]
+    assert any("USE_TZ = True" in hint for hint in hints) == warns
+
+
+@on_one_store
+def test_with_use_tz_off_a_time_in_utc_is_kept_to(beats, settings):
+    settings.USE_TZ, settings.TIME_ZONE = False, "Asia/Shanghai"
+    at = (beats.start + 3 * SECOND).replace(tzinfo=None)
+    task = add(clocked=model("ClockedSchedule").objects.create(clocked_time=at), one_off=True)
+    assert beats.seconds(beats.run_until(6)) == [3]
+    task.refresh_from_db()
+    assert (task.enabled, task.last_run_at) == (False, at)
 
 
 def test_the_schedule_is_a_mapping_before_it_is_first_read(beats):

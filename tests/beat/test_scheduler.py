@@ -1,9 +1,11 @@
 """`beat_schedule`'s entries, with schedulers taking turns on a clock that the test sets."""
 
 from unittest import mock
+from zoneinfo import ZoneInfo
 
 import pytest
 import time_machine
+from celery.schedules import crontab
 from django.db.backends.utils import CursorWrapper
 
 from django_distlock.beat import Scheduler
@@ -116,3 +118,24 @@ def test_an_entry_that_is_renamed_while_beat_runs_is_a_new_one(turns):
     assert turns.seconds(turns.run_until(5)) == [4]
     scheduler.merge_inplace({"new": every(4)})
     assert turns.seconds(turns.run_until(11)) == [10]
+
+
+@pytest.mark.parametrize(("late", "sent"), [(60, [0]), (60.001, [])])
+def test_a_crontab_exactly_on_its_deadline_is_sent(turns, late, sent):
+    turns.start = due = turns.start.replace(second=0, microsecond=0)
+    entry = {"task": "t", "schedule": crontab(due.minute), "last_run_at": due - SECOND}
+    app = turns.app(beat_schedule={"entry": entry}, beat_cron_starting_deadline=60, timezone="UTC")
+    turns.schedulers, turns.now = [Scheduler(app)], due + late * SECOND
+    assert turns.seconds(turns.run_until(late)) == sent
+
+
+def test_a_crontab_with_a_nowfun_is_read_in_the_zone_that_celery_uses(turns):
+    """That is the zone of `nowfun` before Celery 5.7, and Celery's own since."""
+    turns.start = turns.now = turns.start.replace(minute=30, second=0, microsecond=0)
+    schedule = crontab(0, 12, nowfun=lambda: turns.start.astimezone(ZoneInfo("Asia/Tokyo")))
+    app = turns.app(beat_schedule={"entry": {"task": "t", "schedule": schedule}}, timezone="UTC")
+    turns.schedulers = [Scheduler(app)]
+    assert turns.run_until(0) == []
+    turns.now = turns.start + 86400 * SECOND
+    expected = schedule.remaining_estimate(schedule.now()) / SECOND
+    assert turns.seconds(turns.run_until(86400)) == [expected]

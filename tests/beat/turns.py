@@ -13,11 +13,13 @@ class Turns:
     def __init__(self):
         self.start = self.now = datetime.now(timezone.utc)
         self.queue = uuid4().hex
+        self.broker, self.queue_arguments = "memory://", None
         self.schedulers = []
 
     def app(self, **conf):
-        app = Celery("beats", set_as_current=False, broker="memory://")
-        app.conf.update(result_expires=None, task_default_queue=self.queue, **conf)
+        app = Celery("beats", set_as_current=False)
+        conf = {"broker_url": self.broker, "task_default_queue": self.queue, **conf}
+        app.conf.update(result_expires=None, **conf)
         return app
 
     def run_until(self, seconds):
@@ -31,7 +33,8 @@ class Turns:
 
     def take(self, name):
         messages = []
-        with self.app().connection() as link, link.SimpleQueue(name) as queue:
+        link = self.app().connection()
+        with link, link.SimpleQueue(name, queue_args=self.queue_arguments) as queue:
             while True:
                 try:
                     messages.append(queue.get_nowait())

@@ -161,13 +161,13 @@ def test_the_warm_up_is_scheduled(shop):
 
 def test_pruning_is_scheduled(shop):
     [schedule] = blocks("docs/operating.md")
-    scheduler, _ = blocks("docs/beat.md")
+    scheduler, *_ = blocks("docs/beat.md")
     beat = shop("import django_distlock.tasks")
     assert beat.call(sent_by_two_beats, scheduler, schedule) == ["django_distlock.tasks.prune"]
 
 
 def test_beat_with_django_celery_beat(shop):
-    _, scheduler = blocks("docs/beat.md")
+    _, scheduler, *_ = blocks("docs/beat.md")
     beat = shop(WARM_CACHE, INSTALLED_APPS=[*APPS, "django_celery_beat"])
     beat.call(call_command, "migrate", "django_celery_beat", verbosity=0)
     assert beat.call(sent_by_two_beats, WARM_SCHEDULE, scheduler) == [JOB]
