@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 
+from django.apps import apps
 from django.conf import settings
 from django.core import checks
 from django.db import DEFAULT_DB_ALIAS
@@ -27,6 +28,7 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
         *(_errors_of(conf.retention) or _short_retention()),
         *_misspelt_settings(),
         *_celery_time_zones(),
+        *_naive_periodic_tasks(),
         *(_errors_of(conf.aliases) or _check_aliases()),
     ]
 
@@ -123,6 +125,19 @@ def _celery_time_zones() -> Iterator[checks.CheckMessage]:
                 "Set CELERY_TIMEZONE = TIME_ZONE.",
                 id="django_distlock.W004",
             )
+
+
+def _naive_periodic_tasks() -> Iterator[checks.CheckMessage]:
+    if settings.USE_TZ or not apps.is_installed("django_celery_beat"):
+        return
+    zone, now = timezone.get_default_timezone(), datetime.now()
+    if any(zone.utcoffset(now + timedelta(weeks=week)) for week in range(52)):
+        yield checks.Warning(
+            "USE_TZ is False, so a periodic task's clocked time, start time and expiry are read "
+            f"as UTC, and not in TIME_ZONE ({zone}).",
+            "Set USE_TZ = True. Or enter those times in UTC, and silence this check.",
+            id="django_distlock.W012",
+        )
 
 
 def _errors_of(parse: Callable[..., object], *args: str) -> list[checks.CheckMessage]:
