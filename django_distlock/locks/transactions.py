@@ -30,6 +30,17 @@ def after(transactions: list[Connection], action: Callable[[], object]) -> None:
         compat.add_first_commit_hook(connection, _hook(ended, connection.alias))
 
 
+def after_rollback(connection: Connection, action: Callable[[], object]) -> None:
+    """Call `action` if the outermost transaction on `connection` is rolled back."""
+
+    def on_commit() -> None:
+        when_discarded.detach()
+
+    when_discarded = weakref.finalize(on_commit, action)  # see `_hook`
+    when_discarded.atexit = False
+    compat.add_first_commit_hook(connection, on_commit)
+
+
 def have_ended(transactions: list[Connection]) -> bool:
     """Whether all of `transactions` have committed or rolled back. Any thread may ask."""
     return all(map(compat.transaction_has_ended, transactions))
