@@ -201,6 +201,10 @@ def end_run(run: Run) -> bool:
     return _with_connection(_update_end, run)
 
 
+def update_reason(run: Run) -> None:
+    _with_runs(lambda rows: rows.filter(attempt=run.attempt).update(reason=run.reason))
+
+
 def delete_run(run: Run) -> None:
     """Remove the start of a run whose message goes back to the queue."""
     sql = f"DELETE FROM {_TABLE} WHERE {_OUR_ROW}"

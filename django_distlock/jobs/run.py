@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from enum import Enum, auto
+from functools import partial
 from typing import TypeVar
 
 from django.db import DatabaseError, connections, transaction
@@ -415,7 +416,20 @@ class JobRun:
             logger.warning("Not in the ledger: %s (key %r). %s", row, row.key, row.reason)
         elif not began and row.status != Run.Status.SKIPPED:
             self._log_failure_to_start()
+        if stored and row.status == Run.Status.SUCCEEDED:
+            for callers in transactions.open_transactions():
+                transactions.after_rollback(callers, partial(self._note_rollback, callers.alias))
         signals.run_finished.send_robust(Run, run=row)
+
+    def _note_rollback(self, alias: str) -> None:
+        """The status stays, since the job's work may have been outside that database."""
+        row = self.row
+        note = f"Its caller then rolled back database {alias!r}, with anything that it wrote there."
+        row.reason = f"{row.reason} {note}".lstrip()
+        with self._using_ledger(required=False):
+            ledger.update_reason(row)
+        self._log_ledger_error()
+        logger.warning("%s (key %r) returned. %s", row.job, row.key, note)
 
     def _describe(self, error: BaseException) -> None:
         row = self.row

@@ -47,6 +47,17 @@ def test_an_exit_that_undoes_nothing_is_a_success(store):
     assert (statuses(), Counter.read()) == (["succeeded"] * 2, 2)
 
 
+@pytest.mark.each_vendor
+@pytest.mark.parametrize("undone", [True, False])
+def test_a_success_that_its_caller_rolls_back_says_so(store, caplog, undone):
+    with transaction.atomic():
+        call()
+        transaction.set_rollback(undone)
+    assert Counter.read() == (not undone)
+    for text in (Run.objects.get().reason, caplog.text):
+        assert ("rolled back database 'default'" in text) == undone
+
+
 def hide_an_error():
     with suppress(DatabaseError):
         sql("SELECT * FROM no_such_table")
