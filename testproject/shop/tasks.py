@@ -22,10 +22,10 @@ def warm_cache(self: Task) -> None:
     cache.set("events", list(Event.objects.values("name", "seats_left")))
 
 
-@shared_task
-@single_instance(key="tickets:{event_id}", atomic=True, wait=120, on_busy="raise")
+@shared_task(acks_late=True, reject_on_worker_lost=True)
+@single_instance(key="tickets:{event_id}", atomic=True, wait=120, on_busy="requeue")
 def sell_ticket(event_id: int, order_id: int) -> None:
-    """Buyers of one event take turns. Skipping would drop an order, so they wait."""
+    """Buyers of one event take turns. No order is dropped, even if its worker dies."""
     _sell(event_id, order_id)
 
 

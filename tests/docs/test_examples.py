@@ -1,6 +1,8 @@
 """The manual's examples, taken from its pages and run on the test project's models."""
 
+import os
 import shutil
+import signal
 import sys
 import time
 import types
@@ -20,6 +22,7 @@ from django_distlock.backends import get_backend
 from django_distlock.models import Event, Job, Run
 from django_distlock.testing import held
 from tests.docs.pages import ROOT, blocks, commands, settings_in
+from tests.support.celery_cluster import redis_broker, start_worker, wait_until_ready
 from tests.support.servers import HOST, Redis, ZooKeeper
 from tests.support.stores import redis_locks
 from tests.support.waiting import wait_until
@@ -107,6 +110,40 @@ def test_a_sale_sells_each_seat_once(shop):
     assert sorted(filter(None, nodes[0].call(column, "shop.Order", "seat"))) == [1, 2, 3, 4]
     assert sorted(nodes[0].call(column, "shop.Order", "status")) == ["sold"] * 4 + ["sold out"] * 2
     assert set(Run.objects.values_list("key", flat=True)) == {f"tickets:{event}"}
+
+
+# Stops the first sale between its two writes.
+HANG_ONCE = """
+import pathlib, time
+from django.db.models.signals import post_save
+
+def hang(**kwargs):
+    if not (flag := pathlib.Path("hanging")).exists():
+        flag.touch()
+        time.sleep(60)
+
+post_save.connect(hang, sender=Event)
+"""
+
+
+def test_a_sale_survives_the_death_of_its_process(shop, project, servers):
+    web, broker = shop(SELL), redis_broker(servers.get(Redis).port)
+    event, [order] = web.call(open_sale, 4, 1)
+    (project.folder / "sale.py").write_text(SELL + HANG_ONCE)
+    project.configure(
+        **broker, INSTALLED_APPS=APPS, CELERY_IMPORTS=["sale"], CELERY_WORKER_LOST_WAIT=0.1
+    )
+    path = os.pathsep.join([project.env["PYTHONPATH"], str(ROOT / "testproject")])
+    worker = start_worker(project, "worker", "-c", "1", "-Q", "sale", env={"PYTHONPATH": path})
+    wait_until_ready(worker)
+    with Celery(set_as_current=False, fixups=[], broker=broker["CELERY_BROKER_URL"]) as app:
+        app.send_task("sale.sell_ticket", (event, order), queue="sale")
+    wait_until((project.folder / "hanging").exists)
+    os.kill(Run.objects.get().pid, signal.SIGKILL)
+
+    wait_until(lambda: statuses() == ["crashed", "succeeded"])
+    assert web.call(column, "shop.Order", "status") == ["sold"]
+    assert web.call(column, "shop.Event", "seats_left") == [3]
 
 
 def test_a_view_shares_the_sales_lock(shop):
