@@ -193,3 +193,15 @@ def calling_helper(key):
 def locked_and_calling(key):
     Scene(key).gate.set()
     return [helper(key), helper(key), skipping(key), skipping(key)]
+
+
+@shared_task
+@per_scene(on_busy="coalesce")
+def coalescing(key):
+    return Scene(key).work()
+
+
+@shared_task
+@per_scene(once_per=CENTURY, on_busy="requeue")
+def patient(key):
+    return "done"

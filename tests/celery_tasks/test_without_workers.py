@@ -35,6 +35,11 @@ def test_eager_retries_run_on_the_first_tick(eager, scene, task):
     assert scene.statuses()[2:] == ["succeeded", "skipped"]
 
 
+def test_an_eager_retry_is_recorded_as_one(eager, scene):
+    assert eager(tasks.retrying, scene.key).get() == "done"
+    assert scene.statuses() == ["retried", "retried", "succeeded"]
+
+
 def test_an_eager_retry_rolls_back(eager, scene):
     scene.gate.set()
     assert eager(tasks.retrying_after_work, scene.key).get() == "done"

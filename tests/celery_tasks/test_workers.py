@@ -9,8 +9,9 @@ from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLo
 
 from django_distlock import Lock
 from django_distlock.celery import FIRED_AT
-from django_distlock.models import Job
+from django_distlock.models import Job, Run
 from tests.support.app.models import Counter
+from tests.support.databases import sql
 from tests.support.locks import wait_for_waiters
 from tests.support.waiting import stays_true, wait_until
 
@@ -365,3 +366,61 @@ def test_reaching_a_right_node_restarts_the_count_of_wrong_ones(cluster, scene):
         result = cluster.send(tasks.counting_detours, scene.key, headers=nearly_out)
         cluster.wait_for_requeues(result.id)
     assert outcome(result) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"headers": {FIRED_AT: "yesterday"}}, FIRED_AT),
+        ({"headers": {FIRED_AT: 5}}, FIRED_AT),
+        ({"headers": {"distlock_requeued": "twice"}}, "distlock_requeued"),
+        ({"headers": {"distlock_requeued": {"retries": 0, "count": "2"}}}, "distlock_requeued"),
+        ({"task_id": f"{uuid.uuid4()}\0"}, "NUL"),
+    ],
+    ids=["text for a time", "number for a time", "no mapping", "no count", "NUL"],
+)
+def test_a_malformed_message_is_a_failed_run(cluster, scene, options, cause):
+    error = outcome(cluster.send(tasks.once, scene.key, **options))
+    assert isinstance(error, ValueError)
+    assert scene.statuses() == ["failed"]
+    assert cause in str(error)
+    assert cause in scene.runs().get().reason
+
+
+def test_a_value_that_the_ledger_refuses_fails_the_task(cluster, scene):
+    error = outcome(cluster.send(tasks.once, scene.key, retries=2**40))
+    assert "out of range" in str(error)
+    assert scene.events() == []
+
+
+def test_a_key_that_is_too_long_is_a_failed_run(cluster):
+    result = cluster.send(tasks.skipping, "x" * 1001)
+    assert isinstance(outcome(result), ValueError)
+    run = Run.objects.get(task_id=result.id)
+    assert (run.status, "1,000 characters" in run.reason) == ("failed", True)
+
+
+def test_missing_tables_are_logged_once_and_waited_for(cluster, scene):
+    table = Run._meta.db_table
+    sql(f"ALTER TABLE {table} RENAME TO hidden")
+    try:
+        results = [cluster.send(tasks.patient, f"{scene.key}{n}", queue="solo") for n in range(2)]
+        for result in results:
+            cluster.wait_for_requeues(result.id, 2)
+    finally:
+        sql(f"ALTER TABLE hidden RENAME TO {table}")
+    assert [outcome(result) for result in results] == ["done", "done"]
+    lines = cluster.log().splitlines()
+    [warning] = [line for line in lines if "WARNING" in line and tasks.patient.name in line]
+    assert "migrate" in warning
+
+
+def test_a_coalescing_waiter_that_meets_its_time_limit_is_a_failed_run(cluster, scene):
+    with Lock(scene.key):
+        waiter = cluster.send(tasks.coalescing, scene.key, soft_time_limit=2)
+        assert isinstance(outcome(waiter), SoftTimeLimitExceeded)
+    run = scene.runs().get()
+    assert (run.status, "the calls that it stood for" in run.reason) == ("failed", True)
+    assert any("WARNING" in line and run.reason in line for line in cluster.log().splitlines())
+    scene.gate.set()
+    assert outcome(cluster.send(tasks.coalescing, scene.key)) == "done"
