@@ -155,7 +155,8 @@ def test_a_blocked_log_handler_does_not_keep_it_from_ending(project):
 
 def test_a_blocked_warning_of_an_outage_does_not_keep_it_from_ending(project, store):
     block_logging(project)
-    process = project.start("django", "run_locked", "in_threads", "thread", "fail")
+    # It tries to store the end for one lease, and only then logs.
+    process = project.start("django", "run_locked", "--lease=6", "in_threads", "thread", "fail")
     assert process.stdout.readline() == "working\n"
     store.server.stop()
     out, _ = process.communicate("\n", timeout=TIMEOUT)
