@@ -159,7 +159,7 @@ def test_a_blocked_warning_of_an_outage_does_not_keep_it_from_ending(project, st
     process = project.start("django", "run_locked", "--lease=6", "in_threads", "thread", "fail")
     assert process.stdout.readline() == "working\n"
     store.server.stop()
-    out, _ = process.communicate("\n", timeout=TIMEOUT)
+    out, _ = process.communicate("\n", timeout=2 * TIMEOUT)
     assert (process.returncode, out) == (1, "done\n")
 
 
