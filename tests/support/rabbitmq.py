@@ -13,11 +13,16 @@ class RabbitMQ(Server):
     programs = (_SCRIPT, "epmd")
     driver = "amqp"
     packages = "rabbitmq-server"
+    start_timeout = 150  # over a minute on a busy machine, but a test has 180 s in all
 
     def __init__(self, servers):
         super().__init__(servers)
-        self.url = f"amqp://guest:guest@{HOST}:{self.port}//"
+        self.url = self.url_at(self.port)
         self._mapper, self._mapper_port = None, free_port()
+
+    def url_at(self, port):
+        """Its URL for a client that comes through a relay."""
+        return f"amqp://guest:guest@{HOST}:{port}//"
 
     def prepare(self):
         (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {HOST}:{self.port}\n")

@@ -45,6 +45,7 @@ class Server:
     vendor: str  # of a database, as Django names it
     packages: str  # Debian's
     account: str | None = None  # who runs it, if it refuses root
+    start_timeout = 60
 
     def __init__(self, servers):
         self.servers = servers
@@ -71,7 +72,7 @@ class Server:
         self.thaw()
         if self.process is None:
             self.process = self._spawn(self.command())
-            wait_until(self._is_ready, timeout=60)
+            wait_until(self._is_ready, self.start_timeout)
 
     def stop(self):
         # Whatever PostgreSQL gets but SIGINT, it waits for its clients or skips the checkpoint.

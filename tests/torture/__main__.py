@@ -28,6 +28,7 @@ def parse_arguments(setups, sabotage):
     add("--faults", type=int, default=200, help="for each set-up (200)")
     add("--seconds", type=float, default=600, help="the most to spend on its faults (600)")
     add("--only", default="", metavar="TEXT", help="only the faults with this in their name")
+    add("--without", metavar="TEXT", help="none of the faults with this in their name")
     add("--sabotage", choices=sabotage, help="switch off a safeguard, to see the checker fail")
     add("--soak", type=float, metavar="MINUTES", help="no faults: watch for leaks under load")
     options = parser.parse_args()
@@ -58,8 +59,8 @@ def main():
         for name in options.setups:
             folder = Path(tempfile.mkdtemp(prefix=f"distlock-torture-{name}-"))
             try:
-                # Its broker hands a dead worker's message on at once, and is never harmed.
-                verdict = run(name, folder, servers.get(RabbitMQ).url, options)
+                # RabbitMQ hands a dead worker's message on at once.
+                verdict = run(name, folder, servers.get(RabbitMQ), options)
             except pytest.skip.Exception as missing:
                 print(f"{name}: NOT RUN. {missing}", flush=True)
                 shutil.rmtree(folder)

@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -20,7 +21,16 @@ from celery.signals import after_task_publish, setup_logging
 from django.conf import settings
 from django.db import Error, connections
 
-from django_distlock import Lock, LockBusy, LockError, LockLost, signals, single_instance
+from django_distlock import (
+    Lock,
+    LockBusy,
+    LockError,
+    LockLost,
+    current_lease,
+    signals,
+    single_instance,
+)
+from django_distlock.beat import Scheduler
 from django_distlock.celery import FIRED_AT
 from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
@@ -32,15 +42,28 @@ from .sabotage import SABOTAGE
 LEASE = 2
 SHOWS = ("matinee", "evening")
 SPARE_LOCK = "spare"  # which the sellers leave alone
+ATOMIC_JOBS = ("tick", "report")  # each run writes a row whose name ends with its claim
+JOBS = ("cron", *ATOMIC_JOBS)
 
 app = Celery("torture", set_as_current=False)
 this = SimpleNamespace(
-    stop=False, interrupts_until=0, armed=False, clock=None, history=None, gap_at=0, spare=None
+    stop=False,
+    interrupts_until=0,
+    armed=False,
+    clock=None,
+    history=None,
+    gap_at=0,
+    spare=None,
+    woke_at=0,
 )
 
 
 class Interrupt(Exception):
     """Like Celery's SoftTimeLimitExceeded."""
+
+
+class Mishap(Exception):
+    """A job's own failure."""
 
 
 def prepare(folder, broker, sabotage):
@@ -57,11 +80,11 @@ def prepare(folder, broker, sabotage):
     logging.getLogger("django_distlock").addFilter(_notice_gap)
     signals.run_started.connect(_note_run)
     signals.run_skipped.connect(_note_run)
+    signals.run_finished.connect(_note_finish)
     os.environ["CELERY_SKIP_CHECKS"] = "1"
     app.conf.update(
         broker_url=broker,
         broker_heartbeat=0,
-        broker_transport_options={"confirm_publish": True},
         task_default_queue=Path(folder).name,
         worker_prefetch_multiplier=1,
         worker_enable_remote_control=False,
@@ -105,10 +128,25 @@ def run_beat():
         this.history.note("sent", tick=headers[FIRED_AT], task=headers["id"])
 
     after_task_publish.connect(note_sent, weak=False)
-    beat.Service(app, scheduler_cls="django_distlock.beat.Scheduler").start()
+    beat.Service(app, scheduler_cls=WatchedScheduler).start()
+
+
+class WatchedScheduler(Scheduler):
+    """Shows a beat that hangs, which the other beats would hide by sending its ticks."""
+
+    def tick(self, *args, **kwargs):
+        this.woke_at = monotonic()
+        return super().tick(*args, **kwargs)
+
+
+def woke_since(moment):
+    return this.woke_at > moment
 
 
 def run_worker():
+    # By default Celery drops a task's retry if the broker dies, or stays down for a second.
+    app.conf.broker_transport_options = {"confirm_publish": True}
+    app.conf.task_publish_retry_policy = {"max_retries": None}
     quiet = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat", "quiet"), True)
     app.Worker(pool_cls="solo", concurrency=1, redirect_stdouts=False, **quiet).start()
 
@@ -117,19 +155,54 @@ def run_worker():
     bind=True,
     name="tick",
     acks_late=True,
-    autoretry_for=(Error, LockError),
+    autoretry_for=(Error, LockError, Mishap),
     max_retries=None,
     default_retry_delay=0.2,
 )
 @single_instance(name="tick", once_per=1, atomic=True, wait=1, on_busy="requeue")
 def tick(self):
-    Counter.objects.create(name=f"tick {self.request.id} {uuid.uuid4().hex}")
-    time.sleep(0.05)
+    with _noting_body(self.request.id) as claim:
+        Counter.objects.create(name=f"tick {self.request.id} {claim}")
+        time.sleep(0.05)
+        if random.random() < 0.1:
+            raise Mishap
 
 
 @single_instance(name="cron", once_per=0.5)
-def cron():
-    time.sleep(0.01)
+def cron(dice):
+    with _noting_body():
+        time.sleep(0.01)
+        _end_somehow(dice)
+    _arm(dice)  # at the storing of its end
+
+
+@single_instance(name="report", once_per=0.5, atomic=True)
+def report(dice):
+    with _noting_body() as claim:
+        Counter.objects.create(name=f"report {claim}")
+        time.sleep(0.01)
+        _end_somehow(dice)
+
+
+def _end_somehow(dice):
+    if (roll := dice.random()) < 0.15:
+        sys.exit(0)
+    if roll < 0.3:
+        raise Mishap
+
+
+@contextmanager
+def _noting_body(task=""):
+    claim, done = held_lock(current_lease()).claim.id, False
+    this.history.note("body began", claim=claim, task=task)
+    try:
+        yield claim
+        done = True
+    except SystemExit:
+        done = True
+        raise
+    finally:
+        this.history.note("body ended", claim=claim, done=done)
 
 
 def _notice_gap(record):
@@ -139,6 +212,9 @@ def _notice_gap(record):
 
 
 def _note_run(run, signal, **_):
+    if signal is signals.run_started:
+        # Nobody could tell an interrupt just before the body from one before its first note.
+        this.armed = False
     if run.tick:
         this.history.note(
             "started" if signal is signals.run_started else "skipped",
@@ -150,6 +226,11 @@ def _note_run(run, signal, **_):
         )
 
 
+def _note_finish(run, **_):
+    this.armed, lease = False, current_lease()
+    this.history.note("finished", claim=run.claim, lost=not lease or lease.lost)
+
+
 def run_seller(seed):
     dice = random.Random(seed)
     signal.signal(signal.SIGALRM, _raise_if_armed)
@@ -157,7 +238,7 @@ def run_seller(seed):
         try:
             try:
                 _arm(dice)
-                cron() if dice.random() < 0.1 else _sell(dice)
+                _call_a_job(dice) if dice.random() < 0.15 else _sell(dice)
             finally:
                 this.armed = False
         except (Interrupt, LockError) as error:
@@ -168,8 +249,19 @@ def run_seller(seed):
     connections.close_all()
 
 
-def run_once_more(job):
-    single_instance(name=job, wait=10 * LEASE, on_busy="raise")(lambda: None)()
+def _call_a_job(dice):
+    try:
+        dice.choice([cron, report])(dice)
+    except (SystemExit, Mishap):
+        pass
+    except (Error, LockError):
+        this.armed = False
+        connections.close_all()
+        this.history.note("refused", why="a failure in a job")
+
+
+def run_once_more(key):
+    single_instance(name="once more", key=key, wait=10 * LEASE, on_busy="raise")(lambda: None)()
 
 
 def hold_for(name, seconds):

@@ -6,11 +6,12 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from .actors import LEASE, SHOWS, SPARE_LOCK
+from .actors import ATOMIC_JOBS, JOBS, LEASE, SHOWS, SPARE_LOCK
 from .cluster import ROLES
 
 # A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
 MOST_SESSIONS = 4 * sum(ROLES.values())
+_PUBLISH_TIMEOUT = 5  # a beat's, as docs/beat.md states it
 
 
 class Span(NamedTuple):
@@ -37,6 +38,9 @@ class Verdict:
         self._once_per_tick()
         self._no_missed_tick(shared_file)
         self._nothing_silent()
+        self._true_successes()
+        self._true_crashes(shared_file)
+        self._no_wasted_tick()
         self._few_sessions()
         for error in events["error"]:
             self.fail("unexpected error", error.trace)
@@ -46,6 +50,7 @@ class Verdict:
             losses=sum(end.lost for end in events["ended"]),
             interrupts=sum(refusal.why == "Interrupt" for refusal in events["refused"]),
         )
+        self.counts["broker faults"] = sum("broker" in fault.kind for fault in events["fault"])
 
     def fail(self, kind, detail):
         self.violations.append(f"{kind}: {detail}")
@@ -119,8 +124,11 @@ class Verdict:
 
     def _once_per_tick(self):
         starters = defaultdict(set)
-        for number, start in enumerate(self._events["started"]):
-            starters[start.job, start.tick].add(start.task or number)  # a retry is no new start
+        began = {body.claim for body in self._events["body began"]}
+        for start in self._events["started"]:
+            if start.claim in began:
+                # A task's retry is no new start.
+                starters[start.job, start.tick].add(start.task or start.claim)
         for tick, found in starters.items():
             if len(found) > 1:
                 self.fail("a tick started twice", tick)
@@ -149,19 +157,99 @@ class Verdict:
 
     def _no_beat_could_work(self, due, shared_file):
         # After a fault, a beat needs a timeout and a retry to find that it is over.
-        faults = [f for f in self._events["fault"] if f.began < due + 1 and due < f.at + 2 * LEASE]
+        faults = [
+            fault
+            for fault in self._events["fault"]
+            if fault.began < due + 1
+            and due < fault.at + 2 * LEASE + (_PUBLISH_TIMEOUT if "broker" in fault.kind else 0)
+        ]
         hit = {f.target for f in faults if f.kind not in ("clock", "kill connections")}
         frozen_writer = shared_file and any(fault.kind == "freeze" for fault in faults)
         stalled = any(s.began < due + 1 and due < s.at + 1 for s in self._events["stall"])
-        return (
-            "database" in hit or {"beat-1", "beat-2", "beat-3"} <= hit or frozen_writer or stalled
-        )
+        every_beat = {"beat-1", "beat-2", "beat-3"} <= hit
+        return "database" in hit or "broker" in hit or every_beat or frozen_writer or stalled
 
     def _nothing_silent(self):
         recorded = {run.claim for run in self._runs}
-        for event in (*self._events["started"], *self._events["skipped"]):
+        began = {body.claim for body in self._events["body began"]}
+        tasks = {run.task_id for run in self._runs if run.task_id}
+        # A task that is requeued before its body takes back its row. A later delivery has one.
+        starts = [e for e in self._events["started"] if e.claim in began or e.task not in tasks]
+        for event in (*starts, *self._events["skipped"]):
             if event.claim not in recorded and not event.logged_gap:
                 self.fail("a run or skip left no record", event)
+
+    def _true_successes(self):
+        """`succeeded` means that the work stands. Under `atomic`, the reverse holds too."""
+        done = {body.claim for body in self._events["body ended"] if body.done}
+        committed = {name.split()[-1] for name in self._rows if name.split()[0] in ATOMIC_JOBS}
+        succeeded = {run.claim: run for run in self._runs if run.status == "succeeded"}
+        for claim, run in succeeded.items():
+            if run.job in JOBS and claim not in (committed if run.job in ATOMIC_JOBS else done):
+                self.fail("a run succeeded but its work does not stand", run)
+        for claim in committed - set(succeeded):
+            self.fail("a run committed but did not succeed", claim)
+
+    def _true_crashes(self, shared_file):
+        """`crashed` means that no end could be stored."""
+        for run in self._runs:
+            if run.status != "crashed":
+                continue
+            if self._died_during(run):
+                self.counts["crashes"] += 1
+            elif self._could_not_store_end(run, shared_file):
+                self.counts["ends that could not be stored"] += 1
+            elif self._end_was_interrupted(run):
+                self.counts["ends that a signal interrupted"] += 1
+            else:
+                self.fail("a run crashed though its end could be stored", run)
+
+    def _no_wasted_tick(self):
+        """A tick is used only by a body that began. A task keeps its tick for its next attempt."""
+        bodies = self._events["body began"]
+        began = {body.claim for body in bodies} | {body.task for body in bodies if body.task}
+        for run in self._runs:
+            if not run.tick_claim or run.claim in began or run.task_id in began:
+                continue
+            if run.status == "crashed":  # whether it had to is for `_true_crashes` to say
+                self.counts["ticks used by a crash before the body"] += 1
+            else:
+                self.fail("a tick was used but no body began", run)
+
+    def _note_of(self, run, kind):
+        return next((note for note in self._events[kind] if note.claim == run.claim), None)
+
+    def _died_during(self, run):
+        last_runs = last_runs_of_the_killed(self._events, self._runs)
+        return run in last_runs and not self._note_of(run, "finished")
+
+    def _could_not_store_end(self, run, shared_file):
+        """Whether a fault kept it from the ledger, and it tried for as long as its lease lasted."""
+        if not (started := self._note_of(run, "started")):
+            # Its INSERT had no answer. A lease has over half of its time left when it is checked.
+            return self._was_cut_off(run, run.began + LEASE / 2, run.began + LEASE, shared_file)
+        if not (finished := self._note_of(run, "finished")):
+            return False
+        since = (self._note_of(run, "body ended") or started).at
+        kept_trying = finished.lost or finished.at - since >= LEASE
+        return kept_trying and self._was_cut_off(run, since, finished.at, shared_file)
+
+    def _was_cut_off(self, run, start, end, shared_file):
+        return any(
+            fault.target == "database"
+            or (fault.target == run.node and fault.kind.endswith((" database", "freeze")))
+            or (shared_file and fault.kind == "freeze")
+            for fault in self._events["fault"]
+            if fault.began < end and start < fault.at
+        )
+
+    def _end_was_interrupted(self, run):
+        """Whether a signal's exception came out of the call after its body had ended."""
+        ended = self._note_of(run, "body ended")
+        if not ended or self._note_of(run, "finished"):
+            return False
+        later = (e.why for e in self._events["refused"] if e.pid == run.pid and e.at > ended.at)
+        return next(later, None) == "Interrupt"
 
     def _few_sessions(self):
         for sample in self._events["sessions"]:
@@ -172,8 +260,12 @@ class Verdict:
         )
 
 
+def last_runs_of_the_killed(events, runs):
+    killed = {kill.victim for kill in events["killed"]}
+    return list({run.pid: run for run in runs if run.pid in killed}.values())
+
+
 def failed_then_killed(events, runs):
     """A failure uses up its tick if the worker dies before it has sent the retry."""
-    killed = {kill.victim for kill in events["killed"]}
-    last = {run.pid: run for run in runs if run.pid in killed}
-    return {run.task_id for run in last.values() if run.status in ("failed", "lost")}
+    last = last_runs_of_the_killed(events, runs)
+    return {run.task_id for run in last if run.status in ("failed", "lost")}

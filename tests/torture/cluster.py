@@ -14,8 +14,10 @@ ROLES = {"seller": 3, "worker": 2, "beat": 3}
 class Member:
     """A place in the cluster, which a new process takes when the last is killed."""
 
-    def __init__(self, role, name, setup, arguments, seeds):
-        self.role, self.name, self._arguments, self._seeds = role, name, arguments, seeds
+    def __init__(self, role, name, setup, sabotage, seeds):
+        self.role, self.name, self._seeds = role, name, seeds
+        self.broker_link = Relay(setup.broker.port)
+        self._arguments = (setup.folder, setup.broker.url_at(self.broker_link.port), sabotage)
         self.database_links = [Relay(setup.database.port)] if setup.database else []
         self.lock_links = [Relay(port) for port in setup.lock_ports]
         database_port = self.database_links[0].port if setup.database else None
@@ -37,17 +39,15 @@ class Member:
     def close(self):
         if self.node:
             self.node.kill()
-        for link in (*self.database_links, *self.lock_links):
+        for link in (*self.database_links, *self.lock_links, self.broker_link):
             link.close()
 
 
-def start_members(setup, broker, sabotage, seed):
+def start_members(setup, sabotage, seed):
     members, seeds = [], itertools.count(seed)
     for role, count in ROLES.items():
         for number in range(1, count + 1):
-            member = Member(
-                role, f"{role}-{number}", setup, (setup.folder, broker, sabotage), seeds
-            )
+            member = Member(role, f"{role}-{number}", setup, sabotage, seeds)
             setup.callback(member.close)
             member.start()
             members.append(member)

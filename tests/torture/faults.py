@@ -69,6 +69,11 @@ def inflict(plan, history, deadline):
 
 def all_faults(setup, members, history):
     faults = [fault for member in members for fault in _member_faults(member, history)]
+    faults += [
+        # Seldom, since it takes many seconds to start, and no tick is sent meanwhile.
+        Fault("kill broker", "broker", 1.5, partial(_take_down, setup.broker, setup.broker.kill)),
+        Fault("freeze broker", "broker", 4, partial(_freeze, setup.broker)),
+    ]
     if database := setup.database:
         for server in (
             (database, database.postgres) if isinstance(database, PgBouncer) else [database]
@@ -119,6 +124,10 @@ def _member_faults(member, history):
     )
     if member.role == "seller":
         yield Fault("interrupts", member.name, 2 * weight, partial(_interrupt, member))
+    else:
+        # A beat must notice the silence by itself. A worker's consumer is Celery's, and would not.
+        silence = partial(_harm, [member.broker_link], Relay.silence, member.role == "worker")
+        yield Fault("silent broker", member.name, 1.5, silence)
     ways = {
         "cut": Relay.cut,
         "silent": Relay.silence,
@@ -144,17 +153,18 @@ def _member_faults(member, history):
 
 
 def _server_faults(server, target, weight, loses_data=False):
-    def down(end, seconds):
-        end()
-        time.sleep(seconds / 2)
-        server.start()
-
-    name = type(server).__name__
+    name, down = type(server).__name__, partial(_take_down, server)
     return [
         Fault(f"kill {name}", target, weight, partial(down, server.kill), loses_data),
         Fault(f"restart {name}", target, weight, partial(down, server.stop), loses_data),
         Fault(f"freeze {name}", target, weight, partial(_freeze, server)),
     ]
+
+
+def _take_down(server, end, seconds):
+    end()
+    time.sleep(seconds / 2)
+    server.start()
 
 
 def _kill(member, history, seconds):

@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 from django.core.management import call_command
 from django.db import connection
@@ -32,13 +33,13 @@ _MOST_THREADS, _MOST_SOCKETS = 10, 24
 def run(name, folder, broker, options):
     history = History(folder / "history.jsonl")
     history.note("begun", setup=name, seed=options.seed)
-    with Setup(name, folder) as setup, history.noting_stalls():
+    with Setup(name, folder, broker) as setup, history.noting_stalls():
         setup.start()
         setup.enter_context(use_settings(setup.settings()))
         call_command("migrate", run_syncdb=True, verbosity=0)
         if setup.database:
             setup.enter_context(watching_sessions(setup.database, partial(_note_sessions, history)))
-        members = start_members(setup, broker, options.sabotage, options.seed)
+        members = start_members(setup, options.sabotage, options.seed)
         wait_until(lambda: Counter.objects.filter(name__startswith="tick").exists(), 90)
         connection.close()
         problems = []
@@ -49,6 +50,8 @@ def run(name, folder, broker, options):
                 faults.switch_behind_a_holder(*members[:2])
             known = faults.all_faults(setup, members, history)
             chosen = [fault for fault in known if options.only in fault.kind]
+            if options.without:
+                chosen = [fault for fault in chosen if options.without not in fault.kind]
             plan = faults.schedule(chosen, random.Random(f"{options.seed} {name}"), options.faults)
             faults.inflict(plan, history, monotonic() + options.seconds)
         problems += _calm_down(setup, members, history)
@@ -67,9 +70,13 @@ def _note_sessions(history, sessions):
 
 
 def _runs():
-    return list(
-        Run.objects.order_by("pk").values_list("pid", "task_id", "status", "claim", named=True)
-    )
+    """The ledger's rows. `began` is on the history's clock."""
+    columns = ("job", "node", "pid", "task_id", "status", "claim", "tick_claim", "started_at")
+    offset = monotonic() - time.time()
+    return [
+        SimpleNamespace(began=row.pop("started_at").timestamp() + offset, **row)
+        for row in Run.objects.order_by("started_at", "pk").values(*columns)
+    ]
 
 
 def _calm_down(setup, members, history):
@@ -122,6 +129,10 @@ def _calm_down(setup, members, history):
         if hold.exception() or not hold.result():
             yield f"a lease was lost with no fault: {hold.exception() or 'it was not renewed'}"
     yield from unless(lambda: history.read()["sent"][-1].at > calm, "the beats stopped sending")
+    for beat in beats:
+        yield from unless(
+            lambda b=beat: b.ask(actors.woke_since, calm), lambda b=beat: _where_it_hangs(b)
+        )
     yield from leaks(beats)
     for beat in beats:
         beat.node.kill()
@@ -130,7 +141,7 @@ def _calm_down(setup, members, history):
     yield from unless(lambda: not held(), lambda: f"a lock is stuck: {held()}")
     yield from leaks([*sellers, *workers])
     # The next holder of a key records its predecessor's crash.
-    for job in ("cron", "tick"):
+    for job in actors.JOBS:
         sellers[0].node.call(actors.run_once_more, job)
     running = Run.objects.filter(status="running")
     yield from unless(lambda: not running.exists(), lambda: f"a run is left running: {running}")

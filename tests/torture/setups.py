@@ -26,9 +26,9 @@ SETUPS = {
 
 
 class Setup(ExitStack):
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, broker):
         super().__init__()
-        self.name, self.folder = name, folder
+        self.name, self.folder, self.broker = name, folder, broker
         self._database_kind, self.kind, self.has_fallback = SETUPS[name]
 
     def start(self):

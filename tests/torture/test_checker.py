@@ -1,4 +1,4 @@
-"""Histories that break a promise, written out."""
+"""Histories that keep or break a promise, written out."""
 
 from collections import defaultdict
 from datetime import datetime, timezone
@@ -6,6 +6,7 @@ from types import SimpleNamespace as Fact
 
 import pytest
 
+from .actors import LEASE
 from .checker import MOST_SESSIONS, Verdict
 
 SHOW = "matinee"
@@ -21,13 +22,42 @@ def lease(name, start, end, token):
     return [("granted", grant), ("valid", {"lease": name, "until": end})]
 
 
-def fault(at, target, loses_data=False):
-    facts = {"began": at, "at": at + 0.1, "kind": "kill", "target": target}
+def fault(at, target, loses_data=False, kind="kill"):
+    facts = {"began": at, "at": at + 0.1, "kind": kind, "target": target}
     return "fault", facts | {"loses_data": loses_data}
 
 
-def started(task, claim="recorded"):
-    return "started", {"job": "j", "tick": "1", "task": task, "claim": claim, "logged_gap": False}
+def started(task="", claim="c"):
+    facts = {"at": 10, "job": "j", "tick": "1", "task": task, "claim": claim}
+    return "started", facts | {"logged_gap": False}
+
+
+def body(claim="c", task="", done=True):
+    began = {"at": 10, "claim": claim, "task": task}
+    return [("body began", began), ("body ended", {"at": 11, "claim": claim, "done": done})]
+
+
+def finished(at, lost=False):
+    return "finished", {"at": at, "claim": "c", "lost": lost}
+
+
+def refused(why, at=11.1, pid=1):
+    return "refused", {"why": why, "at": at, "pid": pid}
+
+
+def run(status, job="cron", claim="c", task="", uses_tick=False):
+    facts = {"job": job, "status": status, "claim": claim, "task_id": task}
+    return Fact(node="seller-1", pid=1, began=10, tick_claim="tick" if uses_tick else None, **facts)
+
+
+def assert_verdict(events, rows, runs, found):
+    """Each history begins with a tick that was sent, ran and succeeded."""
+    history = defaultdict(list)
+    for kind, facts in [sent(0), *events]:
+        history[kind].append(Fact(**facts))
+    rows = rows | {"tick task-0 c0": 0}
+    violations = Verdict(history, rows, [run("succeeded", "tick", "c0"), *runs]).violations
+    assert {line[: len(found or "")] for line in violations} == ({found} if found else set())
 
 
 def sales(*leases):
@@ -36,7 +66,8 @@ def sales(*leases):
 
 
 A, B, FLUSH = lease("a", 1, 2, 1), lease("b", 3, 4, 2), fault(2, "locks", loses_data=True)
-TICK_1 = {"tick task-1 write": 0}
+MISSED = "a tick was missed"
+KILLED = "killed", {"victim": 1}
 
 
 @pytest.mark.parametrize(
@@ -50,20 +81,86 @@ TICK_1 = {"tick task-1 write": 0}
         ([*A, *B], sales("b", "a"), "a stale holder wrote after its successor"),
         ([*A, *B], sales("a", "b") | {SHOW: 1}, "a seat was sold twice or lost"),
         ([("busy", {"lock": SHOW, "at": at}) for at in range(20)], {}, "a lock was busy"),
-        ([started("one"), started("another")], {}, "a tick started twice"),
+        ([started("one"), started("another"), *body()], {}, "a tick started twice"),
+        ([started("one", "c0"), started("another"), *body()], {}, None),
         ([started("one", claim="unknown")], {}, "a run or skip left no record"),
+        ([started("task-1", claim="requeued")], {}, None),
+        ([started("task-1", claim="unknown"), *body("unknown")], {}, "a run or skip left no"),
         ([sent(1)], {}, "a tick was sent but never ran"),
-        ([sent(1)], TICK_1 | {"tick task-1 again": 0}, "a tick's write landed twice"),
-        ([sent(3), fault(1, "database")], {"tick task-3 write": 0}, None),
-        ([sent(30), fault(1, "database")], {"tick task-30 write": 0}, "a tick was missed"),
+        ([sent(1)], {"tick task-1 c0": 0, "tick task-1 x c0": 0}, "a tick's write landed twice"),
+        ([sent(3), fault(1, "database")], {"tick task-3 c0": 0}, None),
+        ([sent(3), fault(1, "broker", kind="kill broker")], {"tick task-3 c0": 0}, None),
+        ([sent(3), fault(1, "beat-1", kind="silent broker")], {"tick task-3 c0": 0}, MISSED),
+        ([sent(30), fault(1, "database")], {"tick task-30 c0": 0}, MISSED),
+        ([sent(30), fault(1, "broker", kind="kill broker")], {"tick task-30 c0": 0}, MISSED),
         ([("sessions", {"count": MOST_SESSIONS})], {}, None),
         ([("sessions", {"count": n}) for n in (9, MOST_SESSIONS + 1, 9)], {}, "too many sessions"),
     ],
 )
 def test_the_verdict(events, rows, found):
-    history = defaultdict(list)
-    for kind, facts in [sent(0), *events]:
-        history[kind].append(Fact(**facts))
-    runs = [Fact(pid=1, task_id="task-1", status="failed", claim="recorded")]
-    violations = Verdict(history, rows | {"tick task-0 write": 0}, runs).violations
-    assert {line[: len(found or "")] for line in violations} == ({found} if found else set())
+    assert_verdict(events, rows, [run("failed", task="task-1")], found)
+
+
+@pytest.mark.parametrize(
+    ("events", "rows", "runs", "found"),
+    [
+        (body(), {}, [run("succeeded")], None),
+        (body(done=False), {}, [run("failed")], None),
+        (body(done=False), {}, [run("succeeded")], "a run succeeded but"),
+        ([], {}, [run("succeeded")], "a run succeeded but"),
+        (body(), {"report c": 0}, [run("succeeded", "report")], None),
+        (body(), {}, [run("failed", "report")], None),
+        (body(), {}, [run("succeeded", "report")], "a run succeeded but"),
+        (body(), {"report c": 0}, [run("failed", "report")], "a run committed but"),
+        (body(), {"report c": 0}, [], "a run committed but"),
+    ],
+)
+def test_succeeded_means_that_the_work_stands(events, rows, runs, found):
+    assert_verdict(events, rows, runs, found)
+
+
+@pytest.mark.parametrize(
+    ("events", "later_runs", "is_true"),
+    [
+        ([KILLED], [], True),
+        ([], [], False),
+        ([KILLED], [run("skipped", claim="later")], False),
+        ([KILLED, finished(11.1)], [], False),
+        ([fault(11, "database"), finished(11 + LEASE)], [], True),
+        ([fault(11, "database"), finished(11.2, lost=True)], [], True),
+        ([fault(11, "seller-1", kind="cut database"), finished(11.2, lost=True)], [], True),
+        ([fault(11, "database"), finished(11.2)], [], False),
+        ([fault(5, "database"), finished(11.2, lost=True)], [], False),
+        ([fault(11, "seller-2", kind="cut database"), finished(11.2, lost=True)], [], False),
+        ([fault(11, "seller-1", kind="cut locks"), finished(11.2, lost=True)], [], False),
+        ([refused("Interrupt")], [], True),
+        ([refused("Interrupt", pid=2)], [], False),
+        ([refused("LockBusy"), refused("Interrupt", at=12)], [], False),
+    ],
+)
+def test_crashed_means_that_no_end_could_be_stored(events, later_runs, is_true):
+    found = None if is_true else "a run crashed though"
+    assert_verdict([started(), *body(), *events], {}, [run("crashed"), *later_runs], found)
+
+
+@pytest.mark.parametrize(
+    ("events", "runs", "is_kept"),
+    [
+        (body(done=False), [run("failed", uses_tick=True)], True),
+        ([], [run("failed")], True),
+        ([], [run("failed", uses_tick=True)], False),
+        (body("other"), [run("lost", uses_tick=True)], False),
+        (body("next", task="t"), [run("skipped", task="t", uses_tick=True)], True),
+        (body("next", task="other"), [run("skipped", task="t", uses_tick=True)], False),
+        ([KILLED], [run("crashed", uses_tick=True)], True),
+        ([fault(10 + LEASE / 2, "database")], [run("crashed", uses_tick=True)], True),
+        ([KILLED], [run("failed", uses_tick=True), run("skipped", claim="later")], False),
+    ],
+)
+def test_a_tick_is_used_only_by_a_body_that_began(events, runs, is_kept):
+    assert_verdict(events, {}, runs, None if is_kept else "a tick was used but")
+
+
+def test_a_start_with_no_answer_is_given_back_after_a_short_fault():
+    runs = [run("crashed", uses_tick=True)]
+    assert_verdict([fault(10, "database")], {}, runs, "a run crashed though")
