@@ -1,14 +1,19 @@
-"""Logging for code that a lease depends on. A log handler can block, as stderr does when full."""
+"""Logging that shows no password, and that cannot hold up the code that a lease depends on.
+
+A log handler can block, as stderr does when it is full.
+"""
 
 import logging
 import sys
 import time
+import traceback
 from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import per_process
+from django_distlock.utils.text import scrub
 from django_distlock.utils.threads import LazyThread
 
 _MOST_QUEUED = 1000
@@ -19,11 +24,24 @@ else:
     _Adapter = logging.LoggerAdapter
 
 
+def _scrub_traceback(record: logging.LogRecord) -> bool:
+    """A log filter. Handlers get a traceback that holds a secret only as text, with it blanked."""
+    if record.exc_info and (error := record.exc_info[1]) is not None:
+        text = "".join(traceback.format_exception(error)).rstrip("\n")
+        if (scrubbed := scrub(text)) != text:
+            record.exc_info, record.exc_text = None, scrubbed
+    return True
+
+
+logging.getLogger("django_distlock").addFilter(_scrub_traceback)
+
+
 class BackgroundLogger(_Adapter):
     """A logger whose records reach their handlers on another thread, so that it never blocks."""
 
     def __init__(self, name: str = "django_distlock") -> None:
         super().__init__(logging.getLogger(name))
+        self.logger.addFilter(_scrub_traceback)  # a logger does not inherit its parent's filters
 
     def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
         if self.isEnabledFor(level):

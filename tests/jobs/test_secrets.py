@@ -1,9 +1,12 @@
-"""No password in an exception reaches the ledger."""
+"""No password in an exception reaches the ledger or the log."""
+
+import logging
 
 import pytest
 
 from django_distlock import single_instance
 from django_distlock.models import Run
+from django_distlock.utils import logs
 
 
 def recorded(message):
@@ -50,3 +53,25 @@ def test_an_address_without_a_secret_is_kept(db, text):
 def test_a_password_from_the_settings_is_blanked_wherever_it_is(db, settings):
     settings.CELERY_BROKER_URL = ["amqp://u:open%20sesame@h"]
     assert recorded("open sesame, or password=open sesame") == "***, or password=***"
+
+
+@pytest.mark.parametrize(
+    "logger",
+    [
+        logging.getLogger("django_distlock"),
+        logs.BackgroundLogger(),
+        logs.BackgroundLogger("django_distlock.child"),
+    ],
+)
+@pytest.mark.parametrize("login", ["", "u:sesame@"])
+def test_a_logged_traceback_is_blanked(caplog, logger, login):
+    try:
+        raise RuntimeError("no broker") from OSError("amqp://" + login + "h")
+    except RuntimeError:
+        logger.exception("It failed.")
+    logs.flush(5)
+    assert f"OSError: amqp://{login.replace('sesame', '***')}h" in caplog.text
+    assert "RuntimeError: no broker" in caplog.text
+    assert "sesame" not in caplog.text
+    # An error tracker reads the exception itself, so it gets only one that holds no secret.
+    assert bool(caplog.records[0].exc_info) == (not login)
