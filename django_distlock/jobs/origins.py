@@ -68,7 +68,7 @@ def _fingerprint(value: object) -> str:
 
     try:
         return f"args-{sign(None)[:6]}-{sign(value)[:12]}"
-    except (ImproperlyConfigured, TypeError, ValueError):  # no SECRET_KEY, or it is not JSON
+    except (ImproperlyConfigured, TypeError, ValueError, RecursionError):  # no key, or not JSON
         return ""
 
 
@@ -76,7 +76,7 @@ def _arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     """A fingerprint of the arguments that JSON can hold. Others may differ from node to node."""
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:  # a decorator below ours may supply the rest
+    except (TypeError, ValueError):  # a decorator below ours may supply the rest, or hide them
         return ""
     bound.apply_defaults()
     plain = (str, int, float, list, tuple, dict, type(None))

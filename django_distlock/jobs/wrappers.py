@@ -8,6 +8,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import AsyncContextDecorator, ContextDecorator, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 from asgiref.sync import iscoroutinefunction
@@ -104,6 +105,15 @@ def _layers(function: Any) -> Iterator[Any]:
         elif inspect.isfunction(layer):
             for cell in layer.__closure__ or ():
                 with suppress(ValueError):  # the variable has no value yet
-                    found.append(cell.cell_contents)
+                    if not _is_helper(cell.cell_contents, layer):
+                        found.append(cell.cell_contents)
         else:
             found += getattr(layer, "__dict__", {}).values()
+
+
+def _is_helper(captured: Any, function: Any) -> bool:
+    """Whether the two were written side by side. A decorator gets its function from elsewhere."""
+    if not issubclass(type(captured), FunctionType):  # isinstance() would evaluate a lazy object
+        return False
+    scopes = {(f.__module__, f.__qualname__.rpartition(".")[0]) for f in (captured, function)}
+    return len(scopes) == 1

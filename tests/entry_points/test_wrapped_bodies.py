@@ -162,6 +162,30 @@ def test_a_body_that_has_run_may_return_something_lazy(store):
     assert not asyncio.run(future()).cancelled()
 
 
+def test_a_helper_beside_the_job_is_not_taken_for_its_body(store, monkeypatch):
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # as in a notebook
+
+    def read():
+        yield 1
+
+    async def notify():
+        return "sent"
+
+    @job
+    def rows():
+        return (row for row in list(read()))
+
+    @job
+    def start_notifying():
+        return asyncio.ensure_future(notify())
+
+    async def cell():
+        return await start_notifying()
+
+    assert list(rows()) == [1]
+    assert asyncio.run(cell()) == "sent"
+
+
 @pytest.fixture
 def huey(settings, monkeypatch):
     settings.HUEY = queue = MemoryHuey()

@@ -165,3 +165,14 @@ def test_functions_from_one_factory(warnings):
     make("stock"), make("staff")
     [warning] = warnings()
     assert "Different functions have the default name" in warning
+
+
+def test_arguments_too_deep_to_fingerprint_do_not_stop_the_job(db):
+    @single_instance(once_per="1h")
+    def job(tree):
+        return "ran"
+
+    tree = []
+    for _ in range(100_000):
+        tree = [tree]
+    assert job(tree) == "ran"
