@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import runpy
 import sys
 import threading
 import traceback
@@ -468,3 +469,10 @@ def test_a_str_enum_names_the_same_lock_as_its_value(server):
     names = enum.Enum("Names", {"A": "a"}, type=str)
     with Lock(names.A) as lease:
         assert state("a").token == lease.token
+
+
+def test_a_hiredis_that_is_too_old_to_pack_is_not_asked_to(monkeypatch):
+    from django_distlock.backends.redis import client
+
+    monkeypatch.delattr(pytest.importorskip("hiredis"), "pack_command")
+    assert runpy.run_path(client.__file__, run_name=client.__package__ + ".copy")["_pack"] is None

@@ -22,7 +22,8 @@ with conf.needs_extra("redis"):
 
 # redis-py packs with hiredis too, but first converts each argument, and ours are bytes already.
 # The extra has hiredis, but a project may have installed django-redis by itself.
-_pack = import_module("hiredis").pack_command if HIREDIS_AVAILABLE else None
+# redis-py 5.0 also accepts a hiredis that is too old to pack.
+_pack = getattr(import_module("hiredis"), "pack_command", None) if HIREDIS_AVAILABLE else None
 
 _POOL_SIZE = 8
 _BAD_OPTION = (ValueError, TypeError, ImportError, ImproperlyConfigured, exceptions.RedisError)
