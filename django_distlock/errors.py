@@ -68,3 +68,7 @@ class LockUnavailable(LockError):
 
 class Refused(LockUnavailable):
     """Internal. The server refuses us until its set-up or ours changes, so a retry is useless."""
+
+
+class TimedOut(LockUnavailable):
+    """Internal. The server gave up on a request, so those that queued behind it fail too."""

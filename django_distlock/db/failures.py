@@ -8,7 +8,7 @@ from django.db import (
     ProgrammingError,
 )
 
-from django_distlock.errors import LockUnavailable, Refused
+from django_distlock.errors import LockUnavailable, Refused, TimedOut
 from django_distlock.utils.text import describe
 
 # PostgreSQL's SQLSTATEs, and MySQL's and MariaDB's numbers.
@@ -20,6 +20,10 @@ _MYSQL_OUT_OF_SYNC = 2014
 
 class NotApplied(LockUnavailable):
     """The statement certainly changed nothing. After any other failure, it may have."""
+
+
+class Cancelled(NotApplied, TimedOut):
+    """The database stopped the statement at our time limit."""
 
 
 class TablesMissing(NotApplied):

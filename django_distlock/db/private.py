@@ -121,7 +121,7 @@ class PrivateDatabase:
                 if connection.hung_up or failures.is_timeout(error):
                     cause = f"no answer in {round(timeout, 2):g} s"
                     in_doubt = connection.hung_up or tries < _TRIES - 1
-                    kind = LockUnavailable if in_doubt else failures.NotApplied
+                    kind = LockUnavailable if in_doubt else failures.Cancelled
                     raise kind(f"Database {self.alias!r}: {cause}.") from None
                 in_time = tries and monotonic() < retry_until
                 if not (in_time and logged_in and failures.deserves_another_try(error)):

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
-from django_distlock.errors import LockUnavailable
+from django_distlock.errors import LockUnavailable, TimedOut
 from django_distlock.utils import timers
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import current_process
@@ -198,7 +198,7 @@ class Pool(Generic[C]):
                 slot.has_caller = True
                 return self._run(slot, work, args)
             except LockUnavailable as error:
-                if type(error) is LockUnavailable:
+                if type(error) is LockUnavailable or isinstance(error, TimedOut):
                     slot.failure, slot.failed_at = str(error), monotonic()
                 raise
             finally:

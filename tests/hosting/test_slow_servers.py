@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,8 @@ from django.db import connection, transaction
 
 from django_distlock import Lock, LockUnavailable, single_instance
 from django_distlock.backends import get_backend
+from django_distlock.db.private import private_database
+from django_distlock.db.sql import execute
 from django_distlock.models import Run
 from tests.support.app.models import Counter
 from tests.support.databases import databases, sql
@@ -212,3 +215,22 @@ def test_a_renewal_on_a_dead_connection_does_not_fail_other_requests(store, node
     sent = a.relay.requests
     wait_until(lambda: a.relay.requests > sent)  # the renewal, which may wait for over 3 s
     assert a.acquire("b", wait=0)
+
+
+@pytest.mark.stores("postgres")
+def test_callers_behind_a_statement_that_timed_out_do_not_each_wait_in_turn(store):
+    callers, sent = 24, []
+    together = threading.Barrier(callers)
+
+    def stall(private):
+        sent.append(True)
+        execute(private, "SELECT pg_sleep(30)")
+
+    def ask(_):
+        together.wait()
+        with pytest.raises(LockUnavailable, match="no answer"):
+            private_database("default").run(stall, 0.5)
+
+    with ThreadPoolExecutor(callers) as threads:
+        list(threads.map(ask, range(callers)))
+    assert len(sent) < callers
