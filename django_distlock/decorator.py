@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from django_distlock.jobs import origins
+from django_distlock.jobs.calls import expected_call
 from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.keys import Key
 from django_distlock.jobs.registry import DeclaredJob, register
@@ -66,6 +67,8 @@ def single_instance(
     lease: Duration | None = ...,
     max_hold: Duration | None = ...,
     backend: str = ...,
+    schedule: Duration | None = ...,
+    recover: int = ...,
 ) -> _Decorator: ...
 
 
@@ -85,6 +88,8 @@ def single_instance(
     lease: Duration | None = None,
     max_hold: Duration | None = None,
     backend: str = "default",
+    schedule: Duration | None = None,
+    recover: int = 0,
 ) -> Any:
     """Make a function a job, which runs on one node at a time.
 
@@ -123,14 +128,21 @@ def single_instance(
         max_hold: Give up the lock after this long, even if the function is still running. The
             default is no limit.
         backend: The alias in the ``DISTLOCK`` setting that holds the lock.
+        schedule: What ``once_per`` takes. It implies that ``once_per``, and also has
+            ``manage.py distlock scheduler`` fire the job at each tick. Our beats fire a Celery
+            task too. A tick that finds the lock busy waits until the next tick is due, unless
+            ``on_busy="skip"`` is given.
+        recover: How often a run that crashed is started again, from 0 to 100. It applies to
+            Celery tasks and scheduled jobs, and needs a live scheduler or beat. With ``atomic``,
+            the writes land exactly once. Without it, the function runs at least once.
 
     Returns:
         The decorated function. It returns the function's result, or ``None`` if it was skipped.
 
     Raises:
         TypeError: When decorating, if an option has the wrong type or the target is not a
-            function that can be locked. From a call, if another decorator hands back the
-            function's coroutine or generator without running it.
+            function that can be locked, or is scheduled and needs arguments. From a call, if
+            another decorator hands back the function's coroutine or generator without running it.
         ValueError: When decorating, if an option has a bad value.
         LockBusy: From a call, if the lock is busy and ``on_busy`` says to raise.
         LockUnavailable: From a call, if the backend is down, or if the ledger is down and the
@@ -139,6 +151,11 @@ def single_instance(
         RuntimeError: From a call inside a transaction, if ``atomic`` is true.
 
     Example:
+        Run a job each night, and finish it on another node if its own dies::
+
+            @single_instance(schedule="0 3 * * *", recover=2)
+            def nightly(): ...
+
         Warm a cache once a day, however many nodes send the task::
 
             @shared_task
@@ -156,7 +173,9 @@ def single_instance(
         spec = JobSpec.parse(
             _dotted_path(function) if name is None else name,
             LockOptions.parse(wait, lease, max_hold, backend),
-            on_busy="skip" if on_busy is None else on_busy,
+            on_busy=on_busy,
+            schedule=schedule,
+            recover=recover,
             once_per=once_per,
             min_interval=min_interval,
             atomic=atomic,
@@ -164,6 +183,14 @@ def single_instance(
             nodes=nodes,
         )
         signature = _signature(function)
+        required = _required_arguments(signature)
+        # Celery's bind=True supplies the first argument, but is applied after this decorator.
+        may_be_bound = required in (("self",), ("task",)) and sys.modules.get("celery")
+        if spec.is_scheduled and required and not may_be_bound:
+            raise TypeError(
+                f"A schedule calls {spec.name} with no arguments, but it needs "
+                f"{', '.join(required)}. Give defaults, or schedule a function that calls it."
+            )
         literal_name = spec.name.replace("{", "{{").replace("}", "}}")
         key_of = Key(literal_name if key is None else key, signature)
         if on_busy is None and key_of.constant is None:
@@ -188,7 +215,7 @@ def single_instance(
 
         wrapper: Any = wraps(function)(_wrap(function, spec, job_run))
         wrapper.__signature__ = signature  # Celery checks a task's arguments against it
-        register(DeclaredJob(spec, wrapper))
+        register(DeclaredJob(spec, wrapper, key_of.constant or "", required))
         return wrapper  # type: ignore[no-any-return]
 
     return decorate if function is None else decorate(function)
@@ -203,9 +230,14 @@ def _wrap(
     async def acall(args: Any, kwargs: Any) -> Any:
         return check_finished(spec.name, function, await function(*args, **kwargs))
 
+    def direct_run(args: Any, kwargs: Any) -> "JobRun":
+        if expected := expected_call(spec):
+            expected.job_run = job_run(args, kwargs, expected.trigger)
+            return expected.job_run
+        return job_run(args, kwargs, Trigger(datetime.now(UTC)))
+
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        run = job_run(args, kwargs, Trigger(datetime.now(UTC)))
-        result = await run.arun(partial(acall, args, kwargs))
+        result = await direct_run(args, kwargs).arun(partial(acall, args, kwargs))
         return None if isinstance(result, Skipped) else result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -213,10 +245,10 @@ def _wrap(
         celery = _celery_support()
         task = celery and celery.task_of(wrapper)
         body = partial(call, args, kwargs)
-        if task:
+        if task and not expected_call(spec):
             result = celery.run_task(task, partial(job_run, args, kwargs), body)
         else:
-            result = job_run(args, kwargs, Trigger(datetime.now(UTC))).run(body)
+            result = direct_run(args, kwargs).run(body)
         return None if isinstance(result, Skipped) else result
 
     if not is_async(function):
@@ -227,8 +259,8 @@ def _wrap(
 
 
 def _celery_support() -> Any:
-    """Our Celery module, or False if the project has not imported Celery, which is optional."""
-    return "celery" in sys.modules and import_module("django_distlock.celery")
+    """Our Celery module, or None if the project has not imported Celery, which is optional."""
+    return sys.modules.get("celery") and import_module("django_distlock.celery")
 
 
 def _check_target(function: Any) -> None:
@@ -259,6 +291,14 @@ def _signature(function: Any) -> inspect.Signature:
         return inspect.signature(function)
     except ValueError:  # inspect takes some callable objects, such as async_to_sync's, for builtins
         return inspect.signature(function.__call__)
+
+
+def _required_arguments(signature: inspect.Signature) -> tuple[str, ...]:
+    return tuple(
+        name
+        for name, each in signature.parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
 
 
 def _dotted_path(function: Callable[..., Any]) -> str:

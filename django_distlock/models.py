@@ -23,12 +23,13 @@ class Run(models.Model):
         reason: Why the call was skipped, or why the run failed.
         node: The node that the call was made on.
         pid: The id of the process on that node.
-        task_id: The id of the Celery task, or "".
+        task_id: The id of the Celery task, or "". A scheduled tick, a run by hand and a cron line
+            with `--recover` get an id too. A recovered run has the id of the one that crashed.
         retries: How often Celery had retried the task before this run.
         token: The lease's fencing token, or None if the run did not start.
         started_at: When it started, on the database's clock.
         finished_at: When it ended, or None while it runs. For a crash, when that was noticed.
-        error: The traceback of a failure.
+        error: The traceback of a failure. For a skip that dropped work, its reason.
 
     Example:
         Find a job's latest failure::
@@ -46,8 +47,8 @@ class Run(models.Model):
             FAILED: The function raised an exception.
             RETRIED: The Celery task called `retry()`.
             SKIPPED: The call was skipped, and `reason` says why.
-            LOST: It ended with `LockLost`, because its lease was lost.
-            CRASHED: Its lock passed on before it recorded an end.
+            LOST: Its lease was lost. `reason` says whether its code may still be running.
+            CRASHED: Its process ended, or its lock passed on, before it recorded an end.
         """
 
         RUNNING = "running"
@@ -136,6 +137,7 @@ class Job(models.Model):
             ("pause_job", "Can pause a job"),
             ("resume_job", "Can resume a job"),
             ("pin_job", "Can pin a job to nodes"),
+            ("run_job", "Can run a job now"),
         ]
 
     def __str__(self) -> str:
@@ -161,13 +163,14 @@ class Event(models.Model):
     """
 
     class Kind(models.TextChoices):
-        """What happened: a forced release, a change to a job, or a switch of backend."""
+        """What happened: a forced release, a change to a job, a run by hand, or a switch."""
 
         RELEASED = "released"
         PAUSED = "paused"
         RESUMED = "resumed"
         PINNED = "pinned"
         SWITCHED = "switched"
+        STARTED = "started"
 
     kind = CharField(max_length=10, choices=Kind.choices)
     subject = TextField()
@@ -208,6 +211,7 @@ class BeatEntry(models.Model):
     # These two are used to show whether the entry is overdue, and to prune it.
     next_due = models.BigIntegerField(null=True)
     seen_at = models.BigIntegerField()
+    schedule = TextField(null=True)  # a job's `schedule`; NULL for an entry of Celery's
     # For django-celery-beat: a hash of the schedule that `tick` belongs to, or "disabled".
     signature = models.CharField(max_length=40, null=True)
 
@@ -217,6 +221,72 @@ class BeatEntry(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class OwedRun(models.Model):
+    """A call that must still start. Times are microseconds since 1970."""
+
+    class Kind(models.TextChoices):
+        TICK = "tick"
+        BY_HAND = "by hand"
+        RECOVERY = "recovery"
+
+    class Route(models.TextChoices):
+        """How the call is started."""
+
+        JOB = "job"  # by calling or sending the declared job, with no arguments
+        MESSAGE = "message"  # by sending `message` again
+        COMMAND = "command"  # by a copy of a cron line that is waiting
+
+    id = CharField(max_length=40, primary_key=True)
+    kind = CharField(max_length=10, choices=Kind.choices)
+    route = CharField(max_length=10, choices=Route.choices)
+    job = ExactCharField(max_length=255)
+    key = TextField()  # "" until it is known
+    task_id = CharField(max_length=255)
+    retries = models.IntegerField(default=0)
+    fired_at = models.BigIntegerField()
+    not_before = models.BigIntegerField(default=0)
+    expires = models.BigIntegerField()
+    tries = models.IntegerField(default=0)  # how often the sweep has started it, since a crash
+    reason = TextField()  # why the last try did not run
+
+    # A run with `recover` fills these in as it starts.
+    attempt = CharField(max_length=64)  # how `Run.attempt` begins, for each of its runs
+    message = TextField()  # JSON, with the task's arguments. Never show it.
+    budget = models.IntegerField(default=0)
+    # How many of its runs the sweep has found dead. Each allows one more run.
+    crashes = models.IntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.job}: {self.kind}"
+
+
+class SchedulerRow(models.Model):
+    """A scheduler or a beat that is alive, or lately was. Times are microseconds since 1970."""
+
+    HEARTBEAT = 10  # seconds between updates of `seen_at`
+    ALIVE_FOR = 30  # seconds after `seen_at`
+
+    class Kind(models.TextChoices):
+        SCHEDULER = "scheduler"
+        BEAT = "beat"
+
+    id = CharField(max_length=40, primary_key=True)
+    kind = CharField(max_length=10, choices=Kind.choices)
+    node = CharField(max_length=255)
+    pid = models.IntegerField()
+    jobs = JSONField()  # the names of those that it can start
+    seen_at = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.kind} on {self.node} (pid {self.pid})"
 
 
 class LockRow(models.Model):

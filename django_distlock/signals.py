@@ -25,6 +25,10 @@ run_finished = Signal()
 #: says why.
 run_skipped = Signal()
 
+#: Sent once for each crash, by the process that records it: a scheduler, a beat, `prune` or the
+#: lock's next holder. The sender and `run` are as for `run_started`.
+run_crashed = Signal()
+
 #: Sent when a lease is lost, usually on a background thread. The sender is the `Lease` class, and
 #: the argument `lease` is the lost lease.
 lease_lost = Signal()

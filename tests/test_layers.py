@@ -37,7 +37,7 @@ CORNERS = {
     "redis": ("backends/redis/",),
     "django_redis": ("backends/redis/",),
     "kazoo": ("backends/zookeeper/",),
-    "celery": ("beat/", "celery.py", "tasks.py"),
+    "celery": ("beat/", "celery/", "tasks.py"),
     "django_celery_beat": ("beat/database.py", "beat/periodic_task.py"),
     "django.contrib": ("admin/",),
 }

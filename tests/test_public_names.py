@@ -26,7 +26,8 @@ SIGNATURES = {
     "transaction_lock": "(name, *, using=None, wait=60)",
     "single_instance": "(function=None, /, *, name=None, key=None, wait=0, on_busy=None, "
     "once_per=None, min_interval=None, atomic=False, nodes=None, audit=True, lease=None, "
-    "max_hold=None, backend='default')",
+    "max_hold=None, backend='default', schedule=None, recover=0)",
+    "current_run": "()",
     "testing.held": "(name, *, backend='default')",
 }
 
@@ -38,6 +39,7 @@ def public(namespace):
 def test_the_names():
     errors = {"LockError", "LockBusy", "LockLost", "LockUnavailable"}
     others = {"Lock", "Lease", "current_lease", "single_instance", "transaction_lock"}
+    others |= {"current_run"}
     assert set(django_distlock.__all__) == errors | others
     assert all(issubclass(getattr(django_distlock, name), LockError) for name in errors)
     assert testing.__all__ == ["held"]
@@ -45,7 +47,8 @@ def test_the_names():
     methods = {"check", "on_lost", "atomic", "release", "arelease"}
     assert public(Lease) == {"token", "epoch", "lost"} | methods
     sent = {name for name, value in vars(signals).items() if isinstance(value, Signal)}
-    assert sent == {"run_started", "run_finished", "run_skipped", "lease_lost", "backend_switched"}
+    runs = {"run_started", "run_finished", "run_skipped", "run_crashed"}
+    assert sent == runs | {"lease_lost", "backend_switched"}
     assert conf.NAMES == ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
 
 
@@ -106,4 +109,5 @@ def test_the_commands():
         "resume": {"--reason"},
         "pin": {"--reason"},
         "prune": set(),
+        "scheduler": {"--concurrency"},
     }

@@ -1,4 +1,4 @@
-"""Whether a call of a job may run, and how it ended. `JobRun` does all the I/O."""
+"""Whether a call of a job may run, and how it ended. Nothing here does any I/O."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -10,7 +10,7 @@ from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, Trigger, matches_node
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
-    from django_distlock.models import Run
+    from django_distlock.models import OwedRun, Run
 
 _MAX_CLOCK_LEAD = timedelta(minutes=5)
 
@@ -19,6 +19,7 @@ class Outcome(Enum):
     RUN = auto()  # go on to the next step
     SKIP = auto()  # record that the call did not run
     REQUEUE = auto()  # send the message again, to run later
+    POSTPONE = auto()  # leave the call owed, so that the sweep starts it again
     DROP = auto()  # the message is a duplicate, and must not touch the original's result
 
 
@@ -73,6 +74,9 @@ class Facts:
     first_run: "Run | None" = None  # the first of this job and key to start
     same_attempt: "Run | None" = None  # the latest that a copy of this message recorded
     committed_run: "Run | None" = None  # one whose atomic writes are committed
+    starts: int = 0  # how many runs of this attempt have started
+    owed: "OwedRun | None" = None  # this attempt's row
+    later_tick_started: bool = False
 
     # once_per and min_interval. Ages are measured on the ledger's clock.
     trigger_age: timedelta = timedelta()
@@ -94,7 +98,21 @@ class Facts:
         spec, message = self.spec, self.trigger.message
         # Only the ledger can tell a redelivered message that its writes are already committed.
         exactly_once = spec.atomic and spec.audit and message and message.reruns_after_crash
-        return bool(spec.needs_ledger or exactly_once)
+        return bool(spec.needs_ledger or exactly_once or self.may_be_owed)
+
+    @property
+    def may_be_owed(self) -> bool:
+        """Whether the call may have an `OwedRun` row."""
+        spec, trigger = self.spec, self.trigger
+        return bool(trigger.message and (spec.recover or spec.is_scheduled or trigger.is_by_hand))
+
+    @property
+    def started_by_sweep(self) -> bool:
+        return bool(self.owed and self.owed.tries)
+
+    @property
+    def is_scheduled_tick(self) -> bool:
+        return bool(self.owed and self.owed.kind == "tick")
 
 
 _RUN = Decision(Outcome.RUN)
@@ -102,6 +120,15 @@ _RUN = Decision(Outcome.RUN)
 
 def decide(facts: Facts) -> Decision:
     """Say whether a call goes on. `JobRun` asks again each time that it learns something."""
+    decision = _decide(facts)
+    # A call that has stored a start must be requeued, since only its message can list that claim.
+    can_postpone = facts.has_ledger and facts.lock is not LockAnswer.LOST
+    if decision.outcome is Outcome.REQUEUE and facts.started_by_sweep and can_postpone:
+        return decision if decision.wrong_node else decision._replace(outcome=Outcome.POSTPONE)
+    return decision
+
+
+def _decide(facts: Facts) -> Decision:
     message = facts.trigger.message
     if facts.committed_run:
         return _drop(facts.committed_run)
@@ -132,11 +159,18 @@ def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | Non
     had_started = earlier.series is not None
     if (earlier.status == "skipped" and had_started) or earlier.claim in message.unused_claims:
         return None
-    if earlier.status == "running" and not holds_lock:
+    lives_on = facts.spec.recover and earlier.status == "lost" and earlier.running_under is not None
+    if lives_on or (earlier.status == "running" and not holds_lock):
         reason = f"This attempt has not ended on {earlier.node} (pid {earlier.pid})."
         return Decision(Outcome.REQUEUE, reason, never_expires=True)
     # If we hold the lock, a run that still looks unfinished has crashed.
-    if earlier.status in ("running", "crashed") and message.reruns_after_crash:
+    crashed, budget = earlier.status in ("running", "crashed"), facts.spec.recover
+    if crashed and budget and facts.starts > budget:
+        return Decision(Outcome.DROP, f"It has used up recover={budget}.", warns=True)
+    if crashed and message.reruns_after_crash:
+        return None
+    is_recovery = facts.owed and 0 < facts.starts <= facts.owed.crashes
+    if is_recovery and (crashed or earlier.status == "lost"):
         return None
     return _drop(earlier)
 
@@ -148,7 +182,8 @@ def _drop(original: "Run") -> Decision:
 
 def _check_controls(facts: Facts) -> Decision | None:
     if facts.controls.paused:
-        return Decision(Outcome.SKIP, "The job is paused.")
+        waits = facts.started_by_sweep and not facts.is_scheduled_tick
+        return Decision(Outcome.REQUEUE if waits else Outcome.SKIP, "The job is paused.")
     nodes, message = facts.controls.nodes or facts.spec.nodes, facts.trigger.message
     if matches_node(facts.node, nodes):
         return None
@@ -168,6 +203,11 @@ def _check_timing(facts: Facts) -> Decision | None:
     if facts.trigger_age > facts.retention:
         reason = f"{_fired(facts)}, longer ago than the ledger's retention."
         return Decision(Outcome.SKIP, reason, warns=True)
+    if facts.later_tick_started:
+        reason = "It is not recovered, since a later tick has started."
+        return Decision(Outcome.SKIP, reason, warns=True)
+    if facts.trigger.is_by_hand:
+        return None
     if facts.tick_taken_by:
         return _skip_for_rival(facts, f"The tick {facts.tick} was taken by {facts.tick_taken_by}.")
     if interval and facts.last_start_age < interval:
@@ -210,6 +250,9 @@ def _should_requeue(facts: Facts) -> bool:
         return True
     if facts.lock is LockAnswer.UNAVAILABLE and facts.needs_ledger:
         return True
+    if facts.started_by_sweep:
+        skips = facts.is_scheduled_tick and spec.skips_busy_ticks
+        return not (skips and facts.lock is LockAnswer.BUSY)
     # The ticks that a fallback's pause requeued come back together, and must take turns.
     if spec.once_per and message.was_requeued and facts.has_fallback:
         return True

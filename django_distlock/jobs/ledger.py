@@ -4,20 +4,21 @@ Queries use a private connection, so a write survives the caller's rollback. The
 LockUnavailable if the database fails.
 """
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 from django.core.signals import setting_changed
 from django.db import IntegrityError, connections
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
 from django_distlock.db import compat, failures, testcases
 from django_distlock.db.fields import CharField, TextField, unescape
-from django_distlock.db.orm import insert, stored
+from django_distlock.db.orm import insert
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch, server_time
 from django_distlock.errors import LockUnavailable
@@ -49,7 +50,8 @@ def _with_connection(work: Callable[..., T], *args: object) -> T:
     return private_database(conf.ledger_database()).run(lambda connection: work(connection, *args))
 
 
-def _with_runs(work: Callable[[QuerySet[Run]], T]) -> T:
+def runs(work: Callable[[QuerySet[Run]], T]) -> T:
+    """Call `work` with all the runs."""
     return query(lambda using: work(Run.objects.using(using)))
 
 
@@ -76,6 +78,20 @@ def controls(spec: JobSpec) -> Controls:
         if not testcases.current_test(conf.ledger_database()):
             _controls[spec.name] = asked, known
     return known
+
+
+def controls_of(jobs: Collection[str]) -> dict[str, Controls]:
+    """The controls of several jobs, in one query."""
+    rows = query(lambda using: list(Job.objects.using(using).filter(name__in=jobs)))
+    found = {row.name: Controls(row.paused, node_patterns(row.nodes or ())) for row in rows}
+    return {name: found.get(name, Controls()) for name in jobs}
+
+
+def add_job(name: str) -> None:
+    """Give a job its row if it has none, so that its runs are listed."""
+    query(
+        lambda using: Job.objects.using(using).bulk_create([Job(name=name)], ignore_conflicts=True)
+    )
 
 
 def last_known_controls(job: str) -> Controls:
@@ -108,12 +124,12 @@ post_save.connect(_clear_caches, sender=Job)
 
 def runs_of_task(task_id: str) -> list[Run]:
     """The runs with this task id, oldest first."""
-    return _with_runs(lambda rows: list(rows.filter(task_id=task_id).order_by("pk")))
+    return runs(lambda rows: list(rows.filter(task_id=task_id).order_by("pk")))
 
 
 def succeeded_run(task_id: str, message_hash: str) -> Run | None:
     """A successful run of this message, or of any copy or retry of it."""
-    return _with_runs(
+    return runs(
         lambda rows: rows.filter(
             task_id=task_id, attempt__startswith=message_hash, status=Run.Status.SUCCEEDED
         ).first()
@@ -122,7 +138,7 @@ def succeeded_run(task_id: str, message_hash: str) -> Run | None:
 
 def last_start(job_key_hash: str) -> tuple[datetime, str] | None:
     """When a run of this job and key last started, and its origin."""
-    found = _with_runs(
+    found = runs(
         lambda rows: (
             rows.filter(series=job_key_hash)
             .order_by("-started_at")
@@ -133,16 +149,15 @@ def last_start(job_key_hash: str) -> tuple[datetime, str] | None:
     return (found[0], origins.of_run(found[1], found[2])) if found else None
 
 
-def mark_crashed(ids: list[int]) -> None:
-    finished_at = stored(now())
-    _with_runs(
-        lambda rows: rows.filter(pk__in=ids, status=Run.Status.RUNNING).update(
-            status=Run.Status.CRASHED,
-            reason="Its lock passed on before it recorded an end.",
-            finished_at=finished_at,
-            running_under=None,
-        )
-    )
+def has_later_tick(job_key_hash: str, first_run: Run) -> bool:
+    """Whether a later tick of this job and key has started since `first_run` did."""
+    later = Q(series=job_key_hash, started_at__gte=first_run.started_at, tick__gt=first_run.tick)
+    return runs(lambda rows: rows.filter(later).exists())
+
+
+def unmatched_attempt() -> str:
+    """A `Run.attempt` for a row that is no attempt of its message, so that no copy finds it."""
+    return f"{os.urandom(16).hex()}.0:0"
 
 
 # Every audited call runs the statements below. The ORM would more than double their cost.
@@ -178,8 +193,8 @@ class ConflictingRun(NamedTuple):
 
 
 def unfinished_runs(running_under: str) -> list[tuple[int, str]]:
-    """The id and claim of each run under this lock that has recorded no end."""
-    sql = f"SELECT id, claim FROM {_TABLE} WHERE running_under = %(value)s"
+    """The id and claim of each run under this lock that has recorded neither end nor loss."""
+    sql = f"SELECT id, claim FROM {_TABLE} WHERE running_under = %(value)s AND status = 'running'"
     return _with_connection(fetch, sql, {"value": running_under})
 
 
@@ -202,7 +217,7 @@ def end_run(run: Run) -> bool:
 
 
 def update_reason(run: Run) -> None:
-    _with_runs(lambda rows: rows.filter(attempt=run.attempt).update(reason=run.reason))
+    runs(lambda rows: rows.filter(attempt=run.attempt).update(reason=run.reason))
 
 
 def delete_run(run: Run) -> None:

@@ -1,16 +1,24 @@
 """The jobs that this process has declared."""
 
+import asyncio
+import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from django.apps import apps
 from django.utils.module_loading import module_has_submodule
 
-from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.calls import DirectCall, expecting
+from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.wrappers import is_queue_task
+
+if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
+    from django_distlock.jobs.run import JobRun
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,37 @@ class DeclaredJob:
 
     spec: JobSpec
     function: Callable[..., Any]
+    key: str = ""  # the lock's name, or "" if that depends on the call
+    required_arguments: tuple[str, ...] = ()  # a bound Celery task's `self` is among them
+
+    def outermost(self) -> Callable[..., Any]:
+        """The function with the decorators above ours, unless one of them makes it a task."""
+        module = sys.modules.get(self.function.__module__)
+        found = getattr(module, getattr(self.function, "__qualname__", ""), None)
+        if is_queue_task(found):
+            found = getattr(found, "func", None)  # as django.tasks and huey name it
+        ours = self.function
+        is_wrapper = (
+            inspect.isfunction(found) and inspect.unwrap(found, stop=lambda f: f is ours) is ours
+        )
+        return found if is_wrapper else ours  # type: ignore[return-value]
+
+    def call(self, trigger: Trigger, through: Callable[[], Any] | None = None) -> "JobRun":
+        """Call the job with no arguments, and return its run, which has ended.
+
+        It raises what the job raises, and NotRun if `trigger` has a message that cannot run now.
+
+        Args:
+            through: Calls the job. The default is `outermost()`.
+        """
+        call = DirectCall(self.spec, trigger)
+        with expecting(call):
+            result = (through or self.outermost())()
+            if inspect.iscoroutine(result):
+                asyncio.run(result)
+        if call.job_run is None:
+            raise RuntimeError(f"A decorator above @single_instance did not call {self.spec.name}.")
+        return call.job_run
 
 
 # Not by name: a short-lived job would take the place of its namesake, and then vanish.

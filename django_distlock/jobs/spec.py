@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration, optional_seconds
-from django_distlock.utils.text import checked_name, suggestion
+from django_distlock.utils.text import checked_name, suggestion, whole_number
 
 _ON_BUSY = ("skip", "raise", "requeue", "coalesce")
 _MAX_PATTERNS = 1000
+_MAX_RECOVER = 100
+# How the task id of a run by hand begins. Celery's retries keep the id, and so stay by hand.
+BY_HAND, BACKFILL = "by-hand-", "by-hand-backfill-"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class JobSpec:
     atomic: bool
     audit: bool
     nodes: tuple[str, ...]
+    is_scheduled: bool = False  # if so, `once_per` is the schedule
+    skips_busy_ticks: bool = False  # only if on_busy="skip" was asked for, and not by default
+    recover: int = 0
 
     @classmethod
     def parse(
@@ -34,14 +40,18 @@ class JobSpec:
         name: str,
         lock_options: LockOptions,
         *,
-        on_busy: str = "skip",
+        on_busy: str | None = None,
         once_per: Duration | None = None,
+        schedule: Duration | None = None,
+        recover: int | str = 0,
         min_interval: Duration | None = None,
         atomic: bool = False,
         audit: bool = True,
         nodes: Iterable[str] | None = None,
     ) -> "JobSpec":
-        policy = str(on_busy).strip().lower()
+        if schedule is not None and once_per is not None:
+            raise TypeError("Give schedule or once_per, not both: schedule implies that once_per.")
+        policy = "skip" if on_busy is None else str(on_busy).strip().lower()
         if policy not in _ON_BUSY:
             raise ValueError(f"on_busy cannot be {on_busy!r}. {suggestion(on_busy, _ON_BUSY)}")
         for flag, value in (("atomic", atomic), ("audit", audit)):
@@ -51,16 +61,22 @@ class JobSpec:
             checked_name(name, "A job's name", 255),
             lock_options,
             policy,
-            None if once_per is None else parse_once_per(once_per),
+            _ticks(once_per, schedule),
             timedelta(seconds=optional_seconds(min_interval, "min_interval") or 0),
             atomic,
             audit,
             () if nodes is None else node_patterns(nodes),
+            is_scheduled=schedule is not None,
+            skips_busy_ticks=on_busy is not None and policy == "skip",
+            recover=whole_number(recover, "recover", 0, _MAX_RECOVER),
         )
         if nodes is not None and not spec.nodes:
             raise ValueError("nodes is empty. Name a node, or pass None to run on any.")
-        if spec.needs_ledger and not audit:
-            raise ValueError("once_per and min_interval need the ledger: leave out audit=False.")
+        if (spec.needs_ledger or spec.recover) and not audit:
+            raise ValueError(
+                "once_per, schedule, min_interval and recover need the ledger: "
+                "leave out audit=False."
+            )
         return spec
 
     @property
@@ -77,7 +93,7 @@ class Controls(NamedTuple):
 
 @dataclass(frozen=True)
 class Message:
-    """What a worker knows about the queue's message that it is running."""
+    """What is known about a call that can be made again: a queue's message, or an owed call."""
 
     # How often the task has replaced itself. It keeps its id, but counts retries from 0 again.
     replacements: int = 0
@@ -86,6 +102,9 @@ class Message:
     may_try_another_node: bool = True
     # Claims under which an earlier delivery may have recorded a start, but never ran the body.
     unused_claims: tuple[str, ...] = ()
+    # For `recover`: the `OwedRun.Route` by which it is started again, and what that needs.
+    route: str = "message"
+    as_json: Callable[[], str] = str
 
 
 @dataclass(frozen=True)
@@ -95,11 +114,25 @@ class Trigger:
     fired_at: datetime  # on the sender's clock
     task_id: str = ""
     retries: int = 0
-    message: Message | None = None  # only for a task's own body, in a worker
+    message: Message | None = None  # None for a plain call, and for a helper that a task calls
     origin: str = ""  # see jobs/origins.py
     error: Exception | None = None  # why the call must fail, such as a key that cannot be rendered
     # The `Run.status` for an error that means something to the queue, such as a retry.
     status_after: Callable[[BaseException], str | None] = lambda error: None
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether an operator asked for it, so that it runs even if its tick is used."""
+        return self.task_id.startswith(BY_HAND)
+
+
+def _ticks(once_per: Duration | None, schedule: Duration | None) -> Every | Cron | None:
+    if schedule is None:
+        return None if once_per is None else parse_once_per(once_per)
+    try:
+        return parse_once_per(schedule)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("once_per", "schedule")) from None
 
 
 def node_patterns(typed: object) -> tuple[str, ...]:

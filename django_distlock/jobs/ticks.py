@@ -40,6 +40,12 @@ class Every:
     def __str__(self) -> str:
         return f"{self.period.total_seconds():f}".rstrip("0").rstrip(".")
 
+    def describe(self) -> str:
+        for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+            if not self.period % timedelta(seconds=size):
+                return f"every {self.period // timedelta(seconds=size)} {unit}"
+        return f"every {self} s"
+
     def tick_at(self, instant: datetime, zone: tzinfo) -> Tick:
         start = instant - (instant - EPOCH) % self.period
         return Tick(start, start + self.period)
@@ -54,6 +60,9 @@ class Cron:
 
     def __str__(self) -> str:
         return f"CRON_TZ={self.zone} {self.line}" if self.zone else self.line
+
+    def describe(self) -> str:
+        return str(self)
 
     def next_after(self, instant: datetime, zone: tzinfo) -> datetime:
         fields, zone = self.line.split(), self.zone or zone

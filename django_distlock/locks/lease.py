@@ -36,6 +36,7 @@ background_logger = BackgroundLogger()
 # Shorter than `timers.IDLE_TIMEOUT`, so that a holder keeps the connection that it renews on.
 LONGEST_RENEWAL_INTERVAL = 20.0
 CLAIM_IS_GONE = "its claim was revoked or is gone from the backend"
+_MAX_HOLD = "it was held for max_hold"
 
 
 class State(Enum):
@@ -236,6 +237,10 @@ class HeldLock:
         """True in a forked child, which must neither rely on the lock nor release it."""
         return not self.owner.process.is_current
 
+    @property
+    def reached_max_hold(self) -> bool:
+        return self.cause == _MAX_HOLD
+
     def note_thread(self) -> None:
         """Remember that this thread relies on the lock, and forget the threads that have ended."""
         if (thread := current_thread()) not in self.threads:
@@ -350,7 +355,7 @@ class HeldLock:
 
     def _why_it_ran_out(self) -> str:
         if self._max_hold_at <= self.until:
-            return "it was held for max_hold"
+            return _MAX_HOLD
         now = monotonic()
         delay = now - self.renew_at if self.renewer_delay is None else self.renewer_delay
         # The renewer also wakes at the deadline, so any time past that is a delay too.

@@ -55,10 +55,11 @@ def backend_statuses(
     """
     with ThreadPoolExecutor(len(conf.aliases()), "distlock-status") as threads:
         asked = conf.aliases() if aliases is None else aliases
-        return list(threads.map(partial(_backend_status, name), asked))
+        return list(threads.map(partial(backend_status, name), asked))
 
 
-def _backend_status(name: str | None, alias: str) -> BackendStatus:
+def backend_status(name: str | None, alias: str) -> BackendStatus:
+    """Like `backend_statuses`, for one alias and on this thread."""
     status = BackendStatus(alias)
     try:
         backend = get_backend(alias)

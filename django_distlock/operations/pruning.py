@@ -13,12 +13,11 @@ from django_distlock.backends import get_backend
 from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger
+from django_distlock.jobs import crashes, ledger
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import BeatEntry, Event, Guard, Run
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.operations.locks import show_crashes
-from django_distlock.utils.batches import batches
 
 _BATCH = 900
 
@@ -51,8 +50,7 @@ def prune() -> Iterator[tuple[str, int]]:
 def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
     # A crash is stored by the key's next holder. A key that is never used again has none.
     crashed = show_crashes(all_runs().filter(running_under__gt=""))
-    for batch in batches(crashed):
-        ledger.mark_crashed([run.pk for run in batch])
+    crashes.record_crashes([run.pk for run in crashed], "Its claim is gone, with no end recorded.")
     old = all_runs().filter(started_at__lt=orm.stored(cutoff))
     old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
     yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))

@@ -102,10 +102,11 @@ class Loop:
         get_entries: Returns the entries by id. It must return the same object for as long as the
             schedule is unchanged, since that is how the loop notices a change. After a change,
             it should reuse the entries that stayed the same, so that the change cannot delay them.
+        name: What the log calls its owner.
     """
 
-    def __init__(self, get_entries: Callable[[], Mapping[str, Entry]]) -> None:
-        self._get_entries = get_entries
+    def __init__(self, get_entries: Callable[[], Mapping[str, Entry]], name: str = "Beat") -> None:
+        self._get_entries, self._name = get_entries, name
         self._entries: Mapping[str, Entry] = {}
         # (check_at, id) for each entry, so that an entry costs nothing until it is due.
         self._heap: list[tuple[int, str]] = []
@@ -117,9 +118,9 @@ class Loop:
         try:
             return float(min(self._send_due_ticks(), max_sleep))
         except (LockUnavailable, CannotSend) as error:
-            logger.warning("Beat is waiting out a failure: %s", error)
+            logger.warning("%s is waiting out a failure: %s", self._name, error)
         except Exception:
-            logger.exception("Beat failed, and will try again.")
+            logger.exception("%s failed, and will try again.", self._name)
         return _RETRY_SECONDS
 
     def _send_due_ticks(self) -> float:

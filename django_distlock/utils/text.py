@@ -45,6 +45,16 @@ def checked_name(name: object, what: str = "A lock name", longest: int = 1000) -
     return str.__str__(name)  # its text, whatever a subclass such as an enum prints
 
 
+def whole_number(value: object, what: str, lowest: int, highest: int) -> int:
+    """`value` as an integer in that range. Text such as "2", from the environment, works too."""
+    problem = f"{what} must be a whole number from {lowest} to {highest}, not {repr(value)[:50]}."
+    if isinstance(value, bool) or not isinstance(value, (int, str)):
+        raise TypeError(problem)
+    if not re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", str(value)) or not lowest <= int(value) <= highest:
+        raise ValueError(problem)
+    return int(value)
+
+
 def digest(*parts: object) -> str:
     """A short ASCII key for `parts`, which no collation, path or pattern can misread."""
     return sha256("\0".join(map(str, parts)).encode()).hexdigest()[:40]

@@ -64,12 +64,25 @@ def hide_an_error():
 
 
 @pytest.mark.stores("postgres")
-@pytest.mark.parametrize("audit", [True, False])
-@pytest.mark.parametrize("spoil", [hide_an_error, lambda: transaction.set_rollback(True)])
+@pytest.mark.parametrize(
+    ("spoil", "audit"),
+    [(hide_an_error, True), (hide_an_error, False), (lambda: transaction.set_rollback(True), True)],
+)
 def test_an_atomic_job_that_returns_but_cannot_commit_says_why(store, spoil, audit):
     with pytest.raises(transaction.TransactionManagementError, match="job returned, but"):
         call(lambda: increment() and spoil(), atomic=True, audit=audit)
     assert (statuses(), Counter.read()) == (["failed"] * audit, 0)
+
+
+@pytest.mark.stores("sqlite")
+def test_an_unaudited_dry_run_still_returns_but_warns(store, caplog):
+    def dry_run():
+        increment()
+        transaction.set_rollback(True)
+        return "would write 1"
+
+    assert (call(dry_run, atomic=True, audit=False), Counter.read()) == ("would write 1", 0)
+    assert "its transaction is rolled back" in caplog.text
 
 
 @pytest.mark.stores("postgres", "mariadb", "redis")

@@ -3,7 +3,9 @@
 import argparse
 import getpass
 import json
+import logging
 import os
+import sys
 from collections import Counter
 from typing import Any
 
@@ -17,13 +19,20 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import DatabaseError
 
 from django_distlock import conf
+from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
-from django_distlock.management import reports
+from django_distlock.jobs import registry
+from django_distlock.management import children, reports
+from django_distlock.management.scheduler import SchedulerProcess
 from django_distlock.operations import actions, jobs, locks, pruning
-from django_distlock.utils.text import checked_name, describe, printable, suggestion
+from django_distlock.utils.text import checked_name, describe, printable, suggestion, whole_number
+
+logger = logging.getLogger("django_distlock")
 
 EXIT_UNAVAILABLE = 69
+_ACTIONS = ("list", "history", "status", "release", "pause", "resume", "pin", "prune", "scheduler")
 _MAX_RUNS = 10_000
+_MAX_CONCURRENCY = 256
 _EXAMPLES = """examples:
   manage.py distlock status --json
   manage.py distlock history shop.tasks.warm_cache
@@ -44,7 +53,7 @@ class Command(BaseCommand):
         parser.epilog, parser.formatter_class = _EXAMPLES, _Formatter
         choices = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
         parsers = {}
-        for name in ("list", "history", "status", "release", "pause", "resume", "pin", "prune"):
+        for name in _ACTIONS:
             summary = getattr(self, f"_{name}").__doc__
             parsers[name] = each = choices.add_parser(name, help=summary, description=summary)
             # Accept Django's own options after the action too.
@@ -65,6 +74,9 @@ class Command(BaseCommand):
             parsers[name].add_argument("job", metavar="JOB")
             parsers[name].add_argument("--reason", default="", metavar="TEXT")
         parsers["pin"].add_argument("nodes", metavar="NODE", nargs="*", help="A name or a glob.")
+        parsers["scheduler"].add_argument(
+            "--concurrency", default=8, metavar="N", help="The most jobs at once. Default: 8."
+        )
 
     def handle(self, action: str, **options: Any) -> None:
         self._options = options
@@ -177,6 +189,18 @@ class Command(BaseCommand):
             removed[what] += count
             self._say(f"Removed {what}: {removed[what]:,}")
         self._say("Done." if removed else "Nothing to remove.")
+
+    def _scheduler(self) -> None:
+        """Fire scheduled jobs, and recover crashed runs, until stopped. Run it on every node."""
+        failures = registry.autodiscover()
+        if assignment := children.assignment():
+            sys.exit(children.run_in_child(*assignment))
+        limit = whole_number(self._options["concurrency"], "--concurrency", 1, _MAX_CONCURRENCY)
+        self.check()  # which also imports the URLs, and so the jobs that views declare
+        for module, error in failures.items():
+            logger.error("Cannot import %s, so its jobs do not run: %s", module, describe(error))
+        from_command_line = compat.called_from_command_line(self) and "scheduler" in sys.argv
+        SchedulerProcess(self._say, limit, from_command_line).run()
 
     def _who_and_why(self) -> dict[str, str]:
         try:

@@ -1,0 +1,57 @@
+"""What a job's code and its caller tell each other, past any decorators in between."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from django_distlock.jobs.spec import JobSpec, Trigger
+
+if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
+    from django_distlock.jobs.run import JobRun
+    from django_distlock.models import Run
+
+running: ContextVar["Run | None"] = ContextVar("distlock_run", default=None)
+_expected: ContextVar["DirectCall | None"] = ContextVar("distlock_call", default=None)
+
+
+def current_run() -> "Run | None":
+    """The `Run` of the job that this code is running in, or None outside a job.
+
+    Its `tick` is the period that the run is for. That stays right when the run is late, recovered
+    or backfilled, which the clock does not. Threads that the job starts do not inherit it.
+
+    Example:
+        ::
+
+            @single_instance(schedule="0 3 * * *", recover=2)
+            def daily_report():
+                write_report(day=current_run().tick.date())
+    """
+    return running.get()
+
+
+@dataclass
+class DirectCall:
+    """A call that a scheduler or an operator makes, with a trigger of their own."""
+
+    spec: JobSpec
+    trigger: Trigger
+    job_run: "JobRun | None" = None  # set once the call has reached `@single_instance`
+
+
+@contextmanager
+def expecting(call: DirectCall) -> Iterator[None]:
+    """Give `call`'s trigger to the next call of its job inside this block."""
+    token = _expected.set(call)
+    try:
+        yield
+    finally:
+        _expected.reset(token)
+
+
+def expected_call(spec: JobSpec) -> DirectCall | None:
+    """The call of this job that `expecting` has announced, unless it has begun."""
+    call = _expected.get()
+    return call if call and call.spec is spec and call.job_run is None else None

@@ -1,0 +1,151 @@
+"""Recording a run that has died, and one that lives on without its lock.
+
+A missing claim proves no death, since a flush of Redis removes every claim. So a run that loses
+its lease says so at once, and then shows once a second that it is still alive.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from django.db.models import Q
+
+from django_distlock import conf, signals
+from django_distlock.db import compat, orm
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import ledger, origins, owed
+from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.models import Event, OwedRun, Run
+from django_distlock.utils.text import printable
+from django_distlock.utils.threads import spawn
+
+logger = logging.getLogger("django_distlock")
+
+_MAY_GO_ON = "Its code may still be running."
+HEARTBEAT = 1.0  # seconds between a lost run's signs of life
+# A lost run is unfinished while `running_under` is set. Its `finished_at` is its last sign of life.
+UNFINISHED = Q(status=Run.Status.RUNNING) | Q(status=Run.Status.LOST, running_under__isnull=False)
+
+
+def record_crashes(ids: Iterable[int], reason: str) -> None:
+    """Mark these runs as crashed. Only the process that changes a row reports it."""
+    end = {"status": Run.Status.CRASHED, "finished_at": orm.stored(ledger.now())}
+    for pk in ids:
+        run = ledger.runs(lambda rows, pk=pk: rows.filter(UNFINISHED, pk=pk).first())  # type: ignore[misc]
+        if run is None:
+            continue
+        # Read first, so that the ledger cannot fail between the change and its report.
+        outlook = _outlook(run)
+        why = f"{origins.for_reason(origins.of_run(run.attempt, run.reason))} {reason}".lstrip()
+        unchanged = Q(status=run.status, finished_at=run.finished_at) & UNFINISHED
+        if _update(run, unchanged, end | {"reason": why, "running_under": None}):
+            compat.set_database(run, conf.ledger_database())
+            _report_crash(run, outlook)
+
+
+def report_crash(run: Run) -> None:
+    """Report a run that has stored `crashed` itself, as a task does when its worker stops."""
+    try:
+        outlook = _outlook(run)
+    except LockUnavailable:
+        outlook = "Whether it is started again is not known, since the ledger is unavailable."
+    _report_crash(run, outlook)
+
+
+def forced_release(run: Run) -> str:
+    """The reason to store if somebody released the run's lock by force. Otherwise empty."""
+    releases = Q(kind=Event.Kind.RELEASED, subject=run.key, created_at__gte=run.started_at)
+    from_this_run = Q(detail__startswith=f"from {run.node} (pid {run.pid})")
+    actor = ledger.query(
+        lambda using: (
+            Event.objects.using(using)
+            .filter(releases & from_this_run)
+            .values_list("actor", flat=True)
+            .first()
+        )
+    )
+    return "" if actor is None else f"Its lock was released by {actor}. {_MAY_GO_ON}"
+
+
+def record_given_up(run: Run, reason: str) -> None:
+    """Mark a run as lost for good: it reached `max_hold`, or its lock was released by force.
+
+    Nothing waits for such a run, and it is not started again.
+    """
+    if row := owed.of_run(run):
+        owed.settle(row.pk)
+    _record_loss(run, reason, running_under=None)
+
+
+def report_loss_early(run: Run, lease: Lease, is_running: Callable[[], bool]) -> None:
+    """Arrange for `lost` to be stored as soon as the lease is lost, and not when the body ends."""
+    running_under = run.running_under
+
+    def on_lost(lease: Lease) -> None:
+        # On a thread, so that a slow ledger does not delay the callbacks that stop the body.
+        if is_running() and not held_lock(lease).is_inherited:
+            with suppress(RuntimeError):  # no thread can start
+                spawn("lost-run", _show_signs_of_life, run, running_under, lease, is_running)
+
+    lease.on_lost(on_lost)
+
+
+def _show_signs_of_life(
+    run: Run, running_under: str | None, lease: Lease, is_running: Callable[[], bool]
+) -> None:
+    held = held_lock(lease)
+    while is_running() and not held.is_inherited:
+        with suppress(LockUnavailable):  # the run's end says so, if the ledger stays down
+            if held.reached_max_hold:
+                return record_given_up(run, f"{held.error()} {_MAY_GO_ON}")
+            if cause := forced_release(run):
+                return record_given_up(run, cause)
+            _record_loss(run, f"{held.error()} Its code had not stopped.", running_under)
+        time.sleep(HEARTBEAT)
+
+
+def _record_loss(run: Run, reason: str, running_under: str | None) -> None:
+    # Not `run` itself, which its own thread may be changing as it ends.
+    row = Run(pk=run.pk)
+    reason = f"{origins.for_reason(origins.of_run(run.attempt, run.reason))} {reason}".lstrip()
+    values = {"status": Run.Status.LOST, "reason": reason, "running_under": running_under}
+    # Another process may have taken this run for dead. A run's own end always has an `error`.
+    not_ended = UNFINISHED | Q(status=Run.Status.CRASHED, error="")
+    _update(row, not_ended, values | {"finished_at": orm.stored(ledger.now())})
+
+
+def _update(run: Run, condition: Q, values: dict[str, Any]) -> bool:
+    changed = ledger.runs(lambda rows: rows.filter(condition, pk=run.pk).update(**values))
+    if changed:
+        vars(run).update(values)
+    return bool(changed)
+
+
+def _outlook(run: Run) -> str:
+    """Whether anybody will start a crashed run again."""
+    if not (row := owed.of_run(run)):
+        return (
+            "We will not start it again. That needs recover=, on a Celery task, a scheduled job or "
+            "a cron line: nobody can repeat any other call."
+        )
+    starts = sum(
+        each.series is not None and str(each.attempt).startswith(row.attempt)
+        for each in ledger.runs_of_task(run.task_id)
+    )
+    if starts > row.budget:
+        return f"It has used up recover={row.budget}, so it is not started again."
+    who = "a scheduler or a beat"
+    if row.route == OwedRun.Route.COMMAND:
+        who = "another host's copy of the cron line, if one is waiting"
+    return f"It will be started again ({starts} of {row.budget}) by {who}."
+
+
+def _report_crash(run: Run, outlook: str) -> None:
+    logger.error(
+        "%s (key %r) crashed on %s (pid %d). %s %s",
+        *(printable(run.job), run.key, printable(run.node), run.pid),
+        *(printable(run.reason), outlook),
+    )
+    signals.run_crashed.send_robust(Run, run=run)

@@ -1,0 +1,202 @@
+"""What `distlock scheduler` and our beats do for declared jobs: fire their schedules, and sweep.
+
+A tick is fired by storing it as an owed call. So the sweep is the only thing that starts a job.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+
+from django.db.models import Q
+from django.utils import timezone
+
+from django_distlock import conf
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import ledger, owed
+from django_distlock.jobs.registry import DeclaredJob, declared_jobs
+from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
+from django_distlock.models import BeatEntry, Job, OwedRun, SchedulerRow
+from django_distlock.scheduling import rows, watch
+from django_distlock.scheduling.loop import CannotSend, Due, Entry, Loop
+from django_distlock.scheduling.sweep import Starter, Sweep
+from django_distlock.scheduling.watch import CrashWatch
+from django_distlock.utils.clock import micros, monotonic
+from django_distlock.utils.text import digest, printable
+from django_distlock.utils.threads import spawn
+
+logger = logging.getLogger("django_distlock")
+
+SWEEP_INTERVAL = 0.5
+RETIRE_AFTER = 120.0  # seconds for which no process has declared a schedule
+_WARNING_INTERVAL = 60.0
+
+
+def schedule_id(job: str) -> str:
+    """The id of a schedule's `BeatEntry`. It goes by the job's name alone."""
+    return digest("job", job, "schedule")
+
+
+class JobEntry(Entry):
+    """A job's `schedule`, as the loop sees it."""
+
+    def __init__(self, job: DeclaredJob) -> None:
+        super().__init__(schedule_id(job.spec.name), job.spec.name)
+        assert job.spec.once_per
+        self._job, self._ticks = job, job.spec.once_per
+        self._has_stored_schedule = False
+
+    def apply_changes(self, row: BeatEntry, now: datetime) -> bool:
+        # Only once in each process, or old and new code would overwrite each other in a deploy.
+        if self._has_stored_schedule or row.schedule == str(self._ticks):
+            self._has_stored_schedule = True
+            return False
+        # A changed schedule waits for its next due time, unless a tick of the old one was missed.
+        missed = row.schedule is None or (row.next_due or 0) <= to_micros(now)
+        tick = row.tick if missed else max(row.tick, to_micros(now))
+        self._has_stored_schedule = rows.compare_and_set(row, schedule=str(self._ticks), tick=tick)
+        return True
+
+    def due(self, row: BeatEntry, now: datetime) -> Due:
+        last = from_micros(row.tick)
+        tick = self._tick_at(max(now, last))
+        return Due(tick.start, ready=True) if tick.start > last else Due(tick.end)
+
+    def prepare(self) -> None:
+        """The tick is stored in the ledger, which needs no preparation."""
+
+    def send(self, tick: datetime, task_id: str) -> None:
+        end, job = self._tick_at(tick).end, self._job
+        # A monthly tick may begin before the retention does, and a trigger that old is refused.
+        is_old = (ledger.now() - tick).total_seconds() > conf.retention() / 2
+        fired_at = min(ledger.now(), end - MICROSECOND) if is_old else tick
+        owed.add(OwedRun.Kind.TICK, job.spec.name, job.key, task_id, fired_at, end)
+
+    def _tick_at(self, instant: datetime) -> Tick:
+        return self._ticks.tick_at(instant, timezone.get_default_timezone())
+
+
+class JobScheduler:
+    """Fires the schedules of a starter's jobs, and starts what is owed to them.
+
+    Args:
+        kind: One of `SchedulerRow.Kind`, to show to operators.
+    """
+
+    def __init__(self, starter: Starter, crash_watch: CrashWatch, kind: str) -> None:
+        scheduled = (JobEntry(job) for job in starter.jobs.values() if job.spec.is_scheduled)
+        entries: Mapping[str, Entry] = {entry.id: entry for entry in scheduled}
+        self._loop, self._fire_at = Loop(lambda: entries, "The scheduler"), 0.0
+        self._sweep, self._failures = Sweep(starter, crash_watch), FailureLog("The scheduler")
+        self._row = SchedulerRow(id=os.urandom(16).hex(), kind=kind, jobs=sorted(starter.jobs))
+        self._row.node, self._row.pid = conf.node(), os.getpid()
+        self._heartbeat_at, self._in_touch_since = -float("inf"), monotonic()
+
+    def run_once(self) -> float:
+        """Do what is due, and return the seconds to sleep. A failure is logged, not raised."""
+        if monotonic() >= self._fire_at:
+            # Twice, since an entry that was fired asks to be read again at once.
+            delay = self._loop.run_once(5) or self._loop.run_once(5)
+            self._fire_at = monotonic() + delay
+        with self._failures.logged():
+            if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
+                self._heartbeat()
+            self._sweep.run_once()
+        return min(max(self._fire_at - monotonic(), 0), SWEEP_INTERVAL)
+
+    def close(self) -> None:
+        """Tell operators at once that this scheduler has stopped."""
+        mine = Q(pk=self._row.pk)
+        with suppress(LockUnavailable):  # the row then grows stale by itself
+            ledger.query(lambda using: SchedulerRow.objects.using(using).filter(mine).delete())
+
+    def _heartbeat(self) -> None:
+        now, row = to_micros(ledger.now()), self._row
+        row.seen_at = now
+
+        def store(using: str) -> None:
+            found = SchedulerRow.objects.using(using)
+            if not found.filter(pk=row.pk).update(seen_at=now):
+                found.bulk_create([row], ignore_conflicts=True)
+                found.filter(seen_at__lt=now - micros(86400)).delete()
+
+        ledger.query(store)
+        # Also those that another starter fires: a schedule lives while any process declares it.
+        names = [name for name, job in declared_jobs().items() if job.spec.is_scheduled]
+        rows.mark_seen(list(map(schedule_id, names)), now, now - micros(BeatEntry.HEARTBEAT))
+        if monotonic() > self._heartbeat_at + SchedulerRow.ALIVE_FOR:
+            self._in_touch_since = monotonic()  # the others may have been cut off as we were
+        self._heartbeat_at = monotonic()
+        if monotonic() >= self._in_touch_since + RETIRE_AFTER:
+            _retire_schedules(now - micros(RETIRE_AFTER))
+
+
+def _retire_schedules(seen_before: int) -> None:
+    """Forget the schedules that no live process declares, so that nothing is expected of them."""
+
+    def retire(using: str) -> list[str]:
+        stale = BeatEntry.objects.using(using).filter(
+            schedule__isnull=False, seen_at__lt=seen_before
+        )
+        names = [row.name for row in stale if stale.filter(pk=row.pk).delete()[0]]
+        if names:
+            Job.objects.using(using).filter(name__in=names).update(once_per="")
+        return names
+
+    for name in ledger.query(retire):
+        message = "No live scheduler or beat declares the schedule of %s, so it is retired."
+        logger.warning(message, printable(name))
+
+
+class FailureLog:
+    """Logs what keeps a loop from working: at once, and then once a minute while it lasts."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject, self._quiet_until = subject, 0.0
+
+    @contextmanager
+    def logged(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if monotonic() >= self._quiet_until:
+                self._quiet_until = monotonic() + _WARNING_INTERVAL
+                if isinstance(error, (LockUnavailable, CannotSend)):
+                    logger.warning("%s is waiting out a failure: %s", self._subject, error)
+                else:
+                    logger.exception("%s failed, and will try again.", self._subject)
+
+
+class Repeater:
+    """A thread that calls `step`, and sleeps for the seconds that it returns, until `stop`."""
+
+    def __init__(self, name: str, step: Callable[[], float]) -> None:
+        self._step = step
+        self._stopping, self._stopped = threading.Event(), threading.Event()
+        spawn(name, self._repeat)
+
+    def stop(self, timeout: float = 5) -> None:
+        """Wait, for at most `timeout` seconds, for a step that is under way."""
+        self._stopping.set()
+        self._stopped.wait(timeout)
+
+    def _repeat(self) -> None:
+        try:
+            while not self._stopping.is_set():
+                self._stopping.wait(self._step())
+        finally:
+            self._stopped.set()
+
+
+def watch_in_background(crash_watch: CrashWatch) -> Repeater:
+    """Look for crashes on a thread, so that a silent backend delays no tick."""
+    failures = FailureLog("The watch for crashes")
+
+    def look() -> float:
+        with failures.logged():
+            crash_watch.look()
+        return watch.INTERVAL
+
+    return Repeater("crash-watch", look)
