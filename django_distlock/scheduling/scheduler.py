@@ -47,6 +47,7 @@ class JobEntry(Entry):
         assert job.spec.once_per
         self._job, self._ticks = job, job.spec.once_per
         self._has_stored_schedule = False
+        self._expected: datetime | None = None  # the tick that follows the last one that was fired
 
     def apply_changes(self, row: BeatEntry, now: datetime) -> bool:
         # Only once in each process, or old and new code would overwrite each other in a deploy.
@@ -64,6 +65,11 @@ class JobEntry(Entry):
         tick = self._tick_at(max(now, last))
         return Due(tick.start, ready=True) if tick.start > last else Due(tick.end)
 
+    def delay(self, row: BeatEntry) -> float:
+        """No delay. This is the last look at the row before its tick is claimed."""
+        self._expected = self._tick_at(from_micros(row.tick)).end
+        return 0
+
     def prepare(self) -> None:
         """The tick is stored in the ledger, which needs no preparation."""
 
@@ -73,6 +79,10 @@ class JobEntry(Entry):
         is_old = (ledger.now() - tick).total_seconds() > conf.retention() / 2
         fired_at = min(ledger.now(), end - MICROSECOND) if is_old else tick
         owed.add(OwedRun.Kind.TICK, job.spec.name, job.key, task_id, fired_at, end)
+        if self._expected and self._expected < tick:
+            message = "%s missed its ticks from %s, since no scheduler fired them. Only %s runs."
+            logger.warning(message, printable(self.name), self._expected, tick)
+        self._expected = None
 
     def _tick_at(self, instant: datetime) -> Tick:
         return self._ticks.tick_at(instant, timezone.get_default_timezone())

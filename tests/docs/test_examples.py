@@ -81,14 +81,9 @@ def statuses():
     return sorted(Run.objects.values_list("status", flat=True))
 
 
-@pytest.mark.parametrize(
-    ("examples", "tick"),
-    [(blocks("README.md"), 86400), ([WARM_CACHE], 300)],
-    ids=["README", "warm-cache"],
-)
-def test_one_node_warms_the_cache_in_each_tick(shop, examples, tick):
-    [code] = examples
-    nodes = [shop(code) for _ in range(3)]
+def test_one_node_warms_the_cache_in_each_tick(shop):
+    tick = 300
+    nodes = [shop(WARM_CACHE) for _ in range(3)]
     nodes[0].call(open_sale, 5)
     now = time.time()
     for moment in (now - tick, now):

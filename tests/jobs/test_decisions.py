@@ -8,14 +8,14 @@ from django_distlock import LockLost
 from django_distlock.jobs.decisions import Facts, LockAnswer, NotRun, decide, final_status
 from django_distlock.jobs.spec import Controls, JobSpec, Message, Trigger
 from django_distlock.locks.acquisition import LockOptions
-from django_distlock.models import Run
+from django_distlock.models import OwedRun, Run
 
 MINUTE = timedelta(minutes=1)
 
 
-def given(message=None, retries=0, options=None, origin="", **facts):
+def given(message=None, retries=0, options=None, origin="", task_id="id", **facts):
     spec = JobSpec.parse("job", LockOptions.parse(0, None, None, "default"), **(options or {}))
-    trigger = Trigger(datetime(2030, 1, 1, tzinfo=timezone.utc), "id", retries, message, origin)
+    trigger = Trigger(datetime(2030, 1, 1, tzinfo=timezone.utc), task_id, retries, message, origin)
     return Facts(spec, trigger, "web-1", **facts)
 
 
@@ -26,6 +26,14 @@ def run(status, series="started"):
 def copy_of(status):
     """The facts of a message whose copy has started."""
     return {"first_run": run(status), "same_attempt": run(status)}
+
+
+def owed(kind, crashes=0, tries=1):
+    return {"owed": OwedRun(kind=kind, crashes=crashes, tries=tries)}
+
+
+def died(times, status="crashed"):
+    return {**copy_of(status), "starts": times, "options": {"recover": 2}, **GRANTED}
 
 
 def answer(lock):
@@ -41,6 +49,7 @@ SALES, STOCK, OTHER_SECRET_KEY = (f"args-{a * 6}-{b * 12}" for a, b in ("a1", "a
 
 PAUSED, PINNED = {"controls": Controls(paused=True)}, {"controls": Controls(nodes=("db-*",))}
 TICKS, SPACED, ATOMIC = {"once_per": 60}, {"min_interval": 60}, {"atomic": True}
+SCHEDULED = {"schedule": 60}
 RAISE, REQUEUE = {"on_busy": "raise"}, {"on_busy": "requeue"}
 NEW, ACKS_LATE, REQUEUED = Message(), Message(reruns_after_crash=True), Message(was_requeued=True)
 
@@ -162,6 +171,32 @@ TABLE = {
         given(ACKS_LATE, committed_run=run("succeeded"), **GRANTED, **copy_of("crashed")),
         "drop",
         "web-2",
+    ),
+    # Owed calls
+    "a busy tick": (given(NEW, options=SCHEDULED, **owed("tick"), **BUSY), "postpone", "error"),
+    "a busy tick that asks to be skipped": (
+        given(NEW, options=SCHEDULED | {"on_busy": "skip"}, **owed("tick"), **BUSY),
+        "skip",
+        "error",
+    ),
+    "a busy message that no schedule sent": (given(NEW, options=SCHEDULED, **BUSY), "skip", ""),
+    "a tick in an outage": (given(NEW, **owed("tick"), **DOWN), "postpone warns", "error"),
+    "a tick whose start may be stored": (given(NEW, **owed("tick"), **LOST), "requeue", "error"),
+    "a tick on the wrong node": (given(NEW, **owed("tick"), **PINNED), "requeue wrong_node", ""),
+    "a paused tick": (given(NEW, **owed("tick"), **PAUSED), "skip", "paused"),
+    "a paused request": (given(NEW, **owed("by hand"), **PAUSED), "postpone", "paused"),
+    "by hand, on a used tick": (given(task_id="by-hand-1", **TAKEN), "run", ""),
+    # recover
+    "a confirmed crash": (given(NEW, **owed("recovery", 1), **died(1)), "run", ""),
+    "an unconfirmed crash": (given(NEW, **owed("recovery", 1), **died(2)), "drop", "web-2"),
+    "a rollback": (given(NEW, **owed("recovery", 1), **died(1, "lost")), "run", ""),
+    "a failure": (given(NEW, **owed("recovery", 1), **died(1, "failed")), "drop", "web-2"),
+    "a redelivery within the budget": (given(ACKS_LATE, **died(2)), "run", ""),
+    "a redelivery past the budget": (given(ACKS_LATE, **died(3)), "drop warns", "recover=2"),
+    "a later tick": (
+        given(NEW, later_tick_started=True, **owed("recovery", 1), **died(1)),
+        "skip warns",
+        "later tick",
     ),
 }
 

@@ -1,0 +1,187 @@
+"""`distlock scheduler`, as real processes in a project that has no Celery."""
+
+import os
+import signal
+from datetime import time
+
+import psutil
+import pytest
+from django.core.management import CommandError, call_command
+from django.utils import timezone
+
+from django_distlock import Lock
+from django_distlock.models import BeatEntry, OwedRun, Run, SchedulerRow
+from tests.docs.pages import blocks
+from tests.support.waiting import stays_true, wait_until
+
+pytestmark = pytest.mark.stores("postgres")
+
+# Its one tick lasts for years, so that no test meets the next.
+ONE_TICK = """
+@single_instance(name="{name}", schedule="3650d", {options})
+def {name}():
+    note("began")
+    {body}
+"""
+
+
+def one_tick(site, **jobs):
+    """Declare jobs, each with a body and perhaps options, whose tick is due."""
+    parts = {name: (*value, "")[:2] for name, value in jobs.items()}
+    site.jobs("".join(ONE_TICK.format(name=n, body=b, options=o) for n, (b, o) in parts.items()))
+    for name in jobs:
+        site.miss_ticks(name, days=11000)
+
+
+def statuses(job):
+    return list(Run.objects.filter(job=job).order_by("pk").values_list("status", flat=True))
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_schedulers_share_the_ticks_and_sit_out_an_outage(site, store):
+    site.project.configure(**store.settings(LEASE=4))  # the outage may keep a run from releasing
+    site.jobs("""
+        @single_instance(name="job", schedule="4s")
+        async def job():
+            note("ran")
+
+        @single_instance(name="nightly", schedule="0 3 1 1 *")
+        def nightly():
+            note("nightly")
+    """)
+    schedulers = [site.scheduler(node) for node in ("node-1", "node-2")]
+    wait_until(lambda: len(site.notes("ran")) >= 2)
+    assert "every 4 s" in site.output()
+    assert "-01-01 03:00:00" in site.output()
+    assert SchedulerRow.objects.count() == 2
+
+    store.server.stop()
+    wait_until(lambda: "WARNING The scheduler is waiting out a failure" in site.output())
+    store.server.start()
+    before = len(site.notes("ran"))
+    wait_until(lambda: len(site.notes("ran")) >= before + 2)
+
+    for scheduler in schedulers:
+        scheduler.terminate()
+    assert [scheduler.wait(30) for scheduler in schedulers] == [0, 0]
+    ticks = [note.tick for note in site.notes("ran")]
+    assert len(set(ticks)) == len(ticks)
+    assert site.output().count("job: succeeded in") >= len(ticks) - 1  # one may meet the outage
+    assert not site.notes("nightly")  # a new schedule waits for its next due time
+
+
+def test_a_bad_job_delays_no_other_and_max_hold_ends_it(site):
+    one_tick(
+        site,
+        hangs=("time.sleep(900)",),
+        crashes=("os.abort()",),
+        fails=("1 / 0",),
+        too_long=("time.sleep(900)", "max_hold=1, recover=1"),
+        holds_the_gil=("__import__('re').match('(a+)+b', 'a' * 99)", "max_hold=1, recover=1"),
+        elsewhere=("pass", "nodes='db-*'"),
+        good=("pass",),
+    )
+    scheduler = site.scheduler(same_host=True)
+
+    ends = {"good": "succeeded", "fails": "failed", "crashes": "crashed", "hangs": "running"}
+    ends |= {"too_long": "lost", "holds_the_gil": "lost"}
+    wait_until(lambda: all(statuses(job) == [status] for job, status in ends.items()), 60)
+    pids = {note.job: note.pid for note in site.notes("began")}
+    wait_until(lambda: is_gone(pids["too_long"]) and is_gone(pids["holds_the_gil"]))
+    wait_until(lambda: {row.job for row in OwedRun.objects.all()} == {"hangs", "elsewhere"})
+    assert (statuses("too_long"), statuses("elsewhere")) == (["lost"], [])
+    assert "nobody can repeat" in site.output()
+    assert "ZeroDivisionError" in site.output()
+    assert scheduler.poll() is None
+
+
+def test_one_signal_waits_for_the_runs_and_a_second_ends_them(site):
+    body = ("wait_for(current_run().job)",)
+    one_tick(site, a=body, b=body, c=body)
+    scheduler = site.scheduler("node-1", "--concurrency", " 2", same_host=True)
+    wait_until(lambda: len(site.notes("began")) == 2)
+    finishes, is_ended = (note.job for note in site.notes("began"))
+
+    scheduler.terminate()
+    wait_until(lambda: "Waiting for" in site.output())
+    site.set(finishes)
+    wait_until(lambda: statuses(finishes) == ["succeeded"])
+    stays_true(lambda: scheduler.poll() is None and len(site.notes("began")) == 2, 1)
+    assert not SchedulerRow.objects.exists()
+
+    scheduler.send_signal(signal.SIGINT)
+    assert scheduler.wait(30) == 0
+    assert statuses(is_ended) == ["crashed"]
+
+
+def test_a_child_outlives_a_killed_scheduler_and_keeps_its_lease(site, store):
+    site.project.configure(**store.settings(LEASE=2))
+    one_tick(site, job=("wait_for('finish')",))
+    scheduler = site.scheduler()
+    wait_until(lambda: site.notes("began"))
+    os.killpg(scheduler.pid, signal.SIGKILL)
+
+    stays_true(lambda: Lock("job").try_acquire() is None, 3)
+    site.set("finish")
+    wait_until(lambda: statuses("job") == ["succeeded"] and not OwedRun.objects.exists())
+
+
+def test_a_busy_tick_stays_owed_unless_it_asks_to_be_skipped(site):
+    one_tick(site, waits=("pass",), skips=("pass", "on_busy='skip'"))
+    with Lock("waits"), Lock("skips"):
+        site.scheduler()
+        wait_until(lambda: statuses("skips") == ["skipped"])
+        wait_until(lambda: "waits: did not start. Lock 'waits' is held" in site.output())
+    wait_until(lambda: statuses("waits") == ["succeeded"] and not OwedRun.objects.exists())
+    assert statuses("skips") == ["skipped"]
+    assert BeatEntry.objects.count() == 2
+
+
+def test_a_child_runs_a_django_task_and_the_decorators_above_ours(site):
+    site.jobs("""
+        import functools
+        from django_tasks import task
+
+        def monitored(function):
+            @functools.wraps(function)
+            def wrapper():
+                Path("monitored").touch()
+                return function()
+            return wrapper
+
+        @task
+        @monitored
+        @single_instance(name="job", schedule="3650d")
+        def job():
+            note("ran")
+    """)
+    site.miss_ticks("job", days=11000)
+    site.scheduler()
+    wait_until(lambda: statuses("job") == ["succeeded"])
+    assert (site.folder / "monitored").exists()
+
+
+@pytest.mark.parametrize(
+    ("page", "job"),
+    [
+        ("README.md", "nightly"),
+        ("docs/schedules.md", "nightly"),
+        ("docs/recovery.md", "charge_subscriptions"),
+    ],
+)
+def test_the_manuals_example(site, page, job):
+    (code,) = blocks(page)
+    site.jobs(code)
+    site.miss_ticks(f"site_app.tasks.{job}")
+    site.scheduler()
+    wait_until(lambda: f"{job}: succeeded" in site.output())
+    assert timezone.localtime(Run.objects.get().tick).time() == time(3)
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "many", "1.5", "9999"])
+def test_a_bad_concurrency_is_refused(value):
+    with pytest.raises(CommandError, match="--concurrency must be a whole number from 1 to 256"):
+        call_command("distlock", "scheduler", f"--concurrency={value}")

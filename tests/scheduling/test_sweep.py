@@ -1,0 +1,249 @@
+"""Schedules and the sweep in one process, on a clock of the test's own."""
+
+from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
+
+import pytest
+
+from django_distlock import current_run, signals, single_instance
+from django_distlock.jobs import crashes, ledger, owed
+from django_distlock.jobs.decisions import NotRun
+from django_distlock.jobs.registry import declared_jobs
+from django_distlock.jobs.run import JobRun
+from django_distlock.jobs.spec import Trigger
+from django_distlock.models import BeatEntry, Job, OwedRun, Run
+from django_distlock.scheduling import scheduler as scheduling
+from django_distlock.scheduling.sweep import Facts, Starter, next_step
+from django_distlock.testing import held
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
+HOUR = timedelta(hours=1)
+
+
+def facts(*statuses, kind="recovery", budget=2, crashes=0, expires=1, **known):
+    runs = [
+        Run(status=status.removesuffix("…"), running_under="x" if "…" in status else None)
+        for status in statuses
+    ]
+    row = OwedRun(kind=kind, budget=budget, crashes=crashes, expires=expires)
+    return Facts(row, 0, runs, **known)
+
+
+DEAD = {"last_run_is_dead": True}
+
+
+@pytest.mark.parametrize(
+    ("known", "step"),
+    [
+        (facts(kind="tick"), "start"),
+        (facts(kind="tick", busy="held"), "wait"),
+        (facts(kind="tick", busy="held", skips_if_busy=True), "skip"),
+        (facts(kind="tick", busy="held", expires=0), "expire"),
+        (facts(kind="tick", paused=True), "skip"),
+        (facts(kind="by hand", busy="held", skips_if_busy=True), "wait"),
+        (facts(kind="by hand", paused=True, expires=0), "hold"),
+        (facts("running…", kind="tick", expires=0, paused=True), "wait"),
+        (facts("lost…"), "wait"),
+        (facts("lost"), "recover"),
+        (facts("crashed"), "wait"),
+        (facts("crashed", **DEAD), "recover"),
+        (facts("crashed", budget=0, **DEAD), "done"),
+        (facts("crashed", crashes=1), "start"),
+        (facts("crashed", crashes=1, expires=0), "expire"),
+        (facts("crashed", "crashed", crashes=1, **DEAD), "recover"),
+        (facts("crashed", "crashed", "crashed", crashes=2, **DEAD), "give_up"),
+        (facts("succeeded", "running…", crashes=1), "done"),
+        (facts("crashed", "failed", crashes=1), "done"),
+        (facts("retried"), "done"),
+    ],
+)
+def test_next_step(known, step):
+    assert next_step(known).name.lower() == step
+
+
+class InProcess(Starter):
+    def __init__(self, *names):
+        self.jobs = {name: declared_jobs()[name] for name in names}
+
+    def can_start(self, row, controls):
+        return row.job in self.jobs
+
+    def start(self, row):
+        try:
+            self.jobs[row.job].call(owed.trigger_of(row))
+        except (NotRun, Killed):
+            return
+
+
+class Killed(BaseException):
+    """Ends a run as a crash. `cluster` makes it store no end."""
+
+
+@pytest.fixture
+def cluster(store, monkeypatch):
+    clock, end = SimpleNamespace(now=NOON), JobRun._end
+    monkeypatch.setattr(ledger, "now", lambda: clock.now)
+    monkeypatch.setattr(scheduling, "monotonic", lambda: clock.now.timestamp())
+    monkeypatch.setattr(JobRun, "_end", lambda run, e: isinstance(e, Killed) or end(run, e))
+
+    def start(*names):
+        watch = SimpleNamespace(is_dead=lambda run: True)
+        return scheduling.JobScheduler(InProcess(*names), watch, "scheduler")
+
+    def at(when, *schedulers):
+        clock.now = when
+        for _ in range(2):
+            for each in schedulers:
+                each.run_once()
+
+    return SimpleNamespace(start=start, at=at)
+
+
+@pytest.fixture
+def declare():
+    jobs = []  # a job is declared for as long as its function lives
+
+    def declare(ticks, schedule="1h", name="job", **options):
+        decorator = single_instance(name=name, schedule=schedule, **options)
+        jobs.append(decorator(lambda: ticks.append(current_run().tick)))
+
+    return declare
+
+
+@pytest.mark.each_vendor
+def test_a_new_schedule_waits_and_after_an_outage_the_latest_tick_runs_once(
+    cluster, declare, caplog
+):
+    declare(ticks := [])
+    schedulers = cluster.start("job"), cluster.start("job")
+    cluster.at(NOON + HOUR / 2, *schedulers)
+    assert ticks == []
+    cluster.at(NOON + HOUR, *schedulers)
+    assert not caplog.text
+    cluster.at(NOON + 5.5 * HOUR, *schedulers)
+    assert ticks == [NOON + HOUR, NOON + 5 * HOUR]
+    assert "job missed its ticks from 2030-01-01 14:00" in caplog.text
+    assert (current_run(), OwedRun.objects.count()) == (None, 0)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_changed_schedule_waits_for_its_next_due_time(cluster, declare, settings):
+    settings.TIME_ZONE = "UTC"
+    declare(ticks := [], "30 13 * * *")
+    cluster.at(NOON, old := cluster.start("job"))
+    cluster.at(NOON + 1.5 * HOUR, old)
+    declare(ticks, "0 16 * * *")
+    cluster.at(NOON + 24 * HOUR, new := cluster.start("job"))
+    cluster.at(NOON + 28 * HOUR, new)
+    assert ticks == [NOON + 1.5 * HOUR, NOON + 28 * HOUR]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_tick_that_stays_busy_is_dropped_with_a_warning_and_a_record(cluster, declare, caplog):
+    declare(ticks := [], key="shared", name="job")
+    scheduler = cluster.start("job")
+    cluster.at(NOON, scheduler)
+    with held("shared"):
+        cluster.at(NOON + HOUR, scheduler)
+        cluster.at(NOON + 1.5 * HOUR, scheduler)
+        assert (Run.objects.count(), caplog.text) == (0, "")
+    cluster.at(NOON + 2 * HOUR, scheduler)
+    dropped = Run.objects.get(status="skipped")
+    assert (ticks, dropped.tick) == ([NOON + 2 * HOUR], NOON + HOUR)
+    assert "so it is dropped. Lock 'shared' is held" in dropped.error
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_paused_tick_is_a_quiet_skip_that_is_not_made_up(cluster, declare, caplog):
+    declare(ticks := [])
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    Job.objects.create(name="job", paused=True)
+    cluster.at(NOON + HOUR, scheduler)
+    Job.objects.update(paused=False)
+    cluster.at(NOON + 1.5 * HOUR, scheduler)
+    assert (ticks, caplog.text) == ([], "")
+    assert Run.objects.get().reason == "The job is paused."
+
+
+@pytest.mark.each_vendor
+def test_a_tick_is_not_recovered_once_a_later_one_has_started(cluster, caplog):
+    ticks, heard = [], []
+
+    @single_instance(name="job", schedule="1h", recover=1)
+    def job():
+        ticks.append(current_run().tick)
+        if len(ticks) == 1:
+            raise Killed
+
+    def hear(run, **kwargs):
+        heard.append(run.status)
+
+    signals.run_crashed.connect(hear)
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    cluster.at(NOON + HOUR, scheduler)
+    cluster.at(NOON + 2 * HOUR)
+    declared_jobs()["job"].call(Trigger(NOON + 2 * HOUR))
+    crashes.record_crashes(Run.objects.values_list("pk", flat=True), "Once more.")
+    cluster.at(NOON + 2.1 * HOUR, scheduler)
+
+    assert (ticks, heard) == ([NOON + HOUR, NOON + 2 * HOUR], ["crashed"])
+    assert "not recovered, since a later tick has started" in caplog.text
+    assert not OwedRun.objects.exists()
+
+
+@pytest.mark.stores("sqlite")
+def test_a_schedule_is_retired_only_when_no_live_process_declares_it(cluster, declare, caplog):
+    declare([], name="kept")
+    seen_at = int(NOON.timestamp() * 1e6)
+    for name in ("kept", "gone"):
+        Job.objects.create(name=name, once_per="3600")
+        row_id = scheduling.schedule_id(name)
+        BeatEntry.objects.create(id=row_id, name=name, tick=0, seen_at=seen_at, schedule="3600")
+    fires_nothing = cluster.start()
+    for seconds in range(0, 140, 10):
+        assert BeatEntry.objects.count() == 2 or seconds > scheduling.RETIRE_AFTER
+        cluster.at(NOON + HOUR + timedelta(seconds=seconds), fires_nothing)
+    assert [row.name for row in BeatEntry.objects.all()] == ["kept"]
+    assert dict(Job.objects.values_list("name", "once_per")) == {"kept": "3600", "gone": ""}
+    assert "schedule of gone, so it is retired" in caplog.text
+
+
+@pytest.mark.stores("sqlite")
+def test_a_thousand_idle_jobs_cost_a_few_queries_for_each_wake_up(cluster, declare, monkeypatch):
+    names = [f"job-{number}" for number in range(1000)]
+    for name in names:
+        declare([], "0 3 * * *", name)
+    cluster.at(NOON, scheduler := cluster.start(*names))
+    calls, query = [], ledger.query
+    monkeypatch.setattr(ledger, "query", lambda work: calls.append(work) or query(work))
+    for seconds in range(1, 61):
+        calls.clear()
+        cluster.at(NOON + timedelta(seconds=seconds))
+        scheduler.run_once()
+        assert 1 <= len(calls) <= 7
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"schedule": "1h", "once_per": "1h"}, TypeError, "not both"),
+        ({"schedule": "0 25 * * *"}, ValueError, "schedule='0 25"),
+        ({"schedule": "1h", "audit": False}, ValueError, "need the ledger"),
+        ({"recover": 1, "audit": False}, ValueError, "need the ledger"),
+        ({"recover": -1}, ValueError, "recover must be a whole number from 0 to 100, not -1"),
+        ({"recover": 101}, ValueError, "whole number"),
+        ({"recover": 1.5}, TypeError, "whole number"),
+        ({"recover": True}, TypeError, "whole number"),
+    ],
+)
+def test_a_bad_option_is_refused_where_it_is_written(options, error, cause):
+    with pytest.raises(error, match=cause):
+        single_instance(name="job", **options)(lambda: None)
+
+
+def test_a_scheduled_function_may_not_need_arguments():
+    with pytest.raises(TypeError, match="with no arguments, but it needs day"):
+        single_instance(name="job", schedule="1h")(lambda day, dry=False: None)
+    job = single_instance(name="job", schedule="1h", recover=" 2")(lambda dry=False, *more: None)
+    assert (declared_jobs()["job"].function, declared_jobs()["job"].spec.recover) == (job, 2)
