@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
 
@@ -17,21 +17,22 @@ from django_distlock.db import compat
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.jobs import origins
 from django_distlock.jobs.decisions import Skipped
-from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import Lease
-from django_distlock.locks.lock import current_lease
 from django_distlock.management.host_zone import zone_warning
 from django_distlock.management.program import exits
+from django_distlock.management.program.call import Call, GuardExit
 from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost
+from django_distlock.management.program.standby import Standby
 from django_distlock.utils.text import printable, suggestion
 
 logger = logging.getLogger("django_distlock")
 
-GuardExit = Callable[[], AbstractContextManager[None]]
+# The options that --standby contradicts, with their defaults.
+_NOT_FOR_STANDBY = {"wait": 0, "once_per": None, "min_interval": None, "skip_exit_code": 0}
 
 
 class Command(BaseCommand):
@@ -47,21 +48,22 @@ class Command(BaseCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("--name", help="The job's name and lock. Default: the command's name.")
-        add("--wait", default="0", metavar="S", help="How long to wait: 90, 90s, 5m or 1h.")
+        add("--wait", default=0, metavar="S", help="How long to wait: 90, 90s, 5m or 1h.")
         add("--once-per", metavar="SPEC", help="Start once per duration or cron line.")
         add("--min-interval", metavar="S", help="Skip if it last started less than this ago.")
         add("--lease", metavar="S", help="How long the lock outlives a dead holder.")
         add("--max-hold", metavar="S", help="Stop the command after this long.")
         add("--backend", default="default", metavar="ALIAS", help="An alias of DISTLOCK.")
         add("--skip-exit-code", type=int, default=0, metavar="N", help="Exit code if skipped.")
+        add("--standby", action="store_true", help="Wait for ever, through outages, then run.")
         add("--exec", action="store_true", help="Run a program, without a shell. Needs --name.")
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
     def handle(self, *args: str, **options: Any) -> None:
         # Under call_command the process is the caller's, and we must never end it.
         self._own_process = compat.called_from_command_line(self)
-        watched = self._own_process and exits.is_whole_process()
-        guard_exit = exits.BlockedExitGuard().after if watched else nullcontext
+        self._whole_process = self._own_process and exits.is_whole_process()
+        guard_exit = exits.BlockedExitGuard().after if self._whole_process else nullcontext
         with guard_exit():
             self._handle(args, options, guard_exit)
 
@@ -78,8 +80,13 @@ class Command(BaseCommand):
         body = self._program(argv) if options["exec"] else self._management_command(argv)
         if warning := zone_warning(spec.once_per):
             self.stderr.write(warning)
+        standby = options["standby"]
+        call = Call(spec, body, guard_exit, whole_process=self._whole_process, standby=standby)
         try:
-            result = _run(spec, trigger, body, guard_exit)
+            with call.handling_signals():
+                if standby:
+                    return Standby(spec, trigger).run(call, call.began)
+                result = call(trigger)
         except KeyboardInterrupt:
             if not self._own_process:
                 raise
@@ -118,39 +125,17 @@ class Command(BaseCommand):
         return lambda lease: ProcessGroup(lease, own_process=self._own_process).run(argv)
 
 
-def _run(
-    spec: JobSpec, trigger: Trigger, body: Callable[[Lease], None], guard_exit: GuardExit
-) -> Skipped | None:
-    """Run the job so that a fatal signal still leaves a record and frees the lock."""
-    pid, ended = os.getpid(), False
-
-    def on_signal(number: int, _: object) -> None:
-        if os.getpid() != pid:  # a worker that the command forked dies as it would without us
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        elif not ended:
-            raise exits.Exit(exits.SIGNALLED + number)
-
-    def run_body() -> None:
-        nonlocal ended
-        lease = current_lease()
-        assert lease
-        try:
-            with guard_exit():
-                body(lease)
-        finally:
-            ended = True
-
-    fatal = [n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
-    with exits.handling(fatal, on_signal):
-        return JobRun(spec, spec.name, trigger).run(run_body)
-
-
 def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
     if not argv:
         raise ValueError("Give a command to run, such as: run_locked clearsessions")
     if not 0 <= options["skip_exit_code"] <= 255:
         raise ValueError("--skip-exit-code must be between 0 and 255.")
+    for option, default in _NOT_FOR_STANDBY.items():
+        if options["standby"] and options[option] != default:
+            raise ValueError(
+                f"--standby cannot be combined with --{option.replace('_', '-')}: "
+                "a standby waits for ever, is never skipped, and takes over after any end."
+            )
     lock_options = LockOptions.parse(
         options["wait"], options["lease"], options["max_hold"], options["backend"]
     )

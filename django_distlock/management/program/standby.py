@@ -1,0 +1,73 @@
+"""`run_locked --standby`: wait for the lock for ever, and then run."""
+
+import time
+from collections.abc import Callable
+
+from django_distlock import conf
+from django_distlock.backends.holder import this_process
+from django_distlock.db.failures import BadValue
+from django_distlock.errors import LockBusy, LockLost, LockUnavailable
+from django_distlock.jobs import ledger, origins
+from django_distlock.jobs.decisions import Facts, Outcome, Skipped, decide
+from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.locks.acquisition import acquire, holder_of
+from django_distlock.locks.lease import Lease
+from django_distlock.management.program.outages import Outages
+from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.text import printable
+
+logger = BackgroundLogger()
+
+_CONTROLS_INTERVAL = 1.0
+
+
+class Standby:
+    """Takes the lock before the job is called, so that waiting leaves nothing in the ledger."""
+
+    def __init__(self, spec: JobSpec, trigger: Trigger) -> None:
+        self._spec, self._trigger = spec, trigger
+        holder = (spec.lock_options.holder or this_process())._replace(origin=trigger.origin)
+        self._options = spec.lock_options._replace(holder=holder)
+        self._reason = ""  # the last that was logged
+
+    def run(self, call: Callable[[Trigger], Skipped | None], began: Callable[[], bool]) -> None:
+        """Call the job, which reenters the lock, until its command has begun."""
+        outages = Outages(self._spec.name)
+        while True:
+            try:
+                if self._may_run():
+                    lease = self._lock()
+                    try:
+                        # The controls may have changed while we waited.
+                        if self._may_run() and call(self._trigger) is None:
+                            return
+                    finally:
+                        lease.release()
+                time.sleep(_CONTROLS_INTERVAL)
+            except (LockBusy, LockLost, LockUnavailable) as error:
+                if began() or isinstance(error, BadValue):
+                    raise
+                outages.pause_after(LockUnavailable(str(error)))
+
+    def _may_run(self) -> bool:
+        """False while the job is paused, or pinned to other nodes. Raises LockUnavailable."""
+        facts = Facts(self._spec, self._trigger, conf.node(), controls=ledger.controls(self._spec))
+        decision = decide(facts)
+        if decision.outcome is not Outcome.RUN:
+            self._log(decision.reason)
+        return decision.outcome is Outcome.RUN
+
+    def _lock(self) -> Lease:
+        try:
+            return acquire(self._spec.name, self._options._replace(wait=0))
+        except LockBusy as busy:
+            holder = holder_of(busy)
+            clash = origins.clash(self._trigger.origin, holder.origin if holder else "")
+            self._log(f"{busy} {clash}".rstrip(), warns=bool(clash))
+        return acquire(self._spec.name, self._options._replace(wait=None))
+
+    def _log(self, reason: str, *, warns: bool = False) -> None:
+        if reason != self._reason:
+            self._reason = reason
+            log = logger.warning if warns else logger.info
+            log("%s stands by: %s", printable(self._spec.name), printable(reason))
