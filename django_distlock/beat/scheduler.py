@@ -1,5 +1,7 @@
 """The scheduler for `beat_schedule`. It gives `scheduling.loop` Celery's entries and broker."""
 
+import logging
+from contextlib import ExitStack
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
@@ -7,18 +9,23 @@ from typing import Any
 from django_distlock import conf
 
 with conf.needs_extra("celery"):
-    from celery import beat
+    from celery import beat, signals
     from celery.schedules import schedstate
     from celery.utils.time import maybe_make_aware
 
-from django_distlock.beat.broker import Broker
 from django_distlock.beat.schedules import Schedule, from_celery, shallow_copy
 from django_distlock.celery import FIRED_AT
+from django_distlock.celery.broker import Broker, cause_of
+from django_distlock.celery.starter import QueueStarter
 from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import UTC, from_micros
-from django_distlock.models import BeatEntry
+from django_distlock.models import BeatEntry, SchedulerRow
 from django_distlock.scheduling.loop import Due, Entry, Loop
+from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
+from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.text import digest
+
+logger = logging.getLogger("django_distlock")
 
 
 class Scheduler(beat.Scheduler):  # type: ignore[misc]
@@ -27,6 +34,9 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
     Start `celery beat` on every node. The beats share a row for each entry in `DISTLOCK_DATABASE`,
     so there is no leader and no schedule file. Celery creates the scheduler, with the arguments of
     `celery.beat.Scheduler`.
+
+    Beat also fires each task that has `@single_instance(schedule=...)`, records crashes, and sends
+    a task with `recover` again.
 
     While the database or the broker is down, nothing is sent. Beat logs the failure and tries
     again each second.
@@ -42,6 +52,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self._broker = Broker(self)
         self._entries: dict[str, Entry] = {}  # by row id
         self._celery_entries: dict[str, Any] = {}  # what those were made from, by name
+        self._job_threads = ExitStack()
         super().__init__(*args, **kwargs)
 
     def setup_schedule(self) -> None:
@@ -52,6 +63,20 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
     def tick(self, *args: object, **kwargs: object) -> float:
         """Send what is due, and return the seconds until Celery should call this again."""
         return self._loop.run_once(self.max_interval)
+
+    def close(self) -> None:
+        """Stop the threads that serve declared jobs. Celery may call this twice."""
+        try:
+            self._job_threads.close()
+        finally:
+            super().close()
+
+    def _start_job_scheduler(self) -> None:
+        watch, starter = CrashWatch(), QueueStarter(logger.info, self.app)
+        jobs = JobScheduler(starter, watch, SchedulerRow.Kind.BEAT)
+        self._job_threads.callback(jobs.close)
+        self._job_threads.callback(watch_in_background(watch).stop)
+        self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
 
     def _current_entries(self) -> dict[str, Entry]:
         schedule = self.schedule
@@ -85,7 +110,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
             del self.apply_async
         if errors:
             self._broker.disconnect()
-            raise _cause_of(errors[0])
+            raise cause_of(errors[0])
 
 
 class CeleryEntry(Entry):
@@ -138,8 +163,8 @@ class CeleryEntry(Entry):
         self._scheduler._publish(entry)
 
 
-def _cause_of(error: BaseException) -> BaseException:
-    """Celery and kombu wrap an error in its own text, and a timeout has none."""
-    if isinstance(error, beat.SchedulingError):
-        error = error.__context__ or error
-    return error if str(error) else error.__cause__ or error
+@signals.beat_init.connect  # type: ignore[untyped-decorator]
+def _on_beat_init(sender: Any, **kwargs: object) -> None:
+    """Celery also builds a scheduler for its banner, so `__init__` must start no thread."""
+    if isinstance(sender.scheduler, Scheduler):
+        sender.scheduler._start_job_scheduler()

@@ -1,18 +1,107 @@
 """Starting owed calls of Celery tasks, by sending their messages."""
 
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
+from celery import _state, current_app
+from kombu.exceptions import OperationalError
+from kombu.utils import json
+
+from django_distlock.celery.broker import Broker, cause_of
+from django_distlock.celery.execution import FIRED_AT, job_of
+from django_distlock.jobs import owed
+from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
+from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import OwedRun
+from django_distlock.scheduling.loop import CannotSend
 from django_distlock.scheduling.sweep import Starter
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import describe, printable
+
+# Seconds before a message is sent again. It may only be waiting in a long queue.
+_FIRST_WAIT, _LONGEST_WAIT = 30, 600
+_RECONNECT_AFTER = 1.0
 
 
 class QueueStarter(Starter):
-    def __init__(self, on_sent: Callable[[str], None]) -> None:
-        self.jobs = {}
+    """Sends the jobs that are Celery tasks. Only one thread may use it.
+
+    Args:
+        on_sent: Gets a line of text for each message.
+        app: A Celery app whose tasks are loaded. The default is the project's. If the project has
+            none, there are no jobs, and so nothing is ever sent.
+    """
+
+    def __init__(self, on_sent: Callable[[str], None], app: Any = None) -> None:
+        self._on_sent, self._app = on_sent, app or _load_project_app()
+        found = _jobs_and_tasks(self._app) if self._app else []
+        self.jobs = {job.spec.name: job for job, _ in found}
+        self._tasks = {job.spec.name: task for job, task in found}
+        self._broker = Broker(self, "The scheduler")
+        self._failure, self._reconnect_at = "", 0.0
+
+    @cached_property
+    def connection(self) -> Any:
+        return self._app.connection_for_write()
+
+    @cached_property
+    def producer(self) -> Any:
+        return self._app.amqp.Producer(self.connection, auto_declare=False)
 
     def can_start(self, row: OwedRun, controls: Controls) -> bool:
-        return False
+        if row.job not in self.jobs or row.route == OwedRun.Route.COMMAND:
+            return False
+        if monotonic() < self._reconnect_at:  # or each row of a sweep would wait for a timeout
+            raise CannotSend(self._failure)
+        try:
+            self._broker.connect()
+        except CannotSend as error:
+            self._failure, self._reconnect_at = str(error), monotonic() + _RECONNECT_AFTER
+            raise
+        return True
 
     def start(self, row: OwedRun) -> None:
-        raise NotImplementedError
+        if not (signature := self._signature(row)):
+            return
+        try:
+            signature.apply_async(producer=self.producer, retry=False)
+        except Exception as error:
+            self._broker.disconnect()
+            if isinstance(error, OperationalError):
+                raise CannotSend(f"The broker: {describe(cause_of(error))}") from None
+            raise
+        self._on_sent(printable(f"Sent {row.job}[{row.task_id}] to its queue ({row.kind})."))
+
+    def time_to_start(self, row: OwedRun) -> float:
+        return float(min(_FIRST_WAIT * 2 ** min(row.tries, 10), _LONGEST_WAIT))
+
+    def _signature(self, row: OwedRun) -> Any:
+        """None if the row has just gone."""
+        if row.route == OwedRun.Route.MESSAGE:
+            stored = owed.message_of(row)
+            fields = stored and json.loads(stored)  # type: ignore[no-untyped-call]
+            return fields and self._app.signature(fields)
+        headers = {FIRED_AT: from_micros(row.fired_at).isoformat()}
+        return self._tasks[row.job].signature(task_id=row.task_id, headers=headers)
+
+
+def _load_project_app() -> Any:
+    """Import the tasks of the project's app, as a worker does. None if the project has no app."""
+    # Celery has no public list of its apps. tests/test_canaries.py watches this private one.
+    for app in (current_app._get_current_object(), *_state._get_active_apps()):
+        # Celery makes this one up when there is no other. Its broker is a guess: localhost.
+        if app.main != "default" or app.set_as_current:
+            app.loader.import_default_modules()
+            app.finalize()
+            return app
+    return None
+
+
+def _jobs_and_tasks(app: Any) -> list[tuple[DeclaredJob, Any]]:
+    """Each task that is a job. Of several with one job's name, the best to send comes last."""
+    found = [(job, task) for _, task in sorted(app.tasks.items()) if (job := job_of(task))]
+    return sorted(
+        found, key=lambda each: (each[0].spec.is_scheduled, not each[0].required_arguments)
+    )

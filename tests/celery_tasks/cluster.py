@@ -41,7 +41,7 @@ def outcome(result):
 
 
 @contextlib.contextmanager
-def running_cluster(servers, folder, pools, **settings):
+def running_cluster(servers, folder, pools, modules=(), lease=None, **settings):
     store = Store("postgres", servers, folder)
     redis = servers.get(Redis)
     settings = redis_broker(redis.port) | {"CELERY_TASK_DEFAULT_QUEUE": "prefork"} | settings
@@ -49,6 +49,7 @@ def running_cluster(servers, folder, pools, **settings):
     settings["CELERY_RESULT_BACKEND"] = f"tests.celery_tasks.results:Results+{results}"
     app = Celery(set_as_current=False, fixups=[])
     app.config_from_object(settings, namespace="CELERY")
+    keys = {"LEASE": lease} if lease else {}
     with contextlib.ExitStack() as stack:
         stack.callback(app.close)
         # A result that is collected after Redis has stopped would try to unsubscribe for ever.
@@ -56,8 +57,8 @@ def running_cluster(servers, folder, pools, **settings):
         relay = stack.enter_context(contextlib.closing(Relay(store.server.port)))
         project = stack.enter_context(contextlib.closing(Project(folder, settings)))
         project.configure(
-            **store.settings(relay.port),
-            CELERY_IMPORTS=[tasks.__name__],
+            **store.settings(relay.port, **keys),
+            CELERY_IMPORTS=[tasks.__name__, *modules],
             CELERY_WORKER_LOST_WAIT=0.1,
         )
         workers = [

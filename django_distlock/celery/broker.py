@@ -1,8 +1,10 @@
-"""Beat's connection to the broker. Celery's own waits for ever on a link that has gone silent."""
+"""A scheduler's connection to the broker. Celery's own waits for ever on a silent link."""
 
 import logging
 from contextlib import suppress
 from typing import Any
+
+from celery.beat import SchedulingError
 
 from django_distlock.scheduling.loop import CannotSend
 from django_distlock.utils.clock import monotonic
@@ -21,10 +23,10 @@ _DEFAULTS: dict[str, dict[str, object]] = {
 
 
 class Broker:
-    """Keeps a scheduler's `connection` and `producer` usable. Celery caches both on it."""
+    """Keeps a scheduler's `connection` and `producer` usable. Both are cached properties."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Any, name: str = "Beat") -> None:
+        self._scheduler, self._name = scheduler, name
         self._used_at = 0.0
 
     def connect(self) -> None:
@@ -40,7 +42,7 @@ class Broker:
                 self.disconnect()
         try:
             # kombu moves to the next URL before each retry.
-            connection.ensure_connection(_log_failover, max(len(connection.alt) - 1, 0))
+            connection.ensure_connection(self._log_failover, max(len(connection.alt) - 1, 0))
         except Exception as error:
             self.disconnect()
             raise CannotSend(f"The broker: {describe(error)}") from None
@@ -52,6 +54,13 @@ class Broker:
         with suppress(Exception):
             self._scheduler.connection.collect()
 
+    def _log_failover(self, error: Exception, interval: float) -> None:
+        message = "%s cannot reach a broker, and tries the next: %s"
+        logger.warning(message, self._name, describe(error))
 
-def _log_failover(error: Exception, interval: float) -> None:
-    logger.warning("Beat cannot reach a broker, and tries the next: %s", describe(error))
+
+def cause_of(error: BaseException) -> BaseException:
+    """Celery and kombu wrap an error in its own text, and a timeout has none."""
+    if isinstance(error, SchedulingError):
+        error = error.__context__ or error
+    return error if str(error) else error.__cause__ or error

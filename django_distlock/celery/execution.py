@@ -1,0 +1,247 @@
+"""A job in a worker: read a message's headers, and requeue or drop it when told to."""
+
+import inspect
+import logging
+import random
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from celery import Task, current_task
+from celery.exceptions import Ignore, Reject, Retry
+from celery.local import Proxy
+from celery.signals import before_task_publish
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.utils import json
+
+from django_distlock.jobs.decisions import NotRun, Outcome
+from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.spec import Message, Trigger
+from django_distlock.jobs.ticks import UTC
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import checked_name, printable
+
+if TYPE_CHECKING:  # the decorator may import this module before Django has loaded the models
+    from django_distlock.jobs.run import JobRun
+
+logger = logging.getLogger("django_distlock")
+
+FIRED_AT = "distlock_fired_at"
+_REQUEUED = "distlock_requeued"
+_FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 0.5, 1.5, 15
+_MAX_WRONG_NODE_REQUEUES = 160  # about a minute
+_MAX_UNUSED_CLAIMS = 20
+# Never give up publishing: the worker has the only copy of a message that it must requeue.
+_UNTIL_THE_BROKER_RETURNS = {"max_retries": None, "interval_step": 0.5, "interval_max": 5}
+_WARNING_INTERVAL = 60
+# RabbitMQ's delayed delivery writes the delay, in binary, in front of the routing key.
+_DELAY_PREFIX = re.compile(r"^(?:(?:[01]\.){28})+")
+
+_next_warning_at: dict[str, float] = {}  # by task name
+
+
+class _Requeues(NamedTuple):
+    """What the `distlock_requeued` header says about a message's earlier deliveries."""
+
+    backoffs: int  # requeues for any reason but the wrong node
+    wrong_nodes: int  # in a row
+    unused_claims: tuple[str, ...]
+
+
+def stamp_fired_at(headers: dict[str, Any] | None = None, **kwargs: object) -> None:
+    """Note when a message is first sent, so that a wait in the queue cannot change its tick."""
+    if headers is not None and FIRED_AT not in headers:
+        headers[FIRED_AT] = headers.get("eta") or datetime.now(UTC).isoformat()
+
+
+before_task_publish.connect(stamp_fired_at)
+
+
+def is_task(candidate: object) -> bool:
+    # Not isinstance(), which would make a lazy task finalize its app.
+    return issubclass(type(candidate), (Task, Proxy))
+
+
+def job_of(task: Any) -> DeclaredJob | None:
+    """The job that is the task's body, if there is one."""
+    body = inspect.unwrap(task.run, stop=lambda f: hasattr(f, "_distlock_job"))
+    return getattr(body, "_distlock_job", None)
+
+
+def serializer_problem(task: Any) -> str:
+    """Why the task cannot have its `recover`. Empty if it can, or has none."""
+    job = job_of(task)
+    if not (job and job.spec.recover) or task.serializer == "json":
+        return ""
+    return (
+        f"{task.name} has recover={job.spec.recover}, which stores its message as JSON, but its "
+        f"serializer is {task.serializer!r}. Give the task serializer='json', or remove recover."
+    )
+
+
+def task_of(wrapper: Callable[..., Any]) -> Any:
+    """The running task, if `wrapper` is its body. None if it is only a helper that a task calls."""
+    task = current_task._get_current_object()
+    if task is None or task.request.called_directly or task.request.get("distlock_entered"):
+        return None
+    if _function(inspect.unwrap(task.run, stop=lambda f: _function(f) is wrapper)) is not wrapper:
+        return None
+    task.request.distlock_entered = True  # the body may call itself
+    return task
+
+
+def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[], Any]) -> Any:
+    """Run a task's body as a job, and turn the outcome into what Celery expects."""
+    ignored: list[Ignore] = []
+
+    def body_that_may_replace_itself() -> Any:
+        try:
+            return body()
+        except Ignore as ignore:  # replace() raises it on success, so an atomic job must commit
+            ignored.append(ignore)
+
+    trigger = _trigger(task)
+    try:
+        result = job_run(trigger).run(body_that_may_replace_itself)
+    except NotRun as not_run:
+        if not_run.decision.outcome is Outcome.REQUEUE:
+            _requeue(task, trigger, not_run)
+        raise Ignore from None  # Celery then stores no result, and calls no callback
+    if ignored:
+        raise ignored.pop()
+    return result
+
+
+def _trigger(task: Any) -> Trigger:
+    request = task.request
+    task_id, retries = str(request.id), request.retries or 0
+    try:
+        checked_name(task_id or "-", "A task id", sys.maxsize)
+        fired_at, requeues = _read_fired_at(request), _read_requeues(request)
+    except ValueError as error:  # sending it again would not mend it
+        return Trigger(datetime.now(UTC), printable(task_id), error=error)
+    if request.is_eager:
+        return Trigger(fired_at, task_id, retries, status_after=_status_after_retry)
+    message = Message(
+        replacements=request.replaced_task_nesting or 0,
+        reruns_after_crash=bool(task.acks_late),
+        was_requeued=requeues.backoffs > 0,
+        may_try_another_node=requeues.wrong_nodes < _MAX_WRONG_NODE_REQUEUES,
+        unused_claims=requeues.unused_claims,
+    )
+    trigger = Trigger(fired_at, task_id, retries, message, status_after=_status_after)
+    if not ((job := job_of(task)) and job.spec.recover):
+        return trigger
+    try:
+        stored = _as_json(task, fired_at)
+    except ValueError as error:
+        return replace(trigger, error=error)
+    return replace(trigger, message=replace(message, as_json=lambda: stored))
+
+
+def _as_json(task: Any, fired_at: datetime) -> str:
+    """The message to send if this run crashes."""
+    if problem := serializer_problem(task):
+        raise ValueError(problem)
+    try:
+        message = _copy_of_message(task, fired_at, {}, expires=None)
+        return str(json.dumps(message))  # type: ignore[no-untyped-call]
+    except (TypeError, ValueError) as error:  # its sender chose another serializer
+        raise ValueError(
+            f"{task.name} has recover, but its message cannot be stored as JSON: {error}"
+        ) from None
+
+
+def _copy_of_message(task: Any, fired_at: datetime, headers: dict[str, Any], **options: Any) -> Any:
+    """A signature with the running task's id, arguments, canvas, queue and headers."""
+    request = task.request
+    own = request.as_execution_options()["headers"] or {}
+    options["headers"] = {**own, FIRED_AT: fired_at.isoformat(), **headers}
+    # The sender may have set these to keep the arguments out of logs.
+    options |= {name: request.get(name) for name in ("argsrepr", "kwargsrepr")}
+    message = task.signature_from_request(**options)
+    if routing_key := message.options.get("routing_key"):  # or it would grow with each copy
+        message.set(routing_key=_DELAY_PREFIX.sub("", routing_key))
+    return message
+
+
+def _read_fired_at(request: Any) -> datetime:
+    # The header is missing if the sender does not have this app installed.
+    header = (request.headers or {}).get(FIRED_AT) or request.eta
+    try:
+        fired_at: datetime = maybe_make_aware(maybe_iso8601(header) or datetime.now(UTC))
+        return fired_at.astimezone(UTC)
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        raise _malformed(FIRED_AT, header, "a time in ISO 8601") from None
+
+
+def _read_requeues(request: Any) -> _Requeues:
+    header = (request.headers or {}).get(_REQUEUED) or {}
+    if isinstance(header, dict):
+        if header.get("retries") != (request.retries or 0):  # a retry inherits it, but starts anew
+            return _Requeues(0, 0, ())
+        count, detours = header.get("count", 0), header.get("detours", 0)
+        claims = header.get("unused_claims", ())
+        are_counts = all(isinstance(each, int) and each >= 0 for each in (count, detours))
+        if are_counts and isinstance(claims, (list, tuple)):
+            return _Requeues(count, detours, tuple(claims))
+    raise _malformed(_REQUEUED, header, "left as django-distlock wrote it")
+
+
+def _malformed(name: str, value: object, expected: str) -> ValueError:
+    return ValueError(f"The message's header {name} must be {expected}, not {repr(value)[:100]}.")
+
+
+def _status_after_retry(error: BaseException) -> str | None:
+    return "retried" if isinstance(error, Retry) else None
+
+
+def _status_after(error: BaseException) -> str | None:
+    # The broker may deliver the message again after these, as it does after a worker's death.
+    if not isinstance(error, Exception) or (isinstance(error, Reject) and error.requeue):
+        return "crashed"
+    return _status_after_retry(error)
+
+
+def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
+    """Send the message again as it was. `retry()` would count that against `max_retries`."""
+    before, wrong_node = _read_requeues(task.request), not_run.decision.wrong_node
+    # On the wrong node, backing off would only give the right node fewer chances.
+    steps = 0 if wrong_node else min(before.backoffs, 20)
+    delay = min(_FIRST_DELAY * _GROWTH**steps, _LONGEST_DELAY) * random.uniform(0.5, 1)
+    if _has_quorum_queues(task.app):
+        delay = max(delay, 1)  # Celery then cuts a delay to whole seconds, and kombu refuses 0
+    claims = [claim for claim in (*before.unused_claims, not_run.unused_claim) if claim]
+    headers = {
+        _REQUEUED: {
+            "retries": trigger.retries,
+            "count": before.backoffs if wrong_node else before.backoffs + 1,
+            "detours": before.wrong_nodes + 1 if wrong_node else 0,
+            "unused_claims": claims[-_MAX_UNUSED_CLAIMS:],
+        },
+    }
+    level = logging.INFO
+    if not_run.decision.warns and monotonic() >= _next_warning_at.get(task.name, 0):
+        level, _next_warning_at[task.name] = logging.WARNING, monotonic() + _WARNING_INTERVAL
+    logger.log(level, "Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, not_run)
+    # Celery drops an expired message with no record, and overwrites its id's result with REVOKED.
+    expiry = {"expires": None} if not_run.decision.never_expires else {}
+    message = _copy_of_message(task, trigger.fired_at, headers, countdown=delay, **expiry)
+    try:
+        message.apply_async(retry=True, retry_policy=_UNTIL_THE_BROKER_RETURNS)
+    except Exception as error:
+        if task.acks_late:
+            raise Reject(error, requeue=True) from error
+        raise
+
+
+def _has_quorum_queues(app: Any) -> bool:
+    arguments = (queue.queue_arguments or {} for queue in app.amqp.queues.values())
+    return any(each.get("x-queue-type") == "quorum" for each in arguments)
+
+
+def _function(method: object) -> object:
+    return getattr(method, "__func__", method)

@@ -1,0 +1,116 @@
+"""Tasks that a scheduler starts, or starts again. The tests never import them, only name them."""
+
+import os
+import signal
+import time
+from functools import partial
+
+from celery import shared_task
+from celery.worker.request import Request
+
+from django_distlock import current_run, single_instance
+
+from .scene import Scene
+
+recovered = partial(single_instance, key="{key}", on_busy="skip", recover=1)
+
+
+def work(key, deaths):
+    """Kill this process in each of the first `deaths` runs."""
+    scene = Scene(key)
+    scene.note("start")
+    if scene.events().count("start") <= deaths:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "done"
+
+
+class OwnRequest(Request):
+    def on_accepted(self, *args, **kwargs):
+        Scene(self.args[0]).note("accepted")
+        super().on_accepted(*args, **kwargs)
+
+    def on_failure(self, *args, **kwargs):
+        Scene(self.args[0]).note("on_failure")
+        super().on_failure(*args, **kwargs)
+
+
+@shared_task
+def errback(request, error, traceback, key):
+    Scene(key).note(f"errback {type(error).__name__}")
+
+
+@shared_task
+@recovered()
+def dying(key, deaths):
+    return work(key, deaths)
+
+
+@shared_task(Request=OwnRequest)
+@recovered()
+def dying_with_own_request(key, deaths):
+    return work(key, deaths)
+
+
+@shared_task(acks_late=True, reject_on_worker_lost=True)
+@recovered()
+def redelivered(key, deaths):
+    return work(key, deaths)
+
+
+@shared_task(bind=True)
+@recovered()
+def retrying(self, key):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return work(key, 1)
+
+
+@shared_task
+@recovered()
+def waiting(key):
+    return Scene(key).work()
+
+
+@shared_task
+@recovered(atomic=True)
+def atomic(key):
+    return Scene(key).work()
+
+
+@shared_task
+@recovered(once_per=1)
+def each_second(key, deaths):
+    return work(key, deaths)
+
+
+@shared_task
+@recovered()
+def stubborn(key):
+    try:
+        time.sleep(60)
+    except Exception:  # the soft time limit
+        work(key, 1)
+
+
+@shared_task(serializer="pickle")
+@recovered()
+def pickled(key):
+    return work(key, 0)
+
+
+@shared_task(bind=True)
+@single_instance(name="ticking", schedule="2s")
+def ticking(self):
+    return [self.request.id, current_run().tick.isoformat()]
+
+
+@shared_task
+@single_instance(name="yearly", schedule="0 0 1 1 *")
+def yearly():
+    return "done"
+
+
+@shared_task
+@single_instance(name="impatient", schedule="0 0 1 1 *", on_busy="skip")
+def impatient():
+    return "done"
