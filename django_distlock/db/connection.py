@@ -253,7 +253,8 @@ class MySQLConnection(PrivateConnection):
             wrapper,
             f"SET lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}, "
             # Ends a session whose close never reached the server. We close idle ones sooner.
-            "wait_timeout = LEAST(@@wait_timeout, 120)",
+            # MySQL's LEAST() makes a decimal of these, which the variable refuses.
+            "wait_timeout = CAST(LEAST(@@wait_timeout, 120) AS UNSIGNED)",
         )
 
     def _prefix(self) -> str:
