@@ -34,6 +34,7 @@ class _Slot(Generic[C]):
         self.lock = Lock()
         self.connection: C | None = None
         self.has_caller = False  # as opposed to a background thread
+        self.has_renewal = False
         self.in_doubt = False  # its last user was interrupted, perhaps in mid-reply
         self.failure, self.failed_at = "", 0.0
         self.taken_at, self.used_at = math.inf, 0.0
@@ -79,16 +80,18 @@ class Pool(Generic[C]):
         self._slots: list[_Slot[C]] = [_Slot(disconnect) for _ in range(size)]
         self._spare: _Slot[C] = _Slot(disconnect)
         self._may_grow_at = 0.0
+        self._caller_waits_until = 0.0  # not a count, which a signal could leave too high
         self._process = current_process()
         self._closed = False
 
     def use(self, work: Callable[..., Any], *args: object, wait: float = 2) -> Any:
         """Call `work(connection, *args)`, after at most `wait` seconds behind a renewal.
 
-        After that, it opens one more connection for this request alone.
+        After that, it opens one more connection for this request alone. Behind other background
+        requests, which give up by themselves, it waits for twice as long and goes next.
         """
         if in_background.get():
-            if slot := self._take_in_background(wait):
+            if slot := self._take_in_background(wait, urgent=False):
                 return self._run_and_unlock(slot, work, args)
             raise self._still_in_use(wait)
         asked = queued_at.get() or monotonic()
@@ -113,12 +116,13 @@ class Pool(Generic[C]):
         If no connection is free for half of `timeout`, it opens one more for this request alone.
         """
         deadline = monotonic() + timeout
-        slot = self._take_in_background(timeout / 2)
+        slot = self._take_in_background(timeout / 2, urgent=True)
         if slot is None:
             slot = self._spare
             if not slot.lock.acquire(timeout=timeout / 4):
                 raise self._still_in_use(timeout)
         try:
+            slot.has_renewal = True
             return self._run_and_unlock(
                 slot, work, (*args, max(deadline - monotonic(), timeout / 4))
             )
@@ -167,20 +171,31 @@ class Pool(Generic[C]):
         return unopened if may_grow or not in_use or not self._is_open else None
 
     def _slot_for_caller(self, wait: float) -> _Slot[C]:
-        deadline = monotonic() + wait
-        while not (slot := self._free_slot(may_grow=False)):
-            if with_callers := [slot for slot in self._slots if slot.has_caller]:
-                may_grow = monotonic() >= self._may_grow_at
-                return self._free_slot(may_grow=may_grow) or random.choice(with_callers)
-            busy_since = [slot.taken_at for slot in self._slots if slot.lock.locked()]
-            if monotonic() >= min(deadline, max(busy_since, default=deadline) + wait):
-                return self._spare  # a renewal may wait long for a connection that has died
-            time.sleep(0.001)  # not acquire(timeout=...), after which a signal could leak the lock
-        return slot
+        began = monotonic()
+        try:
+            while not (slot := self._free_slot(may_grow=False)):
+                if with_callers := [slot for slot in self._slots if slot.has_caller]:
+                    may_grow = monotonic() >= self._may_grow_at
+                    return self._free_slot(may_grow=may_grow) or random.choice(with_callers)
+                busy = [slot for slot in self._slots if slot.lock.locked()]
+                since = min(began, max((slot.taken_at for slot in busy), default=began))
+                # A renewal may wait long for a connection that has died.
+                until = since + (wait if any(slot.has_renewal for slot in busy) else 2 * wait)
+                if monotonic() >= until:
+                    return self._spare
+                self._caller_waits_until = until
+                # Not acquire(timeout=...), after which a signal could leak the lock.
+                time.sleep(0.001)
+            return slot
+        finally:
+            self._caller_waits_until = 0.0
 
-    def _take_in_background(self, wait: float) -> _Slot[C] | None:
+    def _take_in_background(self, wait: float, *, urgent: bool) -> _Slot[C] | None:
         deadline = monotonic() + wait
         while (left := deadline - monotonic()) > 0:
+            if not urgent and monotonic() < self._caller_waits_until:
+                time.sleep(0.005)  # or a release that is repeated could keep the caller out
+                continue
             in_use = [slot for slot in self._slots if slot.lock.locked()]
             slot = self._free_slot(may_grow=False) or random.choice(in_use or self._slots[:1])
             if slot.lock.acquire(timeout=min(left, 0.05)):
@@ -210,6 +225,7 @@ class Pool(Generic[C]):
         try:
             return self._run(slot, work, args)
         finally:
+            slot.has_renewal = False
             slot.lock.release()
 
     def _run(self, slot: _Slot[C], work: Callable[..., Any], args: tuple[object, ...]) -> Any:

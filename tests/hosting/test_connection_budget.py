@@ -99,14 +99,20 @@ def fail_to_run_jobs(names):
 @each_server
 @each_blockage
 def test_a_blocked_database_collects_no_sessions(store, node, sessions, blockage):
-    a, jobs, counts = node(), ["one", "two", "three"], []
+    def count():
+        counts.append(len(sessions()))
+        sockets.append(connections_of(a, store).total())
+
+    a, jobs, counts, sockets = node(), ["one", "two", "three"], [], []
     for name in jobs:
         a.call(run_job, name)
 
     with blockage(store.server):
         call = a.start_on_main_thread(fail_to_run_jobs, jobs)
-        wait_until(lambda: counts.append(len(sessions())) or call.done(), 90)
+        wait_until(lambda: count() or call.done(), 90)
         call.result()
+        # A job waits its turn behind the repeated release of the one before.
+        assert max(sockets) == 1
         # For a moment, a process has both a session that hangs and the one that ends it.
         assert 1 <= max(counts) <= 2
         # It goes on trying to release its claims, so a young statement may be running.
