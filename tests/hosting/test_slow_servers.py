@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from django.core import checks
@@ -176,6 +177,30 @@ def test_the_deploy_check_reports_a_redis_that_cannot_hold_locks(servers, node, 
     locks["default"]["OPTIONS"]["URL"] = f"redis://{HOST}:{servers.get(kind).port}/0"
     errors = dict(node(settings={"DISTLOCK": locks}).call(deploy_check))
     assert re.search(cause, errors["django_distlock.E011"].lower())
+
+
+@pytest.mark.stores("redis")
+def test_the_deploy_check_misses_no_right_of_the_documented_acl(store, settings):
+    page = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+    rules = re.search("ACL SETUSER distlock (.*)", page)[1].split()
+    rights = [rule[1:] for rule in rules if rule.startswith("+")]
+    assert {"scan", "blpop"} < set(rights)
+
+    def check_with(*rules):
+        admin.execute_command("ACL", "SETUSER", "checked", "reset", *rules)
+        locks = redis_locks(None)
+        url = f"redis://checked:password@{HOST}:{store.server.port}/5"
+        locks["default"]["OPTIONS"]["URL"] = url
+        settings.DISTLOCK = locks
+        return [check for check, _ in deploy_check()]
+
+    with store.server.client() as admin:
+        try:
+            assert check_with(*rules) == []
+            found = {right: check_with(*rules, f"-{right}") for right in rights}
+        finally:
+            admin.execute_command("ACL", "DELUSER", "checked")
+    assert found == {right: ["django_distlock.E011"] for right in rights}
 
 
 @pytest.mark.stores("postgres", "mariadb", "redis", "zookeeper")

@@ -1,5 +1,6 @@
 """Locks in Redis: each step is one Lua call, and a release pushes the grant to the next waiter."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -20,6 +21,7 @@ from django_distlock.utils.text import digest
 _CLAIM, _RELEASE, _HOLDS = map(LuaScript, ("claim", "release", "holds"))
 _RENEW, _REVOKE, _INSPECT = map(LuaScript, ("renew", "revoke", "inspect"))
 _QUEUE_SUFFIX = b":line"
+_PUSH_BRIEFLY = b"redis.call('RPUSH', KEYS[1], '') redis.call('PEXPIRE', KEYS[1], 10000)"
 
 
 class RedisClaim(Claim):
@@ -146,6 +148,15 @@ class RedisBackend(Backend):
 
     def close(self) -> None:
         self.client.close()
+
+    def _try_locks(self) -> None:
+        """Also send the commands that only a listing, a wake-up or a restarted server needs."""
+        super()._try_locks()
+        key = b"%s:%s" % (self.wakeup_key, os.urandom(8).hex().encode())
+        self.client.command(b"SCAN", b"0", b"MATCH", key)
+        self.client.command(b"LPOP", key)
+        self.client.command(b"EVAL", _PUSH_BRIEFLY, b"1", key)  # so that BLPOP need not wait
+        self.client.command(b"BLPOP", key, b"1")
 
     def _keys_of(self, name: str) -> tuple[bytes, bytes]:
         """The keys of a lock and of its queue. The braces put both in one slot of a cluster."""
