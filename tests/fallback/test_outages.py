@@ -15,7 +15,7 @@ from django.test import override_settings
 
 from django_distlock import Lock, LockUnavailable, single_instance
 from django_distlock.backends import base, get_backend
-from django_distlock.models import Event
+from django_distlock.models import Event, SwitchRow
 from tests.support.locks import holder
 from tests.support.nodes import acquire
 from tests.support.relay import Relay
@@ -216,7 +216,10 @@ def test_a_node_without_the_setting_notices_that_the_cluster_is_on_the_table(sto
     with without_fallback(store):
         assert "has no FALLBACK" in problems()
         assert len(deploy_checks("E012")) == 1
-        Event.objects.filter(kind="switched", subject="default").delete()  # as the hint says
+        # The hint names both records, since either one shows that the cluster has switched.
+        Event.objects.filter(kind="switched", subject="default").delete()
+        assert len(deploy_checks("E012")) == 1
+        SwitchRow.objects.all().delete()
         assert (problems(), deploy_checks("E012")) == ("", [])
 
 
