@@ -161,8 +161,10 @@ LAST_ORDER = "WHERE id = (SELECT max(id) FROM shop_order WHERE status = '{}')"
             "ticks that ran twice: 1",
         ),
         (
+            # A tick that a slow beat and its peer both sent has a skipped row already.
             "UPDATE django_distlock_run SET status = 'skipped' WHERE id = (SELECT id FROM "
-            "django_distlock_run WHERE job LIKE '%warm_cache' ORDER BY tick LIMIT 1 OFFSET 1)",
+            "django_distlock_run WHERE job LIKE '%warm_cache' AND status <> 'skipped' "
+            "ORDER BY tick LIMIT 1 OFFSET 1)",
             "ticks that were missed: 1",
         ),
         (
