@@ -136,7 +136,10 @@ class WatchedScheduler(Scheduler):
 
     def tick(self, *args, **kwargs):
         this.woke_at = monotonic()
-        return super().tick(*args, **kwargs)
+        sleep = super().tick(*args, **kwargs)
+        if monotonic() > this.woke_at + 0.5:
+            this.history.note("slow turn", began=this.woke_at)
+        return sleep
 
 
 def woke_since(moment):

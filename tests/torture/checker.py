@@ -167,7 +167,14 @@ class Verdict:
         frozen_writer = shared_file and any(fault.kind == "freeze" for fault in faults)
         stalled = any(s.began < due + 1 and due < s.at + 1 for s in self._events["stall"])
         every_beat = {"beat-1", "beat-2", "beat-3"} <= hit
-        return "database" in hit or "broker" in hit or every_beat or frozen_writer or stalled
+        # Every process logs in again at once, which can take a busy machine longer than a tick.
+        # That excuses a beat that was at work all the while, and not one that gave up and slept.
+        logging_in = any(fault.kind == "kill connections" for fault in faults) and any(
+            turn.began < due + 0.5 and due + 1 < turn.at for turn in self._events["slow turn"]
+        )
+        return bool(
+            hit & {"database", "broker"} or every_beat or frozen_writer or stalled or logging_in
+        )
 
     def _nothing_silent(self):
         recorded = {run.claim for run in self._runs}

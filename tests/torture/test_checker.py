@@ -68,6 +68,11 @@ def sales(*leases):
 A, B, FLUSH = lease("a", 1, 2, 1), lease("b", 3, 4, 2), fault(2, "locks", loses_data=True)
 MISSED = "a tick was missed"
 KILLED = "killed", {"victim": 1}
+CUT = fault(0.9, "database", kind="kill connections")
+
+
+def slow_turn(began, at):
+    return "slow turn", {"began": began, "at": at}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +96,11 @@ KILLED = "killed", {"victim": 1}
         ([sent(3), fault(1, "database")], {"tick task-3 c0": 0}, None),
         ([sent(3), fault(1, "broker", kind="kill broker")], {"tick task-3 c0": 0}, None),
         ([sent(3), fault(1, "beat-1", kind="silent broker")], {"tick task-3 c0": 0}, MISSED),
+        ([sent(2), CUT, slow_turn(1, 2.1)], {"tick task-2 c0": 0}, None),
+        ([sent(2), CUT], {"tick task-2 c0": 0}, MISSED),
+        ([sent(2), CUT, slow_turn(1, 1.6)], {"tick task-2 c0": 0}, MISSED),
+        ([sent(2), slow_turn(1, 2.1)], {"tick task-2 c0": 0}, MISSED),
+        ([sent(30), CUT, slow_turn(1, 30)], {"tick task-30 c0": 0}, MISSED),
         ([sent(30), fault(1, "database")], {"tick task-30 c0": 0}, MISSED),
         ([sent(30), fault(1, "broker", kind="kill broker")], {"tick task-30 c0": 0}, MISSED),
         ([("sessions", {"count": MOST_SESSIONS})], {}, None),
