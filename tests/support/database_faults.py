@@ -143,10 +143,21 @@ def commits_stalled(server):
         admin.run("SELECT pg_reload_conf()")
         wait_until(lambda: admin.run("SHOW synchronous_standby_names") == [(name,)])
 
+    def a_commit_stalls():
+        cancel = """SELECT pg_cancel_backend(pid) FROM pg_stat_activity
+            WHERE application_name = 'admin' AND wait_event = 'SyncRep'"""
+        stalled = []
+        with closing(Admin(server)) as writer, ThreadPoolExecutor(1) as thread:
+            commit = thread.submit(writer.run, "SELECT pg_logical_emit_message(true, '', '')")
+            wait_until(lambda: stalled.extend(admin.run(cancel)) or commit.done())
+            commit.result()
+        return stalled
+
     with closing(Admin(server)) as admin, ExitStack() as mend:
         if admin.is_postgres:
             mend.callback(wait_for_standby, "")
             wait_for_standby("absent")
+            wait_until(a_commit_stalls)  # only once the checkpointer has read the setting too
         else:
             admin.run("FLUSH TABLES WITH READ LOCK")
         yield
