@@ -18,6 +18,7 @@ class Project:
         self.configure(**settings)
         self.env = os.environ | {
             "DJANGO_SETTINGS_MODULE": "project_settings",
+            "PYTEST_ADDOPTS": "",  # tox puts options there that only our conftest.py knows
             "PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]]),
         }
 
