@@ -1,6 +1,7 @@
 import ctypes
 import fcntl
 import os
+import re
 import select
 import shlex
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import termios
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,11 +45,20 @@ def read_pids(process):
     return pids
 
 
+def is_killed(pid):
+    """A process with SIGKILL pending runs no more of its code, but needs a turn on a CPU to end."""
+    with suppress(OSError):
+        pending = re.search(r"ShdPnd:\s(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+        return bool(int(pending, 16) & 1 << signal.SIGKILL - 1)
+    return False
+
+
 def living(pids):
     states = []
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
-            states.append(psutil.Process(int(pid)).status())
+            if not is_killed(pid):
+                states.append(psutil.Process(int(pid)).status())
     return [state for state in states if state != psutil.STATUS_ZOMBIE]
 
 
