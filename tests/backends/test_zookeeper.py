@@ -243,7 +243,12 @@ def test_server_that_comes_back_empty(store, configure):
     wait_until(try_to_use)
 
 
-def test_holder_leaves_a_host_that_falls_silent(store, configure, relay):
+def test_holder_leaves_a_host_that_falls_silent(store, configure, relay, monkeypatch):
+    def worst_order(addresses):
+        """The silent host ends one round of kazoo's, and begins the next."""
+        addresses.sort(key=lambda address: address[2] == relay.port, reverse=bool(relay.requests))
+
+    monkeypatch.setattr("kazoo.protocol.connection.random.shuffle", worst_order)
     with closing(Relay(store.server.port)) as spare:
         spare.cut()
         configure(relay.port, spare.port, lease=4)

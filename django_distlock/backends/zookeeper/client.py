@@ -59,6 +59,7 @@ class ZooKeeperClient(KazooClient):  # type: ignore[misc]
         self._handshake_limit, self._is_patient = timeout, False
         self.is_running = True
         self._address_count = 0
+        self._last_address: tuple[str, int] | None = None  # of the last handshake
         self._failures: dict[tuple[str, int], str] = {}  # by address, since the last handshake
         # Our watches never block, so kazoo needs none of its worker threads.
         self.handler.dispatch_callback = lambda callback: callback.func(*callback.args)
@@ -148,7 +149,8 @@ class ZooKeeperClient(KazooClient):  # type: ignore[misc]
             self._handshake_limit = max(self._timeout, self._granted / 5)
         else:
             self._handshake_limit = self._timeout
-        return addresses
+        # kazoo shuffles them. A lease has no time for a second try at the host that we just left.
+        return sorted(addresses, key=lambda address: address[1:] == self._last_address)
 
     @property
     def _short_limit(self) -> float:
@@ -160,7 +162,7 @@ class ZooKeeperClient(KazooClient):  # type: ignore[misc]
         except Exception as error:
             self._note_failure((ip, port), error)
             raise
-        self._failures, self._is_patient = {}, False
+        self._failures, self._is_patient, self._last_address = {}, False, (ip, port)
         self._handshake_limit = self._short_limit
         self._granted = timeouts[0] * 1.5 / 1000  # kazoo keeps only two thirds of it
         self._on_grant(self._granted)
