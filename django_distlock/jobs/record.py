@@ -49,11 +49,13 @@ class Record:
         )
         self.job_key_hash = digest(spec.name, key)  # stored as `Run.series`
         # A message shares this with its copies and retries. Any other call has one to itself.
-        self.message_hash = (
+        unique = (
             digest(spec.name, key, trigger.task_id, trigger.message.replacements)
             if trigger.message
-            else origins.for_attempt(trigger.origin) + os.urandom(16).hex()
+            else os.urandom(16).hex()
         )
+        origin = origins.for_attempt(trigger.origin)
+        self.message_hash = origin + unique[:32] if origin else unique  # `attempt` must hold it
         self._attempt_prefix = f"{self.message_hash}.{trigger.retries}:"
         self._owed_id = ""
         if trigger.message and facts.may_be_owed:
