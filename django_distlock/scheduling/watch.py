@@ -15,6 +15,7 @@ from django_distlock.backends.holder import Holder
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes, ledger
 from django_distlock.jobs.registry import declared_jobs
+from django_distlock.jobs.spec import JobSpec
 from django_distlock.locks.lease import LONGEST_RENEWAL_INTERVAL
 from django_distlock.models import Run
 from django_distlock.operations.locks import backend_status
@@ -45,9 +46,13 @@ class CrashWatch:
     """Records a crash once a run's claim has expired, and no live holder has reported the loss.
 
     One thread calls `look` again and again. Other threads may call `is_dead`.
+
+    Args:
+        only: The one job to watch, which need not be declared. Default: all jobs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, only: JobSpec | None = None) -> None:
+        self._only = only
         self._sightings: dict[int, _Sighting] = {}  # by the run's id
         self._dead: dict[int, float] = {}  # when each run was found dead, by its id
         self._doubted: set[int] = set()  # runs that another process has marked as crashed
@@ -68,6 +73,8 @@ class CrashWatch:
         with self._mutex:
             doubted, self._doubted = self._doubted, set()
         wanted = Q(running_under__gte="") | Q(pk__in=doubted)
+        if self._only:
+            wanted &= Q(job=self._only.name)
         try:
             runs = ledger.runs(lambda rows: list(rows.filter(wanted).defer("error")))
         except LockUnavailable:
@@ -105,7 +112,7 @@ class CrashWatch:
             known.missing = True
             patience = _TIME_TO_STORE
             if now > known.seen_at + _RECENT:  # we do not know when its claim would have expired
-                patience += _renewal_interval(run) + _TIME_TO_STORE
+                patience += _renewal_interval(run, self._only) + _TIME_TO_STORE
             known.dead_at = max(known.dead_at, now + patience)
         if known.holder and known.holder.is_dead:  # it ran on this host
             return True
@@ -141,8 +148,10 @@ def _claims(alias: str, names: set[str]) -> dict[str, LockState] | None:
     return found
 
 
-def _renewal_interval(run: Run) -> float:
+def _renewal_interval(run: Run, spec: JobSpec | None) -> float:
     """The longest that the run's process, if it is alive, takes to notice a lost claim."""
+    if spec and spec.lock_options.lease:
+        return min(spec.lock_options.lease / 3, LONGEST_RENEWAL_INTERVAL)
     job = declared_jobs().get(run.job)
     lease = max(conf.alias_config(run.backend).lease, (job and job.spec.lock_options.lease) or 0)
     return min(lease / 3, LONGEST_RENEWAL_INTERVAL)
