@@ -6,6 +6,7 @@ import pytest
 from django.core.management import call_command
 
 from django_distlock import Lock
+from django_distlock.backends import get_backend
 from django_distlock.models import Run
 from django_distlock.testing import held
 from tests.support.app.models import Counter
@@ -54,6 +55,16 @@ def test_a_command_that_will_not_stop_is_ended(project):
     done = project.manage("run_locked", "--max-hold", "1", "count", "--hang", "stubbornly")
     assert done.returncode == 75
     assert "did not stop" in done.stderr
+
+
+def test_a_process_that_is_ended_after_a_loss_leaves_a_finished_run(project):
+    process = project.start("django", "run_locked", "--lease=3", "count", "--hang", "stubbornly")
+    process.stdout.readline()
+    get_backend("default").evict("count", Run.objects.get().claim)
+    assert process.wait(TIMEOUT) == 75
+    run = Run.objects.get()
+    assert (run.status, run.running_under) == ("lost", None)
+    assert "its process was ended" in run.reason
 
 
 def test_sigterm_leaves_a_record_and_frees_the_lock(project):

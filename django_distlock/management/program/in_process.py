@@ -7,15 +7,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import calls, crashes
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.threads import spawn
 
 logger = BackgroundLogger()
 
 _TIME_TO_UNWIND = 0.8  # seconds; a lost lock is released after one second
-_TIME_FOR_THREADS = 0.2  # the rest of that time is for recording the run
+_TIME_TO_RECORD = 0.4  # the last part of that time
+_TIME_FOR_THREADS = 0.2  # the rest of the time to unwind is for recording the run
 _INTERRUPTIONS = (exits.Exit, KeyboardInterrupt)
 
 
@@ -32,6 +36,8 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     will_exit = own_process and exits.is_whole_process()
     threads = _CommandThreads() if will_exit and on_main_thread else None
 
+    run = calls.current_run()
+
     def is_lost() -> bool:
         return lease.lost and not held_lock(lease).is_inherited
 
@@ -42,11 +48,22 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     def stop(_: Lease) -> None:
         if alarm and thread.ident and not ended.is_set():
             signal.pthread_kill(thread.ident, alarm)
-        if own_process and not ended.wait(_TIME_TO_UNWIND):
+        if not own_process or ended.wait(_TIME_TO_UNWIND - _TIME_TO_RECORD):
+            return
+        with suppress(RuntimeError):  # no thread can start
+            spawn("lost-run", record_end)
+        if not ended.wait(_TIME_TO_RECORD):
             logger.error(
                 "%s The command did not stop, so its process ends.", held_lock(lease).error()
             )
             exits.end_now(exits.LOST)
+
+    def record_end() -> None:
+        """Nothing is recorded after `end_now`. A command that stops after all replaces this."""
+        assert run
+        reason = f"{held_lock(lease).error()} The command did not stop, so its process was ended."
+        with suppress(LockUnavailable):
+            crashes.record_given_up(run, reason)
 
     def wait_for_threads() -> None:
         if threads and not lease.lost:
