@@ -13,6 +13,7 @@ from django.core import management
 from django.core.management.base import BaseCommand
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.migrations.executor import MigrationExecutor
 from django.db.models import Model
 from django.db.utils import load_backend
 
@@ -249,6 +250,20 @@ def mark_saved(instance: Model, alias: str) -> None:
 def concrete_fields(model: type[Model]) -> list[Any]:
     """The model's fields that have a column."""
     return list(model._meta.concrete_fields)
+
+
+# Migrations
+
+
+def apply_migrations(connection: Connection, app_label: str) -> None:
+    """Apply one app's migrations. Unlike `migrate`, it runs no checks and sends no signals."""
+    executor = MigrationExecutor(connection)
+    executor.migrate(executor.loader.graph.leaf_nodes(app_label))
+
+
+def without_foreign_keys(connection: Connection) -> AbstractContextManager[None]:
+    """A context manager to put around an SQLite transaction in which migrations are to run."""
+    return connection.constraint_checks_disabled()
 
 
 # Management commands
