@@ -43,6 +43,7 @@ import shutil
 import uuid
 
 import pytest
+from django.db import connection
 
 from tests.support.nodes import Node
 from tests.support.project import Project
@@ -143,6 +144,24 @@ def store(request, servers, sqlite_template, tmp_path, django_db_blocker):
         yield store
         if store.server:
             store.server.start()
+
+
+@pytest.fixture
+def empty_database(store):
+    """DATABASES for a database with no tables, on the store's server."""
+    databases = store.settings()["DATABASES"]
+    if not store.database_server:
+        databases["default"]["NAME"] = str(store.folder / "empty.sqlite3")
+        yield databases
+        return
+    name = databases["default"]["NAME"] = store.prefix.replace("-", "_")
+    postgres = connection.vendor == "postgresql"
+    with connection.cursor() as cursor:
+        cursor.execute(f"CREATE DATABASE {name} {'' if postgres else 'CHARACTER SET utf8mb4'}")
+    yield databases
+    with connection.cursor() as cursor:
+        # PgBouncer's connections outlive their clients.
+        cursor.execute(f"DROP DATABASE {name} {'WITH (FORCE)' if postgres else ''}")
 
 
 @pytest.fixture

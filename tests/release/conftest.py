@@ -14,7 +14,6 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from django.db import connection
 
 from tests.support.waiting import TIMEOUT
 
@@ -88,21 +87,3 @@ def old(release_folder, project, old_env):
     finally:
         for node in nodes:
             node.kill()
-
-
-@pytest.fixture
-def empty_database(store):
-    """DATABASES for a database with no tables, on the store's server."""
-    databases = store.settings()["DATABASES"]
-    if not store.database_server:
-        databases["default"]["NAME"] = str(store.folder / "empty.sqlite3")
-        yield databases
-        return
-    name = databases["default"]["NAME"] = store.prefix.replace("-", "_")
-    postgres = connection.vendor == "postgresql"
-    with connection.cursor() as cursor:
-        cursor.execute(f"CREATE DATABASE {name} {'' if postgres else 'CHARACTER SET utf8mb4'}")
-    yield databases
-    with connection.cursor() as cursor:
-        # PgBouncer's connections outlive their clients.
-        cursor.execute(f"DROP DATABASE {name} {'WITH (FORCE)' if postgres else ''}")
