@@ -77,7 +77,9 @@ def test_it_waits_without_the_lock_while_it_may_not_run(project, control):
     assert (standby.wait(TIMEOUT), statuses()) == (0, ["succeeded"])
 
 
-@pytest.mark.parametrize("flag", ["--wait", "--once-per", "--min-interval", "--skip-exit-code"])
+@pytest.mark.parametrize(
+    "flag", ["--wait", "--once-per", "--min-interval", "--recover", "--skip-exit-code"]
+)
 def test_a_flag_that_contradicts_it_is_refused(flag):
     with pytest.raises(CommandError, match=f"--standby cannot be combined with {flag}"):
         call_command("run_locked", "--standby", flag, "5", "count")

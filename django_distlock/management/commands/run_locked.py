@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import datetime
@@ -14,7 +16,8 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock.backends.holder import this_process
 from django_distlock.db import compat
-from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.db.failures import SQLiteLocked
+from django_distlock.errors import LockBusy, LockLost, LockUnavailable
 from django_distlock.jobs import origins
 from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.spec import JobSpec, Trigger
@@ -22,17 +25,25 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import Lease
 from django_distlock.management.host_zone import zone_warning
-from django_distlock.management.program import exits
+from django_distlock.management.program import bootstrap, exits
 from django_distlock.management.program.call import Call, GuardExit
 from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost
+from django_distlock.management.program.recovery import Recovery, new_task_id
 from django_distlock.management.program.standby import Standby
+from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import printable, suggestion
 
 logger = logging.getLogger("django_distlock")
 
 # The options that --standby contradicts, with their defaults.
-_NOT_FOR_STANDBY = {"wait": 0, "once_per": None, "min_interval": None, "skip_exit_code": 0}
+_NOT_FOR_STANDBY = {
+    "wait": 0,
+    "once_per": None,
+    "min_interval": None,
+    "recover": 0,
+    "skip_exit_code": 0,
+}
 
 
 class Command(BaseCommand):
@@ -55,6 +66,7 @@ class Command(BaseCommand):
         add("--max-hold", metavar="S", help="Stop the command after this long.")
         add("--backend", default="default", metavar="ALIAS", help="An alias of DISTLOCK.")
         add("--skip-exit-code", type=int, default=0, metavar="N", help="Exit code if skipped.")
+        add("--recover", default=0, metavar="N", help="Take over a crashed run, up to N times.")
         add("--standby", action="store_true", help="Wait for ever, through outages, then run.")
         add("--exec", action="store_true", help="Run a program, without a shell. Needs --name.")
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
@@ -72,11 +84,13 @@ class Command(BaseCommand):
     ) -> None:
         argv = list(args[1:] if args[:1] == ("--",) else args)
         origin = origins.of_command(argv[1:]) if options["name"] is None else ""
-        trigger = Trigger(datetime.now(UTC), origin=origin)
+        fired_at = datetime.now(UTC)
         try:
             spec = _spec(argv, options)
+            trigger = Trigger(fired_at, new_task_id(argv) if spec.recover else "", origin=origin)
         except (TypeError, ValueError) as error:
             raise CommandError(error, returncode=exits.USAGE) from None
+        self._migrate_options: dict[str, Any] | None = None
         body = self._program(argv) if options["exec"] else self._management_command(argv)
         if warning := zone_warning(spec.once_per):
             self.stderr.write(warning)
@@ -84,9 +98,10 @@ class Command(BaseCommand):
         call = Call(spec, body, guard_exit, whole_process=self._whole_process, standby=standby)
         try:
             with call.handling_signals():
-                if standby:
-                    return Standby(spec, trigger).run(call, call.began)
-                result = call(trigger)
+                if self._migrate_options is None:
+                    result = _run(spec, trigger, call, standby=standby)
+                else:
+                    result = self._migrate(spec, trigger, call, standby=standby)
         except KeyboardInterrupt:
             if not self._own_process:
                 raise
@@ -105,6 +120,33 @@ class Command(BaseCommand):
             if options["skip_exit_code"]:
                 sys.exit(options["skip_exit_code"])
 
+    def _migrate(
+        self, spec: JobSpec, trigger: Trigger, call: Call, *, standby: bool
+    ) -> Skipped | None:
+        """Like `_run`, but first create the tables that the lock and the ledger need."""
+        options, wait = self._migrate_options or {}, spec.lock_options.wait
+        give_up_at = math.inf if standby or wait is None else monotonic() + wait
+        missing = bootstrap.databases_without_tables(spec.lock_options.backend)
+        if missing and (options.get("plan") or options.get("check_unapplied")):
+            self._execute()  # it only reads, so it needs no lock
+            return None
+        if not (options.get("fake") or options.get("prune")):
+            try:
+                for alias in missing:
+                    bootstrap.create_tables(alias, give_up_at)
+            except LockBusy as busy:
+                logger.warning("Skipped %s: %s", printable(spec.name), busy)  # no ledger has it
+                return Skipped(str(busy))
+        while True:
+            if give_up_at < math.inf:
+                call.wait = max(give_up_at - monotonic(), 0)
+            try:
+                return _run(spec, trigger, call, standby=standby)
+            except SQLiteLocked:  # as it is throughout another process's migration
+                if call.began() or monotonic() >= give_up_at:
+                    raise
+                time.sleep(0.2)
+
     def _management_command(self, argv: list[str]) -> Callable[[Lease], None]:
         """Return the job's body. A bad name or argument fails here, before a tick is claimed."""
         name, commands = argv[0].strip(), compat.command_names()
@@ -116,13 +158,21 @@ class Command(BaseCommand):
         args = options.pop("args", ())
         if not self._own_process:  # as call_command would
             options.update(compat.output_streams(self), skip_checks=True)
-        return lambda lease: run_until_lost(
-            lambda: command.execute(*args, **options), lease, own_process=self._own_process
-        )
+        if name == "migrate":
+            self._migrate_options = options
+        self._execute: Callable[[], object] = lambda: command.execute(*args, **options)
+        return lambda lease: run_until_lost(self._execute, lease, own_process=self._own_process)
 
     def _program(self, argv: list[str]) -> Callable[[Lease], None]:
         check_program(argv[0])
         return lambda lease: ProcessGroup(lease, own_process=self._own_process).run(argv)
+
+
+def _run(spec: JobSpec, trigger: Trigger, call: Call, *, standby: bool) -> Skipped | None:
+    if standby:
+        Standby(spec, trigger).run(call, call.began)
+        return None
+    return Recovery(spec, trigger, call).run() if spec.recover else call(trigger)
 
 
 def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
@@ -152,4 +202,5 @@ def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
         lock_options,
         once_per=options["once_per"],
         min_interval=options["min_interval"],
+        recover=options["recover"],
     )

@@ -40,14 +40,19 @@ class Call:
     ) -> None:
         self._spec, self._body, self._guard_exit = spec, body, guard_exit
         self._whole_process, self._standby = whole_process, standby
+        self.wait = spec.lock_options.wait  # for the next call
         self._pid = os.getpid()
         self._calling = self._began = self._ended = False
 
     def __call__(self, trigger: Trigger) -> Skipped | None:
         trigger = replace(trigger, status_after=self._status_after)
+        options = self._spec.lock_options._replace(wait=self.wait)
+        if options.holder:  # the copies of a cron line find each other by the holder's task id
+            options = options._replace(holder=options.holder._replace(task_id=trigger.task_id))
+        spec = replace(self._spec, lock_options=options)
         self._calling = True
         try:
-            return JobRun(self._spec, self._spec.name, trigger).run(self._run_body)
+            return JobRun(spec, spec.name, trigger).run(self._run_body)
         finally:
             self._calling = False
 

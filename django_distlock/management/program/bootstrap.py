@@ -1,0 +1,136 @@
+"""Creating our own tables, so that `run_locked migrate` works on the very first deploy.
+
+The ordinary lock needs those tables, so this uses a lock of the database's own, which ends with its
+holder's connection. It sends no `post_migrate`: other apps' receivers expect their own tables, and
+the `migrate` that follows sends it under the ordinary lock.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.db import DatabaseError, OperationalError, connections, router, transaction
+
+from django_distlock import conf
+from django_distlock.backends import get_backend
+from django_distlock.backends.database import DatabaseBackend
+from django_distlock.db import compat, failures
+from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.errors import LockBusy
+from django_distlock.models import Run
+from django_distlock.utils.clock import monotonic
+
+_APP = "django_distlock"
+_POLL_SECONDS = 0.2
+_SILENT_HOLDER_SECONDS = 60  # a host that has died closes no connection
+_POSTGRESQL_KEY = int.from_bytes(b"distlock", "big")
+_MYSQL_LOCK = "CONCAT('django_distlock.', HEX(CRC32(DATABASE())))"  # a name is server-wide
+_MYSQL_EXISTS = (1050, 1060, 1061)  # a table, a column, an index
+_UNFINISHED = "django_distlock_bootstrap"  # a table that exists only while ours are being created
+
+
+def databases_without_tables(backend: str) -> list[str]:
+    """The aliases of DATABASES in which the ledger's or that backend's tables must be created."""
+    stores = [get_backend(conf.alias_config(backend).fallback or backend)]
+    needed = [conf.ledger_database()]
+    needed += [each.database.alias for each in stores if isinstance(each, DatabaseBackend)]
+    found = []
+    for alias in dict.fromkeys(filter(None, map(_alias_that_migrates, needed))):
+        try:
+            if _lacks_tables(connections[alias]):
+                found.append(alias)
+        except DatabaseError as error:  # an outage is left for the ordinary lock to report
+            if _is_locked(alias, error):
+                found.append(alias)
+    return found
+
+
+def create_tables(alias: str, give_up_at: float) -> None:
+    """Apply our migrations, unless another process does so first. Raises LockBusy."""
+    connection = connections[alias]
+    lock = {"postgresql": _on_postgresql, "mysql": _on_mysql, "sqlite": _on_sqlite}
+    while True:
+        try:
+            with lock[connection.vendor](connection) as needed:
+                if needed:
+                    compat.apply_migrations(connection, _APP)
+            return
+        except LockBusy:
+            pass
+        except OperationalError as error:
+            if not _is_locked(alias, error):
+                raise failures.unavailable(alias, error) from None
+        if monotonic() >= give_up_at:
+            raise LockBusy(f"Another process is creating the tables of database {alias!r}.")
+        time.sleep(_POLL_SECONDS)
+
+
+def _alias_that_migrates(alias: str) -> str | None:
+    """Routers may leave it to another alias of that database, such as one without a pooler."""
+    databases = compat.databases()
+    same = [other for other in databases if databases[other]["NAME"] == databases[alias]["NAME"]]
+    return next((each for each in [alias, *same] if router.allow_migrate_model(each, Run)), None)
+
+
+def _lacks_tables(connection: Connection) -> bool:
+    """False for an earlier release's tables, which are upgraded under the ordinary lock."""
+    tables = connection.introspection.table_names()
+    return _UNFINISHED in tables or Run._meta.db_table not in tables
+
+
+def _is_locked(alias: str, error: DatabaseError) -> bool:
+    return isinstance(failures.unavailable(alias, error), failures.SQLiteLocked)
+
+
+# Each of these holds the lock or raises LockBusy, and yields whether the tables are still missing.
+
+
+@contextmanager
+def _on_postgresql(connection: Connection) -> Iterator[bool]:
+    """One transaction holds the lock and does the work, so a pooler cannot part the two."""
+    with transaction.atomic(connection.alias):
+        execute(connection, "SET LOCAL transaction_isolation = 'read committed'")
+        execute(
+            connection,
+            f"SET LOCAL idle_in_transaction_session_timeout = '{_SILENT_HOLDER_SECONDS}s'",
+        )
+        if not fetch(connection, f"SELECT pg_try_advisory_xact_lock({_POSTGRESQL_KEY})")[0][0]:
+            raise LockBusy
+        yield _lacks_tables(connection)
+
+
+@contextmanager
+def _on_sqlite(connection: Connection) -> Iterator[bool]:
+    """The lock is SQLite's own: a transaction's first write keeps out all other writers."""
+    with compat.without_foreign_keys(connection), transaction.atomic(connection.alias):
+        execute(connection, f"CREATE TABLE {_UNFINISHED} (id integer PRIMARY KEY)")
+        execute(connection, f"DROP TABLE {_UNFINISHED}")
+        yield _lacks_tables(connection)
+
+
+@contextmanager
+def _on_mysql(connection: Connection) -> Iterator[bool]:
+    """MySQL cannot roll a migration back, so the next holder finishes what a dead one began."""
+    if not fetch(connection, f"SELECT GET_LOCK({_MYSQL_LOCK}, 0)")[0][0]:
+        raise LockBusy
+    try:
+        execute(connection, f"SET SESSION wait_timeout = {_SILENT_HOLDER_SECONDS}")
+        if needed := _lacks_tables(connection):
+            execute(connection, f"CREATE TABLE IF NOT EXISTS {_UNFINISHED} (id int PRIMARY KEY)")
+        with connection.execute_wrapper(_unless_it_exists):
+            yield needed
+        execute(connection, f"DROP TABLE IF EXISTS {_UNFINISHED}")
+    finally:
+        with suppress(DatabaseError):  # a pool may keep the session after it is closed
+            execute(connection, f"DO RELEASE_LOCK({_MYSQL_LOCK})")
+            execute(connection, "SET SESSION wait_timeout = DEFAULT")
+        connection.close()
+
+
+def _unless_it_exists(send: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return send(*args)
+    except DatabaseError as error:
+        if failures.error_code(error) not in _MYSQL_EXISTS:
+            raise

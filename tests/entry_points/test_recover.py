@@ -1,0 +1,91 @@
+import pytest
+from django.core.management import CommandError, call_command
+
+from django_distlock.models import OwedRun, Run
+from tests.support.waiting import TIMEOUT, wait_until
+
+on_postgres = pytest.mark.stores("postgres")
+
+ONCE = ("--once-per", "36500d")
+# Each prints a line, and then ends when it has read one.
+COMMAND = ("in_threads", "thread", "join")
+PROGRAM = ("--name", "job", "--lease=3", "--exec", "sh", "-c", "echo working; read line")
+
+
+def start(project, *args, budget=1):
+    return project.start("django", "run_locked", "--recover", budget, "--skip-exit-code=9", *args)
+
+
+def running(project, *args, **options):
+    process = start(project, *args, **options)
+    assert process.stdout.readline() == "working\n"
+    return process
+
+
+def waiting(project, count, *args, **options):
+    copies = [start(project, *args, **options) for _ in range(count)]
+    wait_until(lambda: Run.objects.filter(status="skipped").count() == count)
+    return copies
+
+
+def started():
+    return list(Run.objects.exclude(status="skipped").order_by("pk"))
+
+
+@on_postgres
+@pytest.mark.parametrize("line", [(*ONCE, *COMMAND), PROGRAM], ids=["command", "program"])
+def test_one_waiting_copy_takes_over(project, line):
+    first, copies = running(project, *line), waiting(project, 2, *line)
+    first.kill()
+    for copy in copies:
+        copy.stdin.write("\n")
+        copy.stdin.flush()
+    assert sorted(copy.wait(TIMEOUT) for copy in copies) == [0, 9]
+    crashed, recovered = started()
+    assert (crashed.status, recovered.status) == ("crashed", "succeeded")
+    assert (recovered.tick, OwedRun.objects.count()) == (crashed.tick, 0)
+
+
+@on_postgres
+def test_only_the_same_line_takes_over_after_the_crash_and_within_the_budget(project):
+    line = ("--lease=3", *ONCE, *COMMAND)
+    running(project, *line).kill()
+    other = start(project, *line[:-1], "return")
+    assert other.wait(TIMEOUT) == 9
+    assert "A different command line" in other.stderr.read()
+    running(project, *line).kill()
+    last = start(project, *line)
+    assert last.wait(TIMEOUT) == 9
+    assert "recover=1 is used up" in last.stderr.read()
+    assert ([run.status for run in started()], OwedRun.objects.count()) == (["crashed"] * 2, 0)
+
+
+@on_postgres
+def test_a_signalled_run_is_not_recovered(project):
+    first, [copy] = running(project, *PROGRAM), waiting(project, 1, *PROGRAM)
+    first.terminate()
+    assert (first.wait(TIMEOUT), copy.wait(TIMEOUT)) == (143, 9)
+    assert ([run.status for run in started()], OwedRun.objects.count()) == (["failed"], 0)
+
+
+@on_postgres
+def test_without_a_tick_a_new_run_replaces_the_crashed_one(project):
+    first = running(project, *COMMAND)
+    first.kill()
+    first.wait()
+    assert "is not recovered" in start(project, *COMMAND).communicate("\n", timeout=TIMEOUT)[1]
+    assert [run.status for run in started()] == ["crashed", "succeeded"]
+    assert not OwedRun.objects.exists()
+
+
+@on_postgres
+def test_an_outage_at_the_start_exits_69(project, store):
+    store.server.stop()
+    assert start(project, *COMMAND).wait(TIMEOUT) == 69
+
+
+@pytest.mark.parametrize("budget", ["-1", "twice", "1.5"])
+def test_a_bad_budget_is_refused(budget):
+    with pytest.raises(CommandError, match="recover must be a whole number") as error:
+        call_command("run_locked", "--recover", budget, "count")
+    assert error.value.returncode == 2
