@@ -183,7 +183,7 @@ def single_instance(
             nodes=nodes,
         )
         signature = _signature(function)
-        required = _required_arguments(signature)
+        required = required_arguments(signature)
         # Celery's bind=True supplies the first argument, but is applied after this decorator.
         may_be_bound = required in (("self",), ("task",)) and sys.modules.get("celery")
         if spec.is_scheduled and required and not may_be_bound:
@@ -293,7 +293,7 @@ def _signature(function: Any) -> inspect.Signature:
         return inspect.signature(function.__call__)
 
 
-def _required_arguments(signature: inspect.Signature) -> tuple[str, ...]:
+def required_arguments(signature: inspect.Signature) -> tuple[str, ...]:
     return tuple(
         name
         for name, each in signature.parameters.items()

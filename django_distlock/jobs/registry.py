@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
@@ -63,6 +63,8 @@ class DeclaredJob:
 # Not by name: a short-lived job would take the place of its namesake, and then vanish.
 _declared: WeakValueDictionary[int, DeclaredJob] = WeakValueDictionary()
 _numbers = count()
+# Further steps of `autodiscover`, from the layers above. Each returns its errors.
+finders: list[Callable[[], Mapping[str, Exception]]] = []
 
 
 def register(declared: DeclaredJob) -> None:
@@ -71,15 +73,34 @@ def register(declared: DeclaredJob) -> None:
     _declared[next(_numbers)] = declared
 
 
+def unregister(declared: DeclaredJob) -> None:
+    """Stop listing a job, although its function may live on."""
+    for number, job in _declared.copy().items():
+        if job is declared:
+            del _declared[number]
+
+
+def all_jobs() -> list[DeclaredJob]:
+    """The jobs in the order of their declaration. Several may have one name."""
+    # valuerefs() copies in one step, so another thread may register a job meanwhile.
+    return [job for reference in _declared.valuerefs() if (job := reference())]
+
+
 def declared_jobs() -> dict[str, DeclaredJob]:
     """The jobs by name. Of several with one name, the last that was declared."""
-    # valuerefs() copies in one step, so another thread may register a job meanwhile.
-    jobs = (reference() for reference in _declared.valuerefs())
-    return {job.spec.name: job for job in jobs if job}
+    return {job.spec.name: job for job in all_jobs()}
 
 
 def autodiscover() -> dict[str, Exception]:
-    """Import each installed app's `tasks` module. Return the errors, by module, to be reported.
+    """Declare the jobs of `tasks` modules and DISTLOCK_JOBS. Return the errors, to be reported."""
+    errors = import_tasks_modules()
+    for find in finders:
+        errors.update(find())
+    return errors
+
+
+def import_tasks_modules() -> dict[str, Exception]:
+    """Import each installed app's `tasks` module. Return the errors, by module.
 
     One app's module must not hide the others' jobs. It may need a queue that the project does not
     use, or a table that `migrate` has yet to create.
