@@ -1,9 +1,12 @@
 """System checks. None of them opens a connection unless `--deploy` is given."""
 
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -11,11 +14,11 @@ from django.core import checks
 from django.db import DEFAULT_DB_ALIAS
 from django.utils import timezone
 
-from django_distlock import conf
+from django_distlock import conf, third_party
 from django_distlock.backends import get_backend
 from django_distlock.db.checks import check_routers, check_supported
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs.registry import autodiscover, declared_jobs
+from django_distlock.jobs.registry import DeclaredJob, all_jobs, declared_jobs, import_tasks_modules
 from django_distlock.utils.text import suggestion
 
 
@@ -35,22 +38,18 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
 
 @checks.register("distlock")
 def check_jobs(**kwargs: object) -> list[checks.CheckMessage]:
-    """Warn of each `atomic` job whose transaction does not cover the default database."""
+    """Check DISTLOCK_JOBS, and the jobs that are declared."""
+    ledger = DEFAULT_DB_ALIAS if _errors_of(conf.ledger_database) else conf.ledger_database()
     # Importing `tasks` modules runs the project's code, so do that only if it can matter.
-    if _errors_of(conf.ledger_database) or (ledger := conf.ledger_database()) == DEFAULT_DB_ALIAS:
-        return []
-    autodiscover()  # a module that cannot be imported has no job that could run
-    return [
-        checks.Warning(
-            f"{name} has atomic=True, which covers only DISTLOCK_DATABASE ({ledger!r}). "
-            "If the job fails or loses its lock, its writes to 'default' are not rolled back.",
-            "Make those writes in `with lease.atomic(using='default')`, where lease is "
-            f"current_lease(). If the job writes only to {ledger!r}, silence this check.",
-            id="django_distlock.W009",
-        )
-        for name, job in sorted(declared_jobs().items())
-        if job.spec.atomic
-    ]
+    if ledger != DEFAULT_DB_ALIAS:
+        import_tasks_modules()  # a module that cannot be imported has no job that could run
+    with third_party.preview_of_tasks(wanted=bool(_scheduled_with_arguments())) as tasks:
+        return [
+            *map(_as_message, third_party.mistakes(tasks)),
+            *_atomic_elsewhere(ledger),
+            *_rival_schedules(),
+            *_uncallable_schedules(tasks),
+        ]
 
 
 @checks.register("distlock", deploy=True)
@@ -92,6 +91,52 @@ def _check_aliases() -> Iterator[checks.CheckMessage]:
             if message not in seen:
                 seen.append(message)
                 yield message
+
+
+def _atomic_elsewhere(ledger: str) -> Iterator[checks.CheckMessage]:
+    """Warn of each `atomic` job whose transaction does not cover the default database."""
+    for name, job in sorted(declared_jobs().items()):
+        if job.spec.atomic and ledger != DEFAULT_DB_ALIAS:
+            yield checks.Warning(
+                f"{name} has atomic=True, which covers only DISTLOCK_DATABASE ({ledger!r}). "
+                "If the job fails or loses its lock, its writes to 'default' are not rolled back.",
+                "Make those writes in `with lease.atomic(using='default')`, where lease is "
+                f"current_lease(). If the job writes only to {ledger!r}, silence this check.",
+                id="django_distlock.W009",
+            )
+
+
+def _rival_schedules() -> Iterator[checks.CheckMessage]:
+    schedules: defaultdict[str, set[str]] = defaultdict(set)
+    for job in all_jobs():
+        ticks = job.spec.once_per if job.spec.is_scheduled else None
+        schedules[job.spec.name].add(ticks.describe() if ticks else "none")
+    for name, found in sorted(schedules.items()):
+        if len(found) > 1:
+            yield checks.Warning(
+                f"Jobs named {name!r} have different schedules: {'; '.join(sorted(found))}. "
+                "Only the job that is declared last counts.",
+                "Give each its own name. To share a lock, give them the same key.",
+                id="django_distlock.W010",
+            )
+
+
+def _scheduled_with_arguments() -> list[DeclaredJob]:
+    """The decorator lets these pass, since Celery's bind=True may supply their one argument."""
+    return [job for job in all_jobs() if job.spec.is_scheduled and job.required_arguments]
+
+
+def _uncallable_schedules(tasks: Mapping[str, Any]) -> Iterator[checks.CheckMessage]:
+    bodies = (vars(task).get("_orig_run", task.run) for task in tasks.values())  # under autoretry
+    bound = [getattr(body, "_distlock_job", None) for body in bodies if inspect.ismethod(body)]
+    for job in _scheduled_with_arguments():
+        if job not in bound:
+            yield checks.Warning(
+                f"A schedule calls {job.spec.name} with no arguments, but it needs "
+                f"{', '.join(job.required_arguments)}, and is not a bound Celery task.",
+                "Add bind=True to its task, or schedule a function that calls it.",
+                id="django_distlock.W011",
+            )
 
 
 def _short_retention() -> Iterator[checks.CheckMessage]:
@@ -145,5 +190,9 @@ def _errors_of(parse: Callable[..., object], *args: str) -> list[checks.CheckMes
     try:
         parse(*args)
     except conf.SettingError as error:
-        return [checks.Error(error.problem, error.hint, id=f"django_distlock.{error.check_id}")]
+        return [_as_message(error)]
     return []
+
+
+def _as_message(error: conf.SettingError) -> checks.CheckMessage:
+    return checks.Error(error.problem, error.hint, id=f"django_distlock.{error.check_id}")

@@ -18,7 +18,7 @@ from django_distlock.utils.durations import SHORTEST_LEASE, seconds
 from django_distlock.utils.text import checked_name, suggestion
 
 DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
-NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
+NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_JOBS", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
 _ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX", "FALLBACK", "TIMEOUT")
 DEFAULT_TIMEOUT = 2.0
 

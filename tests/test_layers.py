@@ -27,6 +27,7 @@ LAYERS = [
         "admin",
         "tasks",
         "testing",
+        "third_party",
         "checks",
         "apps",
         "__init__",

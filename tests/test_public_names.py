@@ -49,7 +49,13 @@ def test_the_names():
     sent = {name for name, value in vars(signals).items() if isinstance(value, Signal)}
     runs = {"run_started", "run_finished", "run_skipped", "run_crashed"}
     assert sent == runs | {"lease_lost", "backend_switched"}
-    assert conf.NAMES == ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
+    assert conf.NAMES == (
+        "DISTLOCK",
+        "DISTLOCK_DATABASE",
+        "DISTLOCK_JOBS",
+        "DISTLOCK_NODE",
+        "DISTLOCK_RETENTION",
+    )
 
 
 @pytest.mark.parametrize("path", SIGNATURES)
