@@ -14,6 +14,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from django_distlock import third_party
 from django_distlock.backends.holder import this_process
 from django_distlock.db import compat
 from django_distlock.db.failures import SQLiteLocked
@@ -83,6 +84,7 @@ class Command(BaseCommand):
         self, args: tuple[str, ...], options: dict[str, Any], guard_exit: GuardExit
     ) -> None:
         argv = list(args[1:] if args[:1] == ("--",) else args)
+        options = third_party.for_run_locked(argv, options)
         origin = origins.of_command(argv[1:]) if options["name"] is None else ""
         fired_at = datetime.now(UTC)
         try:
