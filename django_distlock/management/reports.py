@@ -56,6 +56,7 @@ def backend_row(status: BackendStatus, problem: str) -> Row:
 
 
 def job_row(summary: JobSummary) -> Row:
+    schedule = summary.declared.schedule
     return {
         "name": summary.job.name,
         "last_result": summary.last and summary.last.status,
@@ -64,6 +65,8 @@ def job_row(summary: JobSummary) -> Row:
         "paused": summary.job.paused,
         "nodes": summary.job.nodes,
         "overdue_since": summary.overdue_since,
+        "schedule": schedule and schedule.describe(),
+        "next_run": summary.next_run,
     }
 
 

@@ -30,7 +30,7 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
     """
     if not reason.strip():
         raise ValueError("A forced release needs a reason.")
-    event, backend = _event(Event.Kind.RELEASED, name, actor, reason), get_backend(alias)
+    event, backend = new_event(Event.Kind.RELEASED, name, actor, reason), get_backend(alias)
     holders = [lock.holder for lock in backend.inspect(name) if lock.claim_id == claim_id]
     if not holders:
         return None
@@ -48,22 +48,22 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
 
 def pause(job: Job, *, actor: str, reason: str = "") -> Event:
     """Make every node skip the job's calls. A run in progress goes on."""
-    return _change(job, "paused", True, _event(Event.Kind.PAUSED, job.name, actor, reason))
+    return _change(job, "paused", True, new_event(Event.Kind.PAUSED, job.name, actor, reason))
 
 
 def resume(job: Job, *, actor: str, reason: str = "") -> Event:
     """Let a paused job run again."""
-    return _change(job, "paused", False, _event(Event.Kind.RESUMED, job.name, actor, reason))
+    return _change(job, "paused", False, new_event(Event.Kind.RESUMED, job.name, actor, reason))
 
 
 def pin(job: Job, nodes: object, *, actor: str, reason: str = "") -> Event:
     """Run the job only on these nodes. With none, its decorator's `nodes` applies again."""
-    patterns, event = node_patterns(nodes), _event(Event.Kind.PINNED, job.name, actor, reason)
+    patterns, event = node_patterns(nodes), new_event(Event.Kind.PINNED, job.name, actor, reason)
     event.detail = f"to {', '.join(patterns)}" if patterns else "to no node: unpinned"
     return _change(job, "nodes", list(patterns), event)
 
 
-def _event(kind: str, subject: str, actor: str, reason: str) -> Event:
+def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
     reason = reason.strip() and scrub(checked_name(reason.strip(), "A reason", LONGEST_REASON))
     return Event(kind=kind, subject=subject, actor=actor, reason=reason)
 
@@ -76,12 +76,12 @@ def _change(job: Job, field: str, value: object, event: Event) -> Event:
         event.save(using=using)
         # `prune` may have removed the row of a job that has no runs.
         Job.objects.using(using).update_or_create(name=job.name, defaults={field: value})
-    _log(event)
+    log_event(event)
     return event
 
 
 def _store_or_log(event: Event) -> None:
-    _log(event)
+    log_event(event)
     event.nonce = os.urandom(16).hex()
     try:
         event.created_at = orm.stored(ledger.now())
@@ -91,6 +91,6 @@ def _store_or_log(event: Event) -> None:
         logger.warning("The ledger misses the release of %r: %s", event.subject, error)
 
 
-def _log(event: Event) -> None:
+def log_event(event: Event) -> None:
     line = "%r was %s by %r %r. Reason: %r"
     logger.warning(line, event.subject, event.kind, event.actor, event.detail, event.reason)

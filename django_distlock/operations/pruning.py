@@ -1,5 +1,6 @@
 """Removing old records and what idle locks left behind. Short batches let live work go on."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
@@ -13,13 +14,17 @@ from django_distlock.backends import get_backend
 from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import crashes, ledger
-from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import BeatEntry, Event, Guard, Run
+from django_distlock.jobs import crashes, ledger, owed
+from django_distlock.jobs.ticks import from_micros, to_micros
+from django_distlock.models import BeatEntry, Event, Guard, OwedRun, Run, SchedulerRow
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.operations.locks import show_crashes
+from django_distlock.utils.text import printable
+
+logger = logging.getLogger("django_distlock")
 
 _BATCH = 900
+_LEFT_TO_THE_SWEEP = timedelta(minutes=10)  # a live scheduler acts within seconds
 
 
 def prune() -> Iterator[tuple[str, int]]:
@@ -31,6 +36,8 @@ def prune() -> Iterator[tuple[str, int]]:
     cutoff = now - timedelta(seconds=conf.retention())
     steps = {
         "runs": _runs(now, cutoff),
+        "owed runs": _owed_runs(using, now),
+        "schedulers": _schedulers(using, now - timedelta(days=1)),
         "events": _events(using, cutoff),
         "jobs": _jobs(using),
         "beat entries": _beat_entries(using, min(cutoff, now - timedelta(days=1))),
@@ -51,9 +58,50 @@ def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
     # A crash is stored by the key's next holder. A key that is never used again has none.
     crashed = show_crashes(all_runs().filter(running_under__gt=""))
     crashes.record_crashes([run.pk for run in crashed], "Its claim is gone, with no end recorded.")
+    _finish_lost_runs(now - _LEFT_TO_THE_SWEEP)
     old = all_runs().filter(started_at__lt=orm.stored(cutoff))
     old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
     yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))
+
+
+def _finish_lost_runs(silent_since: datetime) -> None:
+    """End the runs that went on without their lock, and then gave no more signs of life."""
+    lost = all_runs().filter(running_under__gt="", status=Run.Status.LOST)
+    for run in lost.filter(finished_at__lt=orm.stored(silent_since)):
+        if cause := crashes.forced_release(run):
+            crashes.record_given_up(run, cause)
+        else:
+            crashes.record_crashes([run.pk], "It lost its lock, and then recorded no end.")
+
+
+def _owed_runs(using: str, now: datetime) -> Iterator[int]:
+    """Remove the expired calls that no sweep has handled, since they may hold arguments."""
+    runs = all_runs().filter(task_id=OuterRef("task_id"))
+    # A long run outlives its row's expiry, and its recovery is owed from when it died.
+    died_lately = Q(
+        status__in=[Run.Status.CRASHED, Run.Status.LOST],
+        finished_at__gt=orm.stored(now - owed.RECOVERY_LIFE),
+    )
+    paused = all_jobs().filter(paused=True).values("name")
+    rows = OwedRun.objects.using(using).defer("message")
+    expired = (
+        rows.filter(expires__lt=to_micros(now - _LEFT_TO_THE_SWEEP))
+        .exclude(Exists(runs.filter(crashes.UNFINISHED | died_lately)))
+        .exclude(Q(job__in=paused) & ~Q(kind=OwedRun.Kind.TICK))  # as the sweep holds them
+    )
+    removed = 0
+    for row in expired:
+        if owed.compare_and_delete(row):
+            removed += 1
+            logger.warning(
+                "Dropped an owed run of %s (%s, from %s UTC): no scheduler or beat handled it.",
+                *(printable(row.job), row.kind, f"{from_micros(row.fired_at):%Y-%m-%d %H:%M:%S}"),
+            )
+    yield removed
+
+
+def _schedulers(using: str, cutoff: datetime) -> Iterator[int]:
+    yield from _delete(SchedulerRow.objects.using(using).filter(seen_at__lt=to_micros(cutoff)))
 
 
 def _events(using: str, cutoff: datetime) -> Iterator[int]:

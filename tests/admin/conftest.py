@@ -1,11 +1,14 @@
 """`operator()` is a client logged in as a superuser; `operator("view_run")` has only that."""
 
 import itertools
+from weakref import WeakValueDictionary
 
 import pytest
 from django.contrib.auth import get_user_model
 from django.core.management import call_command
 from django.test import Client, override_settings
+
+from django_distlock.jobs import registry
 
 from .settings import ADMIN_SETTINGS
 
@@ -35,3 +38,9 @@ def operator(admin_site):
         return client
 
     return log_in
+
+
+@pytest.fixture(autouse=True)
+def _own_jobs(monkeypatch):
+    """Hide the jobs that test modules declare as they are imported."""
+    monkeypatch.setattr(registry, "_declared", WeakValueDictionary())

@@ -1,8 +1,11 @@
 import io
 import json
+from weakref import WeakValueDictionary
 
 import pytest
 from django.core.management import call_command
+
+from django_distlock.jobs import registry
 
 
 @pytest.fixture
@@ -18,3 +21,9 @@ def distlock(store):
         return json.loads(run.output) if "--json" in args else run.output
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _own_jobs(monkeypatch):
+    """Hide the jobs that test modules declare as they are imported."""
+    monkeypatch.setattr(registry, "_declared", WeakValueDictionary())

@@ -21,16 +21,30 @@ from django.db import DatabaseError
 from django_distlock import conf
 from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import registry
+from django_distlock.jobs import ledger, registry
 from django_distlock.management import children, reports
+from django_distlock.management.foreground import ForegroundRun
+from django_distlock.management.program import exits
 from django_distlock.management.scheduler import SchedulerProcess
-from django_distlock.operations import actions, jobs, locks, pruning
+from django_distlock.operations import actions, backfill, by_hand, jobs, locks, pruning
+from django_distlock.utils.durations import brief
 from django_distlock.utils.text import checked_name, describe, printable, suggestion, whole_number
 
 logger = logging.getLogger("django_distlock")
 
 EXIT_UNAVAILABLE = 69
-_ACTIONS = ("list", "history", "status", "release", "pause", "resume", "pin", "prune", "scheduler")
+_ACTIONS = (
+    "list",
+    "history",
+    "status",
+    "release",
+    "pause",
+    "resume",
+    "pin",
+    "run",
+    "prune",
+    "scheduler",
+)
 _MAX_RUNS = 10_000
 _MAX_CONCURRENCY = 256
 _EXAMPLES = """examples:
@@ -38,6 +52,7 @@ _EXAMPLES = """examples:
   manage.py distlock history shop.tasks.warm_cache
   manage.py distlock release tickets:42 --reason "The worker hangs"
   manage.py distlock pin shop.tasks.warm_cache web-1 'batch-*'
+  manage.py distlock run shop.tasks.warm_cache --tick yesterday
 """
 
 
@@ -70,10 +85,13 @@ class Command(BaseCommand):
         add("name", metavar="NAME")
         add("--reason", required=True, metavar="TEXT", help="Kept with the event.")
         add("--backend", metavar="ALIAS", help="Needed if the name is held on several aliases.")
-        for name in ("pause", "resume", "pin"):
+        for name in ("pause", "resume", "pin", "run"):
             parsers[name].add_argument("job", metavar="JOB")
             parsers[name].add_argument("--reason", default="", metavar="TEXT")
         parsers["pin"].add_argument("nodes", metavar="NODE", nargs="*", help="A name or a glob.")
+        parsers["run"].add_argument(
+            "--tick", metavar="TIME", help="Backfill the tick of this date or time, in TIME_ZONE."
+        )
         parsers["scheduler"].add_argument(
             "--concurrency", default=8, metavar="N", help="The most jobs at once. Default: 8."
         )
@@ -122,7 +140,7 @@ class Command(BaseCommand):
         problems = list(filter(None, found))
         summaries, entries = [], []
         try:
-            summaries = [reports.job_row(each) for each in jobs.summaries(list(jobs.all_jobs()))]
+            summaries = [reports.job_row(each) for each in jobs.all_summaries()]
             entries = [{"name": n, "overdue_since": at} for n, at in jobs.overdue_beat_entries()]
         except (DatabaseError, LockUnavailable) as error:
             problems.append(_ledger_is_down(error))
@@ -181,6 +199,24 @@ class Command(BaseCommand):
         job = jobs.find_job(self._options["job"])
         event = actions.pin(job, self._options["nodes"], **self._who_and_why())
         self._say(f"Pinned {job.name} {event.detail}." if job.nodes else f"Unpinned {job.name}.")
+
+    def _run(self) -> None:
+        """Run a job now, in this process and under its lock, even if its tick is used."""
+        typed, tick = self._options["job"], self._options["tick"]
+        try:
+            job = by_hand.find_declared(typed)
+        except LookupError:
+            self.check()  # which imports the URLs, and so the jobs that views declare
+            job = by_hand.find_declared(typed)
+        call = ForegroundRun(job, own_process=compat.called_from_command_line(self))
+        try:
+            instant = None if tick is None else backfill.instant_for(job.spec, tick, ledger.now())
+        except ValueError as error:
+            raise CommandError(printable(f"--tick: {error}"), returncode=exits.USAGE) from None
+        run = call.run(by_hand.begin(job, instant, **self._who_and_why()), self.stderr.write)
+        row = reports.run_row(run)
+        for_tick = f", for the tick {reports.cell('', row['tick'])}" if run.tick else ""
+        self._say(f"{run.job} succeeded in {brief(row['duration'])}{for_tick}.")
 
     def _prune(self) -> None:
         """Remove records older than DISTLOCK_RETENTION, and what idle locks left behind."""

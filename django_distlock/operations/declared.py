@@ -1,0 +1,45 @@
+"""Which jobs are declared, as far as this process and the ledger know, and who can start them."""
+
+from dataclasses import dataclass, field
+
+from django_distlock import conf
+from django_distlock.jobs import ledger, registry
+from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.ticks import Cron, Every, parse_once_per, to_micros
+from django_distlock.models import BeatEntry, SchedulerRow
+from django_distlock.utils.clock import micros
+
+
+@dataclass
+class Declaration:
+    """What declares one job. All is empty for a cron line, and for a job that has been removed."""
+
+    code: DeclaredJob | None = None  # if this process has it
+    entry: BeatEntry | None = None  # if a scheduler has seen its schedule, until that is retired
+    schedulers: list[SchedulerRow] = field(default_factory=list)  # the live ones that have it
+
+    @property
+    def schedule(self) -> Every | Cron | None:
+        """The schedule that is fired, which in a deploy may differ from this process's."""
+        if self.entry:
+            return parse_once_per(self.entry.schedule)
+        return self.code.spec.once_per if self.code and self.code.spec.is_scheduled else None
+
+
+def live_schedulers() -> list[SchedulerRow]:
+    """The schedulers and beats that have lately shown a sign of life."""
+    since = to_micros(ledger.now()) - micros(SchedulerRow.ALIVE_FOR)
+    rows = SchedulerRow.objects.using(conf.ledger_database())
+    return list(rows.filter(seen_at__gte=since).order_by("node", "pid"))
+
+
+def declarations() -> dict[str, Declaration]:
+    """Each declared job by its name, in two queries."""
+    registry.autodiscover()  # the scheduler and `distlock run` report what cannot be imported
+    found = {name: Declaration(code) for name, code in registry.declared_jobs().items()}
+    for entry in BeatEntry.objects.using(conf.ledger_database()).filter(schedule__isnull=False):
+        found.setdefault(entry.name, Declaration()).entry = entry
+    for scheduler in live_schedulers():
+        for name in scheduler.jobs:
+            found.setdefault(name, Declaration()).schedulers.append(scheduler)
+    return found
