@@ -109,7 +109,7 @@ class Run(models.Model):
 
 
 class Job(models.Model):
-    """What operators have set for a job. The row appears when the job is first called.
+    """What operators have set for a job. The row appears when it is first called or listed.
 
     Change it in the admin or with `manage.py distlock`, which also record an `Event`.
 
