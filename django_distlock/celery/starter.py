@@ -35,7 +35,7 @@ class QueueStarter(Starter):
     """
 
     def __init__(self, on_sent: Callable[[str], None], app: Any = None) -> None:
-        self._on_sent, self._app = on_sent, app or _load_project_app()
+        self._on_sent, self._app = on_sent, app or load_project_app()
         found = _jobs_and_tasks(self._app) if self._app else []
         self.jobs = {job.spec.name: job for job, _ in found}
         self._tasks = {job.spec.name: task for job, task in found}
@@ -87,7 +87,7 @@ class QueueStarter(Starter):
         return self._tasks[row.job].signature(task_id=row.task_id, headers=headers)
 
 
-def _load_project_app() -> Any:
+def load_project_app() -> Any:
     """Import the tasks of the project's app, as a worker does. None if the project has no app."""
     # Celery has no public list of its apps. tests/test_canaries.py watches this private one.
     for app in (current_app._get_current_object(), *_state._get_active_apps()):
