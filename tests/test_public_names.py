@@ -114,6 +114,7 @@ def test_the_commands():
         "pause": {"--reason"},
         "resume": {"--reason"},
         "pin": {"--reason"},
+        "run": {"--tick", "--reason"},
         "prune": set(),
         "scheduler": {"--concurrency"},
     }

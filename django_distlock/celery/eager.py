@@ -7,19 +7,20 @@ from typing import Any
 from celery import current_app
 from celery.exceptions import Retry
 
-from django_distlock.celery import FIRED_AT
+from django_distlock.celery.execution import FIRED_AT, job_of
+from django_distlock.celery.starter import load_project_app
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Trigger
 
 
-def find_task(job: DeclaredJob) -> Any:
+def load_tasks() -> list[Any]:
+    """Import the project's tasks, as a worker does, and return them."""
+    return list((load_project_app() or current_app).tasks.values())
+
+
+def find_task(tasks: list[Any], job: DeclaredJob) -> Any:
     """The task whose body is the job, or None."""
-
-    def is_job(layer: object) -> bool:
-        return getattr(layer, "__func__", layer) is job.function
-
-    tasks = current_app.tasks.values()
-    return next((task for task in tasks if is_job(inspect.unwrap(task.run, stop=is_job))), None)
+    return next((task for task in tasks if job_of(task) is job), None)
 
 
 def required_arguments(task: Any, job: DeclaredJob) -> tuple[str, ...]:

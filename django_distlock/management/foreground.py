@@ -16,12 +16,12 @@ from django.core.management.base import CommandError
 
 from django_distlock import signals
 from django_distlock.errors import LockBusy, LockLost, LockUnavailable
-from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs import registry
 from django_distlock.jobs.spec import Trigger
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
 from django_distlock.models import Run
-from django_distlock.operations.by_hand import check_needs_no_arguments
+from django_distlock.operations.by_hand import check_needs_no_arguments, find_declared
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.text import describe, printable, scrub
 from django_distlock.utils.threads import spawn
@@ -39,18 +39,23 @@ class ForegroundRun:
     """Calls a job, stops it on a signal or a lost lease, and turns its end into an exit code.
 
     Args:
+        typed: The job's name, as the operator typed it.
         own_process: False under `call_command`, whose process must never be ended.
 
     Raises:
+        LookupError: This process has no such job.
         ValueError: The job needs arguments.
     """
 
-    def __init__(self, job: DeclaredJob, *, own_process: bool) -> None:
+    def __init__(self, typed: str, *, own_process: bool) -> None:
+        registry.autodiscover()  # first, since only a `tasks` module may import Celery
+        eager = sys.modules.get("celery") and import_module("django_distlock.celery.eager")
+        tasks = eager.load_tasks() if eager else []
+        self.job = job = find_declared(typed)
         self._name, self._own_process, self._pid = job.spec.name, own_process, os.getpid()
         self._call: Callable[[Trigger], object] = job.call
         required = job.required_arguments
-        eager = sys.modules.get("celery") and import_module("django_distlock.celery.eager")
-        if eager and (task := eager.find_task(job)):
+        if eager and (task := eager.find_task(tasks, job)):
             self._call = partial(eager.call, task, job)
             required = eager.required_arguments(task, job)
         check_needs_no_arguments(self._name, required)

@@ -203,12 +203,13 @@ class Command(BaseCommand):
     def _run(self) -> None:
         """Run a job now, in this process and under its lock, even if its tick is used."""
         typed, tick = self._options["job"], self._options["tick"]
+        own_process = compat.called_from_command_line(self)
         try:
-            job = by_hand.find_declared(typed)
+            call = ForegroundRun(typed, own_process=own_process)
         except LookupError:
             self.check()  # which imports the URLs, and so the jobs that views declare
-            job = by_hand.find_declared(typed)
-        call = ForegroundRun(job, own_process=compat.called_from_command_line(self))
+            call = ForegroundRun(typed, own_process=own_process)
+        job = call.job
         try:
             instant = None if tick is None else backfill.instant_for(job.spec, tick, ledger.now())
         except ValueError as error:
