@@ -187,6 +187,23 @@ def test_a_task_of_django_tasks_without_celery(site):  # noqa: F811
     assert (len(site.notes("ran")), statuses()) == (1, ["succeeded"])
 
 
+@on_sqlite
+def test_entries_of_distlock_jobs(project):
+    project.configure(
+        INSTALLED_APPS=["django_distlock", "tests.support.app"],
+        DISTLOCK_JOBS={
+            "command": {"command": ["distlock", "list"]},
+            "task": {"task": "celery.backend_cleanup", "schedule": "1d"},
+        },
+    )
+    status = json.loads(project.manage("distlock", "status", "--json").stdout)
+    assert [job["name"] for job in status["jobs"]] == ["command", "task"]
+    for name in ("command", "task"):
+        done = project.manage("distlock", "run", name)
+        assert f"{name} succeeded" in done.stdout, done.stderr
+    assert statuses() == ["succeeded"] * 2
+
+
 @pytest.mark.stores("redis")
 def test_a_backend_that_is_down_exits_with_69(distlock, store):
     _job = single_instance(name="job")(lambda: None)
