@@ -107,12 +107,27 @@ class Facts:
         return bool(trigger.message and (spec.recover or spec.is_scheduled or trigger.is_by_hand))
 
     @property
-    def started_by_sweep(self) -> bool:
-        return bool(self.owed and self.owed.tries)
+    def sweep_will_try_again(self) -> bool:
+        """Whether a sweep has started this call, and will again if it does not run now."""
+        message = self.trigger.message
+        # Without `recover`, the sweep is done once a run has started. The queue may not be.
+        is_redelivery = message and message.reruns_after_crash and self.starts and not self.budget
+        return bool(self.owed and self.owed.tries and not is_redelivery)
+
+    @property
+    def is_recovery(self) -> bool:
+        """Whether it stands in for a run that had `recover`, whoever has sent it again."""
+        return bool(self.owed and self.budget and self.starts)
 
     @property
     def is_scheduled_tick(self) -> bool:
-        return bool(self.owed and self.owed.kind == "tick")
+        """Whether it is a tick that has yet to start, and so may be skipped."""
+        return bool(self.owed and self.owed.kind == "tick" and not self.starts)
+
+    @property
+    def budget(self) -> int:
+        """The `recover` that its last run had. The sweep goes by that too, even after a deploy."""
+        return (self.owed and self.owed.budget) or self.spec.recover
 
 
 _RUN = Decision(Outcome.RUN)
@@ -123,8 +138,10 @@ def decide(facts: Facts) -> Decision:
     decision = _decide(facts)
     # A call that has stored a start must be requeued, since only its message can list that claim.
     can_postpone = facts.has_ledger and facts.lock is not LockAnswer.LOST
-    if decision.outcome is Outcome.REQUEUE and facts.started_by_sweep and can_postpone:
+    if decision.outcome is Outcome.REQUEUE and facts.sweep_will_try_again and can_postpone:
         return decision if decision.wrong_node else decision._replace(outcome=Outcome.POSTPONE)
+    if decision.outcome is Outcome.SKIP and facts.is_recovery:
+        return decision._replace(warns=True)  # whatever the cause, it drops a recovery
     return decision
 
 
@@ -164,13 +181,13 @@ def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | Non
         reason = f"This attempt has not ended on {earlier.node} (pid {earlier.pid})."
         return Decision(Outcome.REQUEUE, reason, never_expires=True)
     # If we hold the lock, a run that still looks unfinished has crashed.
-    crashed, budget = earlier.status in ("running", "crashed"), facts.spec.recover
-    if crashed and budget and facts.starts > budget:
-        return Decision(Outcome.DROP, f"It has used up recover={budget}.", warns=True)
+    crashed = earlier.status in ("running", "crashed")
+    if crashed and 0 < facts.budget < facts.starts:
+        return Decision(Outcome.DROP, f"It has used up recover={facts.budget}.", warns=True)
     if crashed and message.reruns_after_crash:
         return None
-    is_recovery = facts.owed and 0 < facts.starts <= facts.owed.crashes
-    if is_recovery and (crashed or earlier.status == "lost"):
+    found_dead = facts.owed and 0 < facts.starts <= facts.owed.crashes
+    if found_dead and (crashed or earlier.status == "lost"):
         return None
     return _drop(earlier)
 
@@ -182,7 +199,7 @@ def _drop(original: "Run") -> Decision:
 
 def _check_controls(facts: Facts) -> Decision | None:
     if facts.controls.paused:
-        waits = facts.started_by_sweep and not facts.is_scheduled_tick
+        waits = facts.is_recovery or (facts.sweep_will_try_again and not facts.is_scheduled_tick)
         return Decision(Outcome.REQUEUE if waits else Outcome.SKIP, "The job is paused.")
     nodes, message = facts.controls.nodes or facts.spec.nodes, facts.trigger.message
     if matches_node(facts.node, nodes):
@@ -250,7 +267,7 @@ def _should_requeue(facts: Facts) -> bool:
         return True
     if facts.lock is LockAnswer.UNAVAILABLE and facts.needs_ledger:
         return True
-    if facts.started_by_sweep:
+    if facts.sweep_will_try_again:
         skips = facts.is_scheduled_tick and spec.skips_busy_ticks
         return not (skips and facts.lock is LockAnswer.BUSY)
     # The ticks that a fallback's pause requeued come back together, and must take turns.

@@ -28,8 +28,8 @@ def copy_of(status):
     return {"first_run": run(status), "same_attempt": run(status)}
 
 
-def owed(kind, crashes=0, tries=1):
-    return {"owed": OwedRun(kind=kind, crashes=crashes, tries=tries)}
+def owed(kind, crashes=0, tries=1, budget=0):
+    return {"owed": OwedRun(kind=kind, crashes=crashes, tries=tries, budget=budget)}
 
 
 def died(times, status="crashed"):
@@ -50,6 +50,7 @@ SALES, STOCK, OTHER_SECRET_KEY = (f"args-{a * 6}-{b * 12}" for a, b in ("a1", "a
 PAUSED, PINNED = {"controls": Controls(paused=True)}, {"controls": Controls(nodes=("db-*",))}
 TICKS, SPACED, ATOMIC = {"once_per": 60}, {"min_interval": 60}, {"atomic": True}
 SCHEDULED = {"schedule": 60}
+SKIPS_TICKS = SCHEDULED | {"on_busy": "skip", "recover": 2}
 RAISE, REQUEUE = {"on_busy": "raise"}, {"on_busy": "requeue"}
 NEW, ACKS_LATE, REQUEUED = Message(), Message(reruns_after_crash=True), Message(was_requeued=True)
 
@@ -193,6 +194,31 @@ TABLE = {
     "a failure": (given(NEW, **owed("recovery", 1), **died(1, "failed")), "drop", "web-2"),
     "a redelivery within the budget": (given(ACKS_LATE, **died(2)), "run", ""),
     "a redelivery past the budget": (given(ACKS_LATE, **died(3)), "drop warns", "recover=2"),
+    "a budget that a deploy has lowered": (
+        given(NEW, **owed("recovery", 3, budget=5), **died(3)),
+        "run",
+        "",
+    ),
+    "a redelivery of a paused job": (
+        given(ACKS_LATE, **owed("recovery", tries=0), **died(1), **PAUSED),
+        "requeue",
+        "paused",
+    ),
+    "a crashed tick is not skipped for a busy lock": (
+        given(ACKS_LATE, **owed("tick", budget=2), **died(1) | BUSY | {"options": SKIPS_TICKS}),
+        "postpone",
+        "error",
+    ),
+    "a redelivered tick that no sweep will recover": (
+        given(ACKS_LATE, **owed("tick"), **died(1) | BUSY | {"options": SCHEDULED}),
+        "requeue",
+        "error",
+    ),
+    "a recovery that finds no node": (
+        given(Message(may_try_another_node=False), **owed("recovery", 1), **died(1), **PINNED),
+        "skip warns",
+        "only on",
+    ),
     "a later tick": (
         given(NEW, later_tick_started=True, **owed("recovery", 1), **died(1)),
         "skip warns",
