@@ -42,6 +42,7 @@ _MAX_HOLD_GRACE = 2.0  # a child ends itself at max_hold, unless one long call h
 _TIME_TO_RECORD = 0.8  # a lost lock is released after one second
 _MAX_HOLD = "It reached max_hold, so its process was ended."
 _OUTAGE_PATIENCE = 30.0
+_TIME_TO_EXIT = 30.0  # for the threads that a job has left behind
 
 
 @dataclass
@@ -86,10 +87,11 @@ class Children(Starter):
         self.jobs, self._limit = jobs, limit
         self._command, self._environment = command, environment
         self.running: dict[str, Child] = {}  # by job
+        self.is_stopping = False  # a signal handler sets it, perhaps in the middle of a sweep
 
     def can_start(self, row: OwedRun, controls: Controls) -> bool:
         job = self.jobs.get(row.job)
-        if not job or row.route != OwedRun.Route.JOB:
+        if self.is_stopping or not job or row.route != OwedRun.Route.JOB:
             return False
         has_room = row.job not in self.running and len(self.running) < self._limit
         return has_room and matches_node(conf.node(), controls.nodes or job.spec.nodes)
@@ -151,6 +153,23 @@ def run_in_child(owed_id: str, module: str) -> int:
         logger.warning("A scheduled call could not start, and stays owed: %s", error)
         return exits.UNAVAILABLE
     _end_at_max_hold()
+    try:
+        return _call(row, module)
+    finally:
+        with suppress(RuntimeError):  # no thread can start
+            spawn("exit", _exit_soon, row.job)
+
+
+def _exit_soon(job: str) -> None:
+    """Python waits for threads at its exit, and the job's next run waits for this process."""
+    time.sleep(_TIME_TO_EXIT)
+    message = "%s has ended, but its process did not exit, so it is ended. Did it leave a thread?"
+    logger.warning(message, printable(job))
+    logs.flush(1)
+    os._exit(1)
+
+
+def _call(row: OwedRun, module: str) -> int:
     give_up_at, unused_claims = monotonic() + _OUTAGE_PATIENCE, list[str]()
     while True:
         try:

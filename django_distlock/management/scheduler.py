@@ -70,6 +70,7 @@ class SchedulerProcess:
 
     def _on_stop(self, *_: object) -> None:
         self._stop_signals += 1
+        self._children.is_stopping = True
         self._wakeups.put(None)
 
     def _schedule(self, crash_watch: CrashWatch) -> None:

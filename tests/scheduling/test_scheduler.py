@@ -9,7 +9,9 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.utils import timezone
 
-from django_distlock import Lock
+from django_distlock import Lock, single_instance
+from django_distlock.jobs.spec import Controls
+from django_distlock.management.scheduler import SchedulerProcess
 from django_distlock.models import BeatEntry, OwedRun, Run, SchedulerRow
 from tests.docs.pages import blocks
 from tests.support.waiting import stays_true, wait_until
@@ -96,6 +98,32 @@ def test_a_bad_job_delays_no_other_and_max_hold_ends_it(site):
     assert "nobody can repeat" in site.output()
     assert "ZeroDivisionError" in site.output()
     assert scheduler.poll() is None
+
+
+def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
+    site.jobs("""
+        import threading
+        from django_distlock.management import children
+        children._TIME_TO_EXIT = 0.5
+
+        @single_instance(name="job", schedule="3650d")
+        def job():
+            threading.Thread(target=time.sleep, args=[900]).start()
+    """)
+    site.miss_ticks("job", days=11000)
+    site.scheduler()
+    wait_until(lambda: "job: succeeded" in site.output())  # printed when the child has gone
+    assert "WARNING job has ended, but its process did not exit" in site.output()
+
+
+def test_a_scheduler_that_is_signalled_in_a_sweep_starts_nothing_more(store):
+    job = single_instance(name="job", schedule="1h")(lambda: None)
+    scheduler = SchedulerProcess(print, 1, from_command_line=True)
+    children, row = scheduler._children, OwedRun(job="job", route="job")
+    assert children.jobs["job"].function is job
+    assert children.can_start(row, Controls())
+    scheduler._on_stop()
+    assert not children.can_start(row, Controls())
 
 
 def test_one_signal_waits_for_the_runs_and_a_second_ends_them(site):
