@@ -30,19 +30,25 @@ UNFINISHED = Q(status=Run.Status.RUNNING) | Q(status=Run.Status.LOST, running_un
 
 
 def record_crashes(ids: Iterable[int], reason: str) -> None:
-    """Mark these runs as crashed. Only the process that changes a row reports it."""
-    end = {"status": Run.Status.CRASHED, "finished_at": orm.stored(ledger.now())}
+    """Mark these runs as crashed, unless they have ended."""
     for pk in ids:
-        run = ledger.runs(lambda rows, pk=pk: rows.filter(UNFINISHED, pk=pk).first())  # type: ignore[misc]
-        if run is None:
-            continue
-        # Read first, so that the ledger cannot fail between the change and its report.
-        outlook = _outlook(run)
-        why = f"{origins.for_reason(origins.of_run(run.attempt, run.reason))} {reason}".lstrip()
-        unchanged = Q(status=run.status, finished_at=run.finished_at) & UNFINISHED
-        if _update(run, unchanged, end | {"reason": why, "running_under": None}):
-            compat.set_database(run, conf.ledger_database())
-            _report_crash(run, outlook)
+        if run := ledger.runs(lambda rows, pk=pk: rows.filter(UNFINISHED, pk=pk).first()):  # type: ignore[misc]
+            record_crash(run, reason)
+
+
+def record_crash(run: Run, reason: str) -> bool:
+    """Mark a run as crashed, and report it. Return False if its row has changed since it was read.
+
+    So a run that has just shown a sign of life is left alone, and only one process reports a crash.
+    """
+    outlook = _outlook(run)  # first, so that the ledger cannot fail between the change and its log
+    unchanged = Q(status=run.status, finished_at=run.finished_at) & UNFINISHED
+    end = {"status": Run.Status.CRASHED, "finished_at": orm.stored(ledger.now())}
+    if not _update(run, unchanged, end | {"reason": _reason(run, reason), "running_under": None}):
+        return False
+    compat.set_database(run, conf.ledger_database())
+    _report_crash(run, outlook)
+    return True
 
 
 def report_crash(run: Run) -> None:
@@ -72,10 +78,10 @@ def forced_release(run: Run) -> str:
 def record_given_up(run: Run, reason: str) -> None:
     """Mark a run as lost for good: it reached `max_hold`, or its lock was released by force.
 
-    Nothing waits for such a run, and it is not started again.
+    Nothing waits for such a run. It is not started again, unless it was taken for dead before.
     """
     if row := owed.of_run(run):
-        owed.settle(row.pk)
+        owed.settle(row.pk, sum(each.pk < run.pk for each in _started_runs(row)))
     _record_loss(run, reason, running_under=None)
 
 
@@ -109,11 +115,21 @@ def _show_signs_of_life(
 def _record_loss(run: Run, reason: str, running_under: str | None) -> None:
     # Not `run` itself, which its own thread may be changing as it ends.
     row = Run(pk=run.pk)
-    reason = f"{origins.for_reason(origins.of_run(run.attempt, run.reason))} {reason}".lstrip()
+    reason = _reason(run, reason)
     values = {"status": Run.Status.LOST, "reason": reason, "running_under": running_under}
     # Another process may have taken this run for dead. A run's own end always has an `error`.
     not_ended = UNFINISHED | Q(status=Run.Status.CRASHED, error="")
     _update(row, not_ended, values | {"finished_at": orm.stored(ledger.now())})
+
+
+def _reason(run: Run, text: str) -> str:
+    """`text`, after the note of the run's origin that its present reason may begin with."""
+    return f"{origins.for_reason(origins.of_run(run.attempt, run.reason))} {text}".lstrip()
+
+
+def _started_runs(row: OwedRun) -> list[Run]:
+    runs = ledger.runs_of_task(row.task_id)
+    return [run for run in runs if run.series and str(run.attempt).startswith(row.attempt)]
 
 
 def _update(run: Run, condition: Q, values: dict[str, Any]) -> bool:
@@ -130,10 +146,7 @@ def _outlook(run: Run) -> str:
             "We will not start it again. That needs recover=, on a Celery task, a scheduled job or "
             "a cron line: nobody can repeat any other call."
         )
-    starts = sum(
-        each.series is not None and str(each.attempt).startswith(row.attempt)
-        for each in ledger.runs_of_task(run.task_id)
-    )
+    starts = len(_started_runs(row))
     if starts > row.budget:
         return f"It has used up recover={row.budget}, so it is not started again."
     who = "a scheduler or a beat"

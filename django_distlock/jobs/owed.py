@@ -57,7 +57,9 @@ def add(kind: str, job: str, key: str, task_id: str, fired_at: datetime, expires
     ledger.query(lambda using: orm.insert(using, row))
 
 
-def cover(owed_id: str, run: Run, attempt: str, trigger: Trigger, budget: int) -> None:
+def cover(
+    owed_id: str, run: Run, attempt: str, trigger: Trigger, budget: int, earlier_runs: int
+) -> None:
     """Store all that is needed to start `run` again. Call it before the run's start is stored."""
     assert trigger.message
     now = ledger.now()
@@ -67,6 +69,7 @@ def cover(owed_id: str, run: Run, attempt: str, trigger: Trigger, budget: int) -
         "key": run.key,
         "attempt": attempt,
         "budget": budget,
+        "crashes": earlier_runs,  # a broker may have delivered it again before any sweep did
         "not_before": to_micros(now) + micros(1),
     }
     row = OwedRun(id=owed_id, kind=OwedRun.Kind.RECOVERY, job=run.job, **values)

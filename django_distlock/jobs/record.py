@@ -129,7 +129,8 @@ class Record:
         row.keep_until = keep_until and orm.stored(keep_until)
         row.attempt, row.reason = self._next_attempt(), origins.for_reason(self._trigger.origin)
         if self._owed_id and self._spec.recover:
-            owed.cover(self._owed_id, row, self._attempt_prefix, self._trigger, self._spec.recover)
+            budget, earlier = self._spec.recover, self._facts.starts
+            owed.cover(self._owed_id, row, self._attempt_prefix, self._trigger, budget, earlier)
         # Already, since an INSERT may succeed though a signal interrupts it or its reply is lost.
         self._may_have_row = True
         try:

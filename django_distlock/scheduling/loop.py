@@ -102,11 +102,10 @@ class Loop:
         get_entries: Returns the entries by id. It must return the same object for as long as the
             schedule is unchanged, since that is how the loop notices a change. After a change,
             it should reuse the entries that stayed the same, so that the change cannot delay them.
-        name: What the log calls its owner.
     """
 
-    def __init__(self, get_entries: Callable[[], Mapping[str, Entry]], name: str = "Beat") -> None:
-        self._get_entries, self._name = get_entries, name
+    def __init__(self, get_entries: Callable[[], Mapping[str, Entry]]) -> None:
+        self._get_entries = get_entries
         self._entries: Mapping[str, Entry] = {}
         # (check_at, id) for each entry, so that an entry costs nothing until it is due.
         self._heap: list[tuple[int, str]] = []
@@ -116,14 +115,15 @@ class Loop:
     def run_once(self, max_sleep: float) -> float:
         """Send what is due, and return the seconds to sleep. A failure is logged, not raised."""
         try:
-            return float(min(self._send_due_ticks(), max_sleep))
+            return float(min(self.send_due_ticks(), max_sleep))
         except (LockUnavailable, CannotSend) as error:
-            logger.warning("%s is waiting out a failure: %s", self._name, error)
+            logger.warning("Beat is waiting out a failure: %s", error)
         except Exception:
-            logger.exception("%s failed, and will try again.", self._name)
+            logger.exception("Beat failed, and will try again.")
         return _RETRY_SECONDS
 
-    def _send_due_ticks(self) -> float:
+    def send_due_ticks(self) -> float:
+        """Like `run_once`, but a failure is raised."""
         entries, now = self._get_entries(), _now()
         if self._heap_is_stale or entries is not self._entries:
             self._heap = sorted((entry.check_at, entry.id) for entry in entries.values())

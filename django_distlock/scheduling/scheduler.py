@@ -49,9 +49,13 @@ class JobEntry(Entry):
         self._has_stored_schedule = False
         self._expected: datetime | None = None  # the tick that follows the last one that was fired
 
+    def counts_from(self, now: datetime) -> datetime:
+        """If the row was retired while we were cut off, the tick that we awaited is still due."""
+        return min(now, from_micros(self.check_at) - MICROSECOND) if self.check_at else now
+
     def apply_changes(self, row: BeatEntry, now: datetime) -> bool:
         # Only once in each process, or old and new code would overwrite each other in a deploy.
-        if self._has_stored_schedule or row.schedule == str(self._ticks):
+        if row.schedule and (self._has_stored_schedule or row.schedule == str(self._ticks)):
             self._has_stored_schedule = True
             return False
         # A changed schedule waits for its next due time, unless a tick of the old one was missed.
@@ -98,7 +102,7 @@ class JobScheduler:
     def __init__(self, starter: Starter, crash_watch: CrashWatch, kind: str) -> None:
         scheduled = (JobEntry(job) for job in starter.jobs.values() if job.spec.is_scheduled)
         entries: Mapping[str, Entry] = {entry.id: entry for entry in scheduled}
-        self._loop, self._fire_at = Loop(lambda: entries, "The scheduler"), 0.0
+        self._loop, self._fire_at = Loop(lambda: entries), 0.0
         self._sweep, self._failures = Sweep(starter, crash_watch), FailureLog("The scheduler")
         self._row = SchedulerRow(id=os.urandom(16).hex(), kind=kind, jobs=sorted(starter.jobs))
         self._row.node, self._row.pid = conf.node(), os.getpid()
@@ -107,9 +111,11 @@ class JobScheduler:
     def run_once(self) -> float:
         """Do what is due, and return the seconds to sleep. A failure is logged, not raised."""
         if monotonic() >= self._fire_at:
-            # Twice, since an entry that was fired asks to be read again at once.
-            delay = self._loop.run_once(5) or self._loop.run_once(5)
-            self._fire_at = monotonic() + delay
+            delay = 1.0  # after a failure
+            with self._failures.logged():
+                # Twice, since an entry that was fired asks to be read again at once.
+                delay = self._loop.send_due_ticks() or self._loop.send_due_ticks()
+            self._fire_at = monotonic() + min(delay, 5)
         with self._failures.logged():
             if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
                 self._heartbeat()

@@ -25,6 +25,7 @@ from django_distlock.utils.text import describe, printable
 logger = logging.getLogger("django_distlock")
 
 _MOST_ROWS = 400  # in one sweep, so that its queries stay within SQLite's limits
+_LONGEST_WAIT = 300  # seconds between the starts of a call that never answers
 
 
 class Starter(ABC):
@@ -136,7 +137,10 @@ class Sweep:
     ) -> list[Facts]:
         wanted = Q(task_id__in={row.task_id for row in rows}) | Q(running_under__gte="")
         runs = ledger.runs(lambda found: list(found.filter(wanted).defer("error").order_by("pk")))
-        holders = {run.key: run for run in runs if run.running_under is not None}
+        # Nobody records the end of a run whose alias has been removed, so it must block nothing.
+        holders = {r.key: r for r in runs if r.running_under and r.backend in conf.aliases()}
+        # For a call whose key is not known yet, only this can tell that its last run lives on.
+        lost = {run.job: run for run in holders.values() if run.status == Run.Status.LOST}
         started = defaultdict(list)
         for run in runs:
             if run.series is not None:
@@ -148,8 +152,8 @@ class Sweep:
             facts.runs = [run for run in ours if str(run.attempt).startswith(row.attempt)]
             if len(facts.runs) > row.crashes and facts.runs[-1].status == Run.Status.CRASHED:
                 facts.last_run_is_dead = self._watch.is_dead(facts.runs[-1])
-            if holder := holders.get(row.key):
-                facts.busy = f"Lock {row.key!r} is held by {holder.node} (pid {holder.pid})."
+            if holder := (holders.get(row.key) if row.key else lost.get(row.job)):
+                facts.busy = f"Lock {holder.key!r} is held by {holder.node} (pid {holder.pid})."
             if job := self._starter.jobs.get(row.job):
                 facts.skips_if_busy = job.spec.skips_busy_ticks and job.spec.lock_options.wait == 0
             gathered.append(facts)
@@ -171,11 +175,24 @@ class Sweep:
             expires = facts.now + micros(owed.BY_HAND_LIFE.total_seconds())
             if row.expires < expires - micros(60):
                 owed.compare_and_set(row, expires=expires)
-        elif step is not Step.WAIT and owed.compare_and_delete(row):
-            self._report_end(step, facts)
+        elif step is Step.DONE:
+            owed.compare_and_delete(row)
+        elif step is not Step.WAIT:
+            self._drop(step, facts)
+
+    def _drop(self, step: Step, facts: Facts) -> None:
+        """Report before deleting. A failure in between then repeats the report, and loses none."""
+        if owed.compare_and_set(facts.row, not_before=facts.now + micros(owed.TIME_TO_START)):
+            try:
+                self._report_end(step, facts)
+            finally:
+                owed.compare_and_delete(facts.row)
 
     def _start(self, row: OwedRun, now: int) -> None:
         not_before = now + micros(self._starter.time_to_start(row))
+        if row.tries and not row.reason:  # the last try neither ran nor said why, as may the next
+            backoff = min(owed.TIME_TO_START * 2 ** min(row.tries, 10), _LONGEST_WAIT)
+            not_before = max(not_before, min(now + micros(backoff), row.expires))
         if not owed.compare_and_set(row, not_before=not_before, tries=row.tries + 1, reason=""):
             return
         try:

@@ -1,6 +1,5 @@
 """Noticing that a run's process has died, whether or not its job is called again."""
 
-import logging
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,13 +20,12 @@ from django_distlock.models import Run
 from django_distlock.operations.locks import backend_status
 from django_distlock.utils.clock import monotonic
 
-logger = logging.getLogger("django_distlock")
-
 INTERVAL = 0.5
 _TIME_TO_STORE = 1.0  # for a live holder to store `lost`, once it has noticed
 _RECENT = 3.0  # a claim that was last seen before that may have been renewed since
 _MOST_BY_NAME = 4  # for more locks than that, one request for all of them is cheaper
 _FORGET_AFTER = 60.0
+_DIED = "Its process ended before it recorded an end."
 
 
 @dataclass
@@ -92,11 +90,14 @@ class CrashWatch:
             elif self._has_died(run, locks.get(run.claim)):
                 dead.append(run)
         self._forget_old()
+        failure = None
         for run in dead:
             try:
                 self._record(run)
             except LockUnavailable as error:  # a frozen holder's transaction may lock its row
-                logger.warning("Cannot mark a run of %r as crashed: %s", run.job, error)
+                failure = LockUnavailable(f"Cannot mark a run of {run.job!r} as crashed: {error}")
+        if failure:
+            raise failure
 
     def _has_died(self, run: Run, lock: LockState | None) -> bool:
         now = monotonic()
@@ -121,8 +122,8 @@ class CrashWatch:
     def _record(self, run: Run) -> None:
         if cause := crashes.forced_release(run):
             crashes.record_given_up(run, cause)
-        else:
-            crashes.record_crashes([run.pk], "Its process ended before it recorded an end.")
+        elif run.status != Run.Status.CRASHED and not crashes.record_crash(run, _DIED):
+            return  # its row has changed, so it may be alive
         sighting = self._sightings.pop(run.pk)
         with self._mutex:
             self._dead[run.pk] = monotonic()

@@ -5,15 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from django_distlock import current_run, signals, single_instance
+from django_distlock import LockUnavailable, current_run, signals, single_instance
 from django_distlock.jobs import crashes, ledger, owed
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.run import JobRun
-from django_distlock.jobs.spec import Trigger
+from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.models import BeatEntry, Job, OwedRun, Run
 from django_distlock.scheduling import scheduler as scheduling
 from django_distlock.scheduling.sweep import Facts, Starter, next_step
+from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.testing import held
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
@@ -207,6 +208,119 @@ def test_a_schedule_is_retired_only_when_no_live_process_declares_it(cluster, de
     assert [row.name for row in BeatEntry.objects.all()] == ["kept"]
     assert dict(Job.objects.values_list("name", "once_per")) == {"kept": "3600", "gone": ""}
     assert "schedule of gone, so it is retired" in caplog.text
+
+
+@pytest.mark.stores("sqlite")
+def test_a_schedule_that_was_retired_while_its_scheduler_was_cut_off_goes_on(cluster, declare):
+    declare(ticks := [])
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    cluster.at(NOON + HOUR / 2, scheduler)
+    BeatEntry.objects.all().delete()
+    cluster.at(NOON + 1.01 * HOUR, scheduler)
+    assert ticks == [NOON + HOUR]
+    assert BeatEntry.objects.get().schedule
+
+
+@pytest.mark.stores("sqlite")
+def test_a_drop_is_reported_though_the_reply_to_its_delete_is_lost(cluster, monkeypatch, caplog):
+    def lose_reply(row, delete=owed.compare_and_delete):
+        delete(row)
+        raise LockUnavailable("timed out")
+
+    monkeypatch.setattr(owed, "compare_and_delete", lose_reply)
+    owed.add("tick", "job", "job", "id", NOON - HOUR, NOON)
+    cluster.at(NOON, cluster.start(), cluster.start())
+    assert caplog.text.count("so it is dropped") == 1
+    assert (Run.objects.get().status, OwedRun.objects.count()) == ("skipped", 0)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_call_that_dies_before_its_run_is_started_less_and_less_often(
+    cluster, declare, monkeypatch
+):
+    declare([])
+    starts = []
+    monkeypatch.setattr(InProcess, "start", lambda self, row: starts.append(row))
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    for seconds in range(0, 200, 5):
+        cluster.at(NOON + HOUR + timedelta(seconds=seconds), scheduler)
+    assert len(starts) == 6  # after 0, 5, 15, 35, 75 and 155 seconds
+
+
+@pytest.mark.stores("sqlite")
+def test_an_outage_is_logged_once_a_minute(cluster, declare, monkeypatch, caplog):
+    def fail(work):
+        raise LockUnavailable("down")
+
+    declare([])
+    monkeypatch.setattr(ledger, "query", fail)
+    scheduler = cluster.start("job")
+    for seconds in range(90):
+        cluster.at(NOON + timedelta(seconds=seconds), scheduler)
+    assert len(caplog.records) == 2
+
+
+def unfinished_run(**values):
+    values = {"job": "job", "key": "job", "status": "running", "backend": "default"} | values
+    return Run.objects.create(started_at=NOON, running_under="x", **values)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_run_on_an_alias_that_was_removed_blocks_no_tick(cluster, declare):
+    declare(ticks := [])
+    unfinished_run(backend="removed")
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    cluster.at(NOON + HOUR, scheduler)
+    assert ticks == [NOON + HOUR]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_tick_with_a_computed_key_waits_for_a_run_that_lives_without_its_lock(cluster, declare):
+    declare(ticks := [], key=lambda: "computed", on_busy="requeue")
+    unfinished_run(key="computed", status="lost")
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    cluster.at(NOON + HOUR, scheduler)
+    assert ticks == []
+    Run.objects.update(running_under=None)
+    cluster.at(NOON + 1.5 * HOUR, scheduler)
+    assert ticks == [NOON + HOUR]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_run_that_reports_while_the_watch_decides_is_not_taken_for_dead(store, monkeypatch):
+    def reports_meanwhile(*args):
+        return Run.objects.update(status="lost", finished_at=NOON)
+
+    run, watch = unfinished_run(), CrashWatch()
+    monkeypatch.setattr(watch, "_has_died", reports_meanwhile)
+    watch.look()
+    assert (Run.objects.get().status, watch.is_dead(run)) == ("lost", False)
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("sent_again_by", ["a sweep", "the broker"])
+def test_a_replaced_run_that_reaches_max_hold_leaves_recovery_to_its_successor(
+    cluster, sent_again_by
+):
+    @single_instance(name="job", recover=2)
+    def job():
+        if Run.objects.count() == 2:
+            crashes.record_given_up(Run.objects.earliest("pk"), "It reached max_hold.")
+        if Run.objects.count() < 3:
+            raise Killed
+
+    def deliver():
+        with pytest.raises(Killed):
+            declared_jobs()["job"].call(Trigger(NOON, "id", 0, Message(reruns_after_crash=True)))
+
+    deliver()
+    if sent_again_by == "the broker":
+        deliver()
+    scheduler = cluster.start("job")
+    for hours in (1, 2):
+        crashes.record_crashes(Run.objects.values_list("pk", flat=True), "It died.")
+        cluster.at(NOON + hours * HOUR, scheduler)
+    assert [run.status for run in Run.objects.order_by("pk")] == ["lost", "crashed", "succeeded"]
 
 
 @pytest.mark.stores("sqlite")
