@@ -53,6 +53,7 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)
     error: SettingError | None = None  # a mistake that shows without the task or the command
     job: DeclaredJob | None = None  # a command's; the registry's own reference is weak
+    is_checked: bool = False  # whether its command has been loaded, and accepts its words
 
     def __str__(self) -> str:
         return f"DISTLOCK_JOBS[{self.name!r}]" if self.name else "DISTLOCK_JOBS"
@@ -119,12 +120,7 @@ def mistakes(tasks: Mapping[str, Any]) -> Iterator[SettingError]:
     }
     for entry in _entries:
         try:
-            if entry.error:
-                yield entry.error
-            elif entry.task:
-                _celery_support().check(entry, tasks)
-            else:
-                _check_command(entry)
+            _check(entry, tasks)
         except SettingError as error:
             yield error
         else:
@@ -144,17 +140,28 @@ def preview_of_tasks(*, wanted: bool) -> Iterator[Mapping[str, Any]]:
 
 
 def _discover() -> Mapping[str, Exception]:
-    """For `registry.autodiscover`: have Celery register the tasks that entries name."""
-    errors = {str(entry): entry.error for entry in _entries if entry.error}
-    if _has_tasks() and (celery := _celery_support()):
-        tasks = celery.load()
-        for entry in _entries:
-            try:
-                if entry.task and not entry.error:
-                    celery.check(entry, tasks)
-            except SettingError as error:
-                errors[str(entry)] = error
+    """For `registry.autodiscover`: declare the tasks' jobs, and drop commands that cannot run."""
+    tasks = celery.load() if _has_tasks() and (celery := _celery_support()) else {}
+    errors = {}
+    for entry in _entries:
+        try:
+            _check(entry, tasks)
+        except SettingError as error:
+            errors[str(entry)] = error
+            if entry.job:
+                registry.unregister(entry.job)
+                entry.job, entry.error = None, error
     return errors
+
+
+def _check(entry: Entry, tasks: Mapping[str, Any]) -> None:
+    if entry.error:
+        raise SettingError(*entry.error.args)
+    if entry.task:
+        _celery_support().check(entry, tasks)
+    elif not entry.is_checked:
+        _check_command(entry)
+        entry.is_checked = True
 
 
 registry.finders.append(_discover)
