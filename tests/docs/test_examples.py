@@ -213,9 +213,9 @@ def test_the_cron_lines_run_once(project, tmp_path):
         INSTALLED_APPS=["django_distlock", "django.contrib.sessions"],
         SESSION_ENGINE="django.contrib.sessions.backends.signed_cookies",
     )
-    clear, backup = commands("docs/cron.md", "crontab")
+    clear, backup, recovering = commands("docs/cron.md", "crontab")
     backup[backup.index("/opt/backup.sh")] = script
-    hosts = [project.start("django", *line) for line in (clear, backup) * 2]
+    hosts = [project.start("django", *line) for line in (clear, backup, recovering, backup)]
     output = "".join("".join(host.communicate(timeout=30)) for host in hosts)
     assert [host.returncode for host in hosts] == [0] * 4
     # Counted by tick, since one may end between two hosts.
