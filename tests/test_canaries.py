@@ -28,6 +28,6 @@ def test_threading_shutdown_ends_an_executors_idle_workers_and_returns():
 
 
 def test_celery_state_get_active_apps_lists_an_app_that_is_not_current():
-    """checks.py finds each app's time zone with it."""
+    """checks.py finds each app's time zone with it, and celery/starter.py the project's app."""
     with Celery("canary", set_as_current=False) as app:
         assert app in _state._get_active_apps()

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from celery import Task, current_task
 from celery.exceptions import Ignore, Reject, Retry
 from celery.local import Proxy
-from celery.signals import before_task_publish
+from celery.signals import before_task_publish, worker_init
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.utils import json
 
-from django_distlock.jobs.decisions import NotRun, Outcome
+from django_distlock.errors import LockLost
+from django_distlock.jobs.decisions import NotRun, Outcome, Skipped
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.jobs.ticks import UTC
@@ -57,7 +58,19 @@ def stamp_fired_at(headers: dict[str, Any] | None = None, **kwargs: object) -> N
         headers[FIRED_AT] = headers.get("eta") or datetime.now(UTC).isoformat()
 
 
+def prepare_for_deaths(sender: Any, **kwargs: object) -> None:
+    """Give a Request class of ours to each of a worker's tasks that has `recover`."""
+    for task in sender.app.tasks.values():
+        if (job := job_of(task)) and job.spec.recover:
+            from django_distlock.celery import deaths  # it needs the models
+
+            deaths.install(task, job.spec)
+            if problem := _serializer_problem(task):
+                logger.error("%s Until then, each of its messages fails.", problem)
+
+
 before_task_publish.connect(stamp_fired_at)
+worker_init.connect(prepare_for_deaths)
 
 
 def is_task(candidate: object) -> bool:
@@ -71,7 +84,7 @@ def job_of(task: Any) -> DeclaredJob | None:
     return getattr(body, "_distlock_job", None)
 
 
-def serializer_problem(task: Any) -> str:
+def _serializer_problem(task: Any) -> str:
     """Why the task cannot have its `recover`. Empty if it can, or has none."""
     job = job_of(task)
     if not (job and job.spec.recover) or task.serializer == "json":
@@ -95,6 +108,8 @@ def task_of(wrapper: Callable[..., Any]) -> Any:
 
 def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[], Any]) -> Any:
     """Run a task's body as a job, and turn the outcome into what Celery expects."""
+    from django_distlock.celery import deaths  # it needs the models
+
     ignored: list[Ignore] = []
 
     def body_that_may_replace_itself() -> Any:
@@ -104,12 +119,23 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
             ignored.append(ignore)
 
     trigger = _trigger(task)
+    call = job_run(trigger)
     try:
-        result = job_run(trigger).run(body_that_may_replace_itself)
+        result = call.run(body_that_may_replace_itself)
     except NotRun as not_run:
         if not_run.decision.outcome is Outcome.REQUEUE:
             _requeue(task, trigger, not_run)
+        elif not_run.decision.outcome is Outcome.DROP and not_run.decision.warns:  # no budget left
+            deaths.fail_if_owed(task, call.spec, not_run.decision.reason)
         raise Ignore from None  # Celery then stores no result, and calls no callback
+    except LockLost as error:
+        if not (call.spec.recover and trigger.message and deaths.withholds_loss(call.row)):
+            raise
+        logger.warning("%s[%s] is left to its recovery: %s", task.name, trigger.task_id, error)
+        raise Ignore from None
+    if isinstance(result, Skipped) and call.is_recovery:  # a None would pass for its success
+        deaths.fail(task, task.request, result.reason)
+        raise Ignore
     if ignored:
         raise ignored.pop()
     return result
@@ -144,7 +170,7 @@ def _trigger(task: Any) -> Trigger:
 
 def _as_json(task: Any, fired_at: datetime) -> str:
     """The message to send if this run crashes."""
-    if problem := serializer_problem(task):
+    if problem := _serializer_problem(task):
         raise ValueError(problem)
     try:
         message = _copy_of_message(task, fired_at, {}, expires=None)

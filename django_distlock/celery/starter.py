@@ -1,13 +1,16 @@
 """Starting owed calls of Celery tasks, by sending their messages."""
 
+import logging
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from celery import _state, current_app
+from celery.app.task import Context
 from kombu.exceptions import OperationalError
 from kombu.utils import json
 
+from django_distlock.celery import deaths
 from django_distlock.celery.broker import Broker, cause_of
 from django_distlock.celery.execution import FIRED_AT, job_of
 from django_distlock.jobs import owed
@@ -19,6 +22,9 @@ from django_distlock.scheduling.loop import CannotSend
 from django_distlock.scheduling.sweep import Starter
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe, printable
+from django_distlock.utils.threads import call_and_close_connections
+
+logger = logging.getLogger("django_distlock")
 
 # Seconds before a message is sent again. It may only be waiting in a long queue.
 _FIRST_WAIT, _LONGEST_WAIT = 30, 600
@@ -77,14 +83,42 @@ class QueueStarter(Starter):
     def time_to_start(self, row: OwedRun) -> float:
         return float(min(_FIRST_WAIT * 2 ** min(row.tries, 10), _LONGEST_WAIT))
 
+    def give_up(self, row: OwedRun, message: str, reason: str) -> None:
+        try:
+            signature = self._load(message)
+            task = self._app.tasks.get(signature.task, self._tasks[row.job])
+            # Celery calls some errbacks on this thread.
+            call_and_close_connections(deaths.fail, task, _request_of(signature), reason)
+        except Exception as error:
+            problem = "Cannot mark %s[%s] as failed, so its result may stay PENDING: %s"
+            logger.error(problem, printable(row.job), printable(row.task_id), describe(error))
+
+    def _load(self, message: str) -> Any:
+        return self._app.signature(json.loads(message))  # type: ignore[no-untyped-call]
+
     def _signature(self, row: OwedRun) -> Any:
         """None if the row has just gone."""
         if row.route == OwedRun.Route.MESSAGE:
             stored = owed.message_of(row)
-            fields = stored and json.loads(stored)  # type: ignore[no-untyped-call]
-            return fields and self._app.signature(fields)
+            return stored and self._load(stored)
         headers = {FIRED_AT: from_micros(row.fired_at).isoformat()}
         return self._tasks[row.job].signature(task_id=row.task_id, headers=headers)
+
+
+def _request_of(signature: Any) -> Any:
+    """What a worker would make of this message."""
+    options = signature.options
+    return Context(
+        options,
+        id=options["task_id"],
+        correlation_id=options["task_id"],
+        task=signature.task,
+        args=signature.args,
+        kwargs=signature.kwargs,
+        group=options.get("group_id"),
+        errbacks=options.get("link_error"),
+        delivery_info={},
+    )
 
 
 def load_project_app() -> Any:

@@ -89,14 +89,14 @@ def postpone(row: OwedRun, key: str, reason: str) -> None:
     )
 
 
-def settle(owed_id: str, unless_crashes_exceed: int | None = None) -> None:
-    """Remove a row, since its call is no longer owed.
+def settle(owed_id: str, unless_crashes_exceed: int | None = None) -> bool:
+    """Remove a row, since its call is no longer owed. Return whether this call removed it.
 
     A run that was taken for dead, and wakes up, gives the number of runs before it. The row then
     stays, since it belongs to the run that replaces this one.
     """
     limit = {} if unless_crashes_exceed is None else {"crashes__lte": unless_crashes_exceed}
-    rows(lambda found: _delete(found.filter(pk=owed_id, **limit)))
+    return rows(lambda found: _delete(found.filter(pk=owed_id, **limit)))
 
 
 def compare_and_set(row: OwedRun, **values: object) -> bool:

@@ -88,6 +88,11 @@ class JobRun:
         self._is_requeued = False  # whether a start is withdrawn, to be tried again
         self._waits_for_others = False  # whether later calls skip because this one runs next
 
+    @property
+    def is_recovery(self) -> bool:
+        """Whether the call stands in for a run of its attempt that has died."""
+        return bool(self.spec.recover and self._facts.starts)
+
     def run(self, body: Callable[[], T]) -> T | Skipped:
         """Call `body` under the lock, unless the call is skipped.
 

@@ -50,6 +50,9 @@ class Starter(ABC):
         """The rows whose calls are known to be on their way, however slowly."""
         return ()
 
+    def give_up(self, row: OwedRun, message: str, reason: str) -> None:  # noqa: B027
+        """Tell whoever waits for a stored message that it will not be sent again."""
+
 
 class Step(Enum):
     WAIT = auto()
@@ -182,11 +185,20 @@ class Sweep:
 
     def _drop(self, step: Step, facts: Facts) -> None:
         """Report before deleting. A failure in between then repeats the report, and loses none."""
-        if owed.compare_and_set(facts.row, not_before=facts.now + micros(owed.TIME_TO_START)):
+        row, message = facts.row, None
+        if row.route == OwedRun.Route.MESSAGE:
+            if row.job in self._starter.jobs:
+                message = owed.message_of(row)
+            elif facts.now < row.expires + micros(owed.RECOVERY_LIFE.total_seconds()):
+                return  # wait for a starter that has the task, and so can fail it
+        if owed.compare_and_set(row, not_before=facts.now + micros(owed.TIME_TO_START)):
             try:
                 self._report_end(step, facts)
             finally:
-                owed.compare_and_delete(facts.row)
+                if owed.compare_and_delete(row) and message:
+                    spent = f"It has used up recover={row.budget}."
+                    reason = spent if step is Step.GIVE_UP else _why_it_expired(facts)
+                    self._starter.give_up(row, message, reason)
 
     def _start(self, row: OwedRun, now: int) -> None:
         not_before = now + micros(self._starter.time_to_start(row))

@@ -47,8 +47,8 @@ def dying(key, deaths):
 
 @shared_task(Request=OwnRequest)
 @recovered()
-def dying_with_own_request(key, deaths):
-    return work(key, deaths)
+def dying_with_own_request(key):
+    return Scene(key).work()
 
 
 @shared_task(acks_late=True, reject_on_worker_lost=True)

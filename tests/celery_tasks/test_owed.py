@@ -1,17 +1,22 @@
 """Scheduled and recovered tasks, with a real worker, a real scheduler and real beats."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import uuid
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 
 import pytest
+from celery import chord
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from django.db import transaction
 
 from django_distlock import Lock
+from django_distlock.celery import FIRED_AT
 from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.spec import BY_HAND
-from django_distlock.models import OwedRun, Run, SchedulerRow
+from django_distlock.models import Job, LockRow, OwedRun, Run, SchedulerRow
 from tests.support.celery_cluster import start_beat, start_worker, wait_until_ready
 from tests.support.waiting import wait_until
 
@@ -35,7 +40,7 @@ def workers(servers, tmp_path_factory):
         with log.open("w") as output:
             scheduler = cluster.project.start(
                 *("django", "distlock", "scheduler"),
-                env={"DJANGO_SETTINGS_MODULE": "with_app", "CELERY_SKIP_CHECKS": "1"},
+                env={"DJANGO_SETTINGS_MODULE": "with_app"},
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
@@ -64,6 +69,30 @@ def wait_until_settled(task_id):
     wait_until(lambda: not OwedRun.objects.filter(task_id=task_id).exists())
 
 
+def send(cluster, scene, name, *args, **options):
+    """Send a task with a callback and an errback, which leave notes."""
+    signature = task(cluster, name, scene.key, *args, **options)
+    signature.link(cluster.signature(tasks.callback, scene.key))
+    signature.link_error(task(cluster, "errback", scene.key))
+    return signature.delay()
+
+
+@contextlib.contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def assert_failed_once(result, scene, starts):
+    assert isinstance(outcome(result), WorkerLostError)
+    scene.wait_for("errback WorkerLostError")
+    wait_until_settled(result.id)
+    assert scene.events() == ["start"] * starts + ["errback WorkerLostError"]
+
+
 def test_beats_and_a_scheduler_send_each_tick_once(cluster):
     project = cluster.project
     beat = start_beat(project, "beat")
@@ -76,11 +105,8 @@ def test_beats_and_a_scheduler_send_each_tick_once(cluster):
     since = ledger.now()
     runs = Run.objects.filter(job="ticking", tick__gt=since).order_by("tick")
     wait_until(lambda: runs.filter(status="succeeded").count() >= 2)
-    cluster.scheduler.send_signal(signal.SIGSTOP)  # from here on, the beats do it alone
-    try:
+    with frozen(cluster.scheduler):  # the beats can do it alone
         wait_until(lambda: runs.filter(status="succeeded").count() >= 4)
-    finally:
-        cluster.scheduler.send_signal(signal.SIGCONT)
     first = list(runs[:2])
     assert first[1].tick - first[0].tick == timedelta(seconds=2)
     sent = cluster.log() + beat.log.read_text() + embedded.log.read_text()
@@ -127,3 +153,134 @@ def test_a_whole_workers_death_is_recovered_with_no_expiry(cluster, scene):
     assert outcome(result) == "done"
     assert scene.statuses() == ["crashed", "succeeded"]
     wait_until_settled(result.parent.id)
+
+
+@pytest.mark.parametrize("name", ["dying", "redelivered", "retrying"])
+def test_a_childs_death_is_recovered_and_celery_never_hears_of_it(cluster, scene, name):
+    result = send(cluster, scene, name, *([] if name == "retrying" else [1]))
+    assert outcome(result) == "done"
+    scene.wait_for("callback done")
+    wait_until_settled(result.id)
+    assert scene.events() == ["start", "start", "callback done"]
+    crashed, recovered = scene.runs().exclude(status__in=["skipped", "retried"])
+    assert (crashed.status, recovered.status) == ("crashed", "succeeded")
+
+
+def test_a_death_that_the_worker_notices_after_its_recovery_is_withheld(cluster, scene):
+    result = send(cluster, scene, "waiting")
+    pid = scene.wait_for("start")
+    other = start_worker(cluster.project, "other", "-P", "solo", "-Q", "prefork")
+    with frozen(cluster.workers[0]):  # as slow as Celery's default `worker_lost_wait`
+        os.kill(pid, signal.SIGKILL)
+        scene.gate.set()
+        # The frozen worker's last request to Redis may take the first copy.
+        row = OwedRun.objects.filter(task_id=result.id)
+        wait_until(lambda: not row.filter(tries=0).exists())
+        wait_until_ready(other)
+        row.update(not_before=0)
+        scene.wait_for("callback done")
+    other.terminate()
+    other.wait()
+    wait_until(lambda: f"[{result.id}] has died" in cluster.log())
+    assert cluster.app.AsyncResult(result.id).state == "SUCCESS"
+    assert scene.events() == ["start", "start", "end", "callback done"]
+
+
+def test_a_chord_completes_after_a_recovery(cluster, scene):
+    header = [task(cluster, "dying", scene.key, 1), cluster.signature(tasks.callback, 1, scene.key)]
+    result = chord(header, app=cluster.app)(cluster.signature(tasks.callback, scene.key))
+    assert outcome(result) == ["done", 1]
+
+
+@pytest.mark.parametrize("name", ["dying", "redelivered"])
+def test_the_last_death_fails_the_task(cluster, scene, name):
+    result = send(cluster, scene, name, 9)
+    assert_failed_once(result, scene, starts=2)
+
+
+def test_a_tasks_own_request_class_hears_only_of_the_last_death(cluster, scene):
+    result = task(cluster, "dying_with_own_request", scene.key).delay()
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    wait_until(lambda: f"[{result.id}] has died" in cluster.log())
+    wait_until(lambda: scene.events().count("start") == 2)
+    with frozen(cluster.scheduler):  # or it might be the first to notice
+        os.kill(scene.runs().last().pid, signal.SIGKILL)
+        assert isinstance(outcome(result), WorkerLostError)
+    assert [event for event in scene.events() if event != "start"] == [
+        "accepted",
+        "accepted",
+        "on_failure",
+    ]
+
+
+def test_the_sweep_fails_a_chain_whose_last_death_no_worker_reports(cluster, scene):
+    first = task(cluster, "waiting", scene.key)
+    first.link_error(task(cluster, "errback", scene.key))
+    result = (first | cluster.signature(tasks.callback, scene.key)).delay()
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    wait_until(lambda: scene.events() == ["start", "start"])
+    with frozen(cluster.workers[0]):
+        os.kill(scene.runs().last().pid, signal.SIGKILL)
+        assert "used up recover=1" in str(outcome(result))
+    wait_until(lambda: cluster.log().count(f"[{result.parent.id}] has died") == 2)
+    assert_failed_once(result.parent, scene, starts=2)
+
+
+def test_a_tick_that_a_later_one_has_replaced_fails(cluster, scene):
+    earlier = {FIRED_AT: (datetime.now(timezone.utc) - timedelta(seconds=5)).isoformat()}
+    with frozen(cluster.scheduler):
+        result = send(cluster, scene, "each_second", 1, headers=earlier)
+        wait_until(lambda: f"[{result.id}] has died" in cluster.log())
+        wait_until(lambda: outcome(task(cluster, "each_second", scene.key, 1).delay()) == "done")
+    assert_failed_once(result, scene, starts=2)
+    assert "a later tick" in str(result.result)
+
+
+def test_a_recovery_that_expires_fails(cluster, scene):
+    result = send(cluster, scene, "waiting")
+    pid = scene.wait_for("start")
+    Job.objects.filter(name=f"{MODULE}.waiting").update(paused=True)
+    os.kill(pid, signal.SIGKILL)
+    row = OwedRun.objects.filter(task_id=result.id)
+    wait_until(row.filter(crashes=1).exists)
+    with transaction.atomic():
+        row.update(expires=0)
+        Job.objects.update(paused=False)
+    assert_failed_once(result, scene, starts=1)
+    assert "could not start in time" in str(result.result)
+
+
+def test_an_atomic_run_that_lost_its_lease_is_recovered(cluster, scene):
+    result = send(cluster, scene, "atomic")
+    scene.wait_for("start")
+    LockRow.objects.filter(claim=scene.runs().get().claim).update(expires=0, claim="gone")
+    wait_until(lambda: scene.statuses() == ["lost"])
+    scene.gate.set()
+    assert outcome(result) == "done"
+    scene.wait_for("callback done")
+    assert scene.events() == ["start", "end", "start", "end", "callback done"]
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "error"),
+    [
+        ("waiting", "time_limit", TimeLimitExceeded),
+        ("stubborn", "soft_time_limit", WorkerLostError),
+        ("waiting", None, TaskRevokedError),
+    ],
+)
+def test_a_run_that_celery_stops_is_not_recovered(cluster, scene, name, limit, error):
+    result = task(cluster, name, scene.key, **({limit: 1} if limit else {})).delay()
+    scene.wait_for("start")
+    if not limit:
+        result.revoke(terminate=True, signal="KILL")
+    assert isinstance(outcome(result), error)
+    wait_until_settled(result.id)
+    assert scene.events() == ["start"]
+
+
+def test_a_serializer_that_is_not_json_is_refused(cluster, scene):
+    error = outcome(task(cluster, "pickled", scene.key).delay())
+    assert "its serializer is 'pickle'" in str(error)
+    assert (scene.events(), scene.statuses()) == ([], ["failed"])
+    assert "each of its messages fails" in cluster.log()
