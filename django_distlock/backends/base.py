@@ -19,6 +19,7 @@ from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable, Refused
 
 CLAIM_ID_LENGTH = 32
+NAMED_WAITERS = 3  # how many of a lock's waiters `inspect` names
 
 
 class OverLimit(Refused):
@@ -62,12 +63,15 @@ class LockState(NamedTuple):
     expires_in: float | None
     waiters: int
     revoked: bool
+    first_waiters: tuple[Holder, ...] = ()  # in the queue's order
 
     @classmethod
-    def from_row(cls, label: str | bytes, claim_id: str, *numbers: int) -> "LockState":
-        """From a backend that keeps its times in microseconds."""
-        (name, holder), (token, held, left, waiters, revoked) = read_label(label), numbers
-        return cls(name, claim_id, holder, token, held / 1e6, left / 1e6, waiters, bool(revoked))
+    def from_row(cls, label: str | bytes, claim_id: str, *row: Any) -> "LockState":
+        """From a backend that keeps its times in microseconds. Waiters' labels end the row."""
+        (name, holder), (token, held, left, waiters, revoked, *labels) = read_label(label), row
+        first = tuple(read_label(each)[1] for each in labels if each)
+        times = held / 1e6, left / 1e6
+        return cls(name, claim_id, holder, token, *times, waiters, bool(revoked), first)
 
 
 @dataclass(eq=False)

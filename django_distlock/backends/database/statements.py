@@ -1,5 +1,6 @@
 """The database backend's SQL. Each statement is right on its own, whatever runs between them."""
 
+from django_distlock.backends.base import NAMED_WAITERS
 from django_distlock.db.sql import NOW, on_conflict
 
 LOCKS = "django_distlock_lockrow"
@@ -50,11 +51,15 @@ class Statements:
         self.revoke = f"""
             UPDATE {LOCKS} SET revoked = TRUE
             WHERE id = %(id)s AND claim = %(claim)s AND expires > {now}"""
+        waiting = f"""FROM {WAITERS} w WHERE w.lock_id = {LOCKS}.id
+            AND w.expires > {now} AND w.claim <> {LOCKS}.claim"""
+        labels = ", ".join(
+            f"(SELECT w.label {waiting} ORDER BY w.id LIMIT 1 OFFSET {place})"
+            for place in range(NAMED_WAITERS)
+        )
         self.inspect = f"""
             SELECT label, claim, token, {now} - granted, expires - {now},
-                   (SELECT COUNT(*) FROM {WAITERS} w WHERE w.lock_id = {LOCKS}.id
-                       AND w.expires > {now} AND w.claim <> {LOCKS}.claim),
-                   revoked
+                   (SELECT COUNT(*) {waiting}), revoked, {labels}
             FROM {LOCKS} WHERE space = %(space)s AND expires > {now}"""
 
         # A row is kept until the clock has passed its token, since the next token starts there.

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from django.core import checks
 
 from django_distlock import conf
-from django_distlock.backends.base import Backend, Busy, Claim, Grant, LockState
+from django_distlock.backends.base import NAMED_WAITERS, Backend, Busy, Claim, Grant, LockState
 from django_distlock.backends.redis.client import LuaScript, RedisClient
 from django_distlock.backends.redis.options import caches_that_share, server_settings
 from django_distlock.backends.wakeups import WaiterState, WakeupListener
@@ -119,7 +119,7 @@ class RedisBackend(Backend):
         states = []
         for batch in batches(locks):
             keys = [key for lock in batch for key in (lock, lock + _QUEUE_SUFFIX)]
-            for label, claim_id, *rest in self.client.run(_INSPECT, keys, []):
+            for label, claim_id, *rest in self.client.run(_INSPECT, keys, [b"%d" % NAMED_WAITERS]):
                 states.append(LockState.from_row(label, claim_id.decode(), *rest))
         return states
 

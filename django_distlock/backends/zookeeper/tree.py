@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django_distlock import conf
-from django_distlock.backends.base import LockState
+from django_distlock.backends.base import NAMED_WAITERS, LockState
 from django_distlock.backends.holder import read_label
 from django_distlock.backends.zookeeper.session import Session
 from django_distlock.utils.batches import batches
@@ -92,21 +92,24 @@ class Tree:
         folders = self._children(self.locks) if name is None else [self.folder(name)]
         revoked = self._children(self.revoked)
         queues = self._ask_each([GetChildren(folder, None) for folder in folders])
-        heads = [
-            (folder, min(queue, key=sequence), len(queue) - 1)
-            for folder, queue in zip(folders, map(listed, queues), strict=True)
-            if queue
+        paths = [
+            [f"{folder}/{child}" for child in sorted(listed(queue), key=sequence)]
+            for folder, queue in zip(folders, queues, strict=True)
         ]
-        nodes = self._ask_each([GetData(f"{folder}/{head}", None) for folder, head, _ in heads])
+        asked = [path for queue in paths for path in queue[: 1 + NAMED_WAITERS]]
+        replies = zip(asked, self._ask_each([GetData(path, None) for path in asked]), strict=True)
+        nodes = {path: node for path, node in replies if not isinstance(node, NoNodeError)}
         states = []
-        for (_, head, waiters), node in zip(heads, nodes, strict=True):
-            if not isinstance(node, NoNodeError):
-                (name, holder), stat = read_label(node[0]), node[1]
+        for head, *waiting in filter(None, paths):
+            if head in nodes:
+                (label, stat), claim = nodes[head], claim_id(head.rpartition("/")[2])
+                name, holder = read_label(label)
                 age = max(time.time() - stat.created, 0)  # the wait for the lock included
-                is_revoked = f"{self.revoked}/{claim_id(head)}" in revoked
+                is_revoked = f"{self.revoked}/{claim}" in revoked
+                first = tuple(read_label(nodes[path][0])[1] for path in waiting if path in nodes)
                 states.append(
                     LockState(
-                        name, claim_id(head), holder, stat.czxid, age, None, waiters, is_revoked
+                        name, claim, holder, stat.czxid, age, None, len(waiting), is_revoked, first
                     )
                 )
         return states

@@ -1,22 +1,26 @@
--- KEYS has each lock, then its queue.
+-- KEYS has each lock, then its queue. ARGV[1] is how many waiters' labels to add to each state.
 
 -- include common.lua
 
 local function live_waiters(lock, queue)
-  local count = 0
+  local count, labels = 0, {}
   for _, id in ipairs(call('ZRANGE', queue, '0', '-1')) do
-    local expires = string.match(call('HGET', lock, id) or '', '^%d+')
-    if expires and tonumber(expires) > now then count = count + 1 end
+    local expires, label = string.match(call('HGET', lock, id) or '', '^(%d+) %S+ (.*)$')
+    if expires and tonumber(expires) > now then
+      count = count + 1
+      if count <= tonumber(ARGV[1]) then labels[count] = label end
+    end
   end
-  return count
+  return count, labels
 end
 
 local states = {}
 for i = 1, #KEYS, 2 do
   local held = call('HMGET', KEYS[i], 'claim', 'label', 'token', 'granted', 'expires', 'revoked')
   if held[1] and tonumber(held[5]) > now then
+    local count, labels = live_waiters(KEYS[i], KEYS[i + 1])
     states[#states + 1] = {held[2], held[1], tonumber(held[3]), now - held[4], held[5] - now,
-      live_waiters(KEYS[i], KEYS[i + 1]), tonumber(held[6])}
+      count, tonumber(held[6]), unpack(labels)}
   end
 end
 return states
