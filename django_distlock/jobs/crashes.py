@@ -6,7 +6,7 @@ its lease says so at once, and then shows once a second that it is still alive.
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,10 +30,13 @@ UNFINISHED = Q(status=Run.Status.RUNNING) | Q(status=Run.Status.LOST, running_un
 
 
 def record_crashes(ids: Iterable[int], reason: str) -> None:
-    """Mark these runs as crashed, unless they have ended."""
+    """Mark these runs as crashed unless they have ended, or as lost after a forced release."""
     for pk in ids:
         if run := ledger.runs(lambda rows, pk=pk: rows.filter(UNFINISHED, pk=pk).first()):  # type: ignore[misc]
-            record_crash(run, reason)
+            if cause := forced_release(run):
+                record_given_up(run, cause)
+            else:
+                record_crash(run, reason)
 
 
 def record_crash(run: Run, reason: str) -> bool:
@@ -62,17 +65,23 @@ def report_crash(run: Run) -> None:
 
 def forced_release(run: Run) -> str:
     """The reason to store if somebody released the run's lock by force. Otherwise empty."""
-    releases = Q(kind=Event.Kind.RELEASED, subject=run.key, created_at__gte=run.started_at)
-    from_this_run = Q(detail__startswith=f"from {run.node} (pid {run.pid})")
-    actor = ledger.query(
-        lambda using: (
-            Event.objects.using(using)
-            .filter(releases & from_this_run)
-            .values_list("actor", flat=True)
-            .first()
-        )
-    )
-    return "" if actor is None else f"Its lock was released by {actor}. {_MAY_GO_ON}"
+    return forced_releases([run]).get(run.pk, "")
+
+
+def forced_releases(runs: Sequence[Run]) -> dict[int, str]:
+    """Like `forced_release`, by the id of each run that has one, in one query."""
+    if not runs:
+        return {}
+    releases = Q(kind=Event.Kind.RELEASED, created_at__gte=min(run.started_at for run in runs))
+    events = ledger.query(lambda using: list(Event.objects.using(using).filter(releases)))
+    return {
+        run.pk: f"Its lock was released by {event.actor}. {_MAY_GO_ON}"
+        for event in events
+        for run in runs
+        if event.subject == run.key
+        and event.created_at >= run.started_at
+        and event.detail.startswith(f"from {run.node} (pid {run.pid})")
+    }
 
 
 def record_given_up(run: Run, reason: str) -> None:
