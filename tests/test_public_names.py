@@ -109,7 +109,7 @@ def test_the_commands():
     assert {name: flags(each) - flags(base) for name, each in actions.items()} == {
         "list": {"--json"},
         "history": {"--json", "--limit"},
-        "status": {"--json"},
+        "status": {"--json", "--strict"},
         "release": {"--reason", "--backend"},
         "pause": {"--reason"},
         "resume": {"--reason"},

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from django.utils import timezone
-
+from django_distlock.backends.base import LockState
 from django_distlock.db import orm
 from django_distlock.models import Run
 from django_distlock.operations.jobs import JobSummary, duration
 from django_distlock.operations.locks import BackendStatus
 from django_distlock.utils.durations import brief
-from django_distlock.utils.text import printable
+from django_distlock.utils.text import local_time, printable
 
 Row = dict[str, Any]
 
@@ -36,6 +35,16 @@ def lock_rows(status: BackendStatus) -> list[Row]:
         }
         for lock in status.locks
     ]
+
+
+def waiters_text(lock: LockState) -> str:
+    """How many wait, and who the first few are."""
+    names = [
+        f"{each.node} (pid {each.pid}{f', task {each.task_id}' if each.task_id else ''})"
+        for each in lock.first_waiters
+    ]
+    more = ", ..." if lock.waiters > len(names) else ""
+    return f"{lock.waiters}: {', '.join(names)}{more}" if names else str(lock.waiters)
 
 
 def run_row(run: Run) -> Row:
@@ -87,7 +96,7 @@ def cell(column: str, value: Any) -> str:
     if column in _DURATIONS:
         value = brief(value)
     elif isinstance(value, datetime):
-        value = f"{value.astimezone(timezone.get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"
+        value = local_time(value)
     elif isinstance(value, bool):
         value = "yes" if value else "no"
     elif isinstance(value, list):

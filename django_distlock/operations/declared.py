@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from django_distlock import conf
 from django_distlock.jobs import ledger, registry
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, SchedulerRow
+from django_distlock.operations.reading import read
 from django_distlock.utils.clock import micros
 
 
@@ -29,15 +29,14 @@ class Declaration:
 def live_schedulers() -> list[SchedulerRow]:
     """The schedulers and beats that have lately shown a sign of life."""
     since = to_micros(ledger.now()) - micros(SchedulerRow.ALIVE_FOR)
-    rows = SchedulerRow.objects.using(conf.ledger_database())
-    return list(rows.filter(seen_at__gte=since).order_by("node", "pid"))
+    return read(SchedulerRow.objects.filter(seen_at__gte=since).order_by("node", "pid"))
 
 
 def declarations() -> dict[str, Declaration]:
     """Each declared job by its name, in two queries."""
     registry.autodiscover()  # the scheduler and `distlock run` report what cannot be imported
     found = {name: Declaration(code) for name, code in registry.declared_jobs().items()}
-    for entry in BeatEntry.objects.using(conf.ledger_database()).filter(schedule__isnull=False):
+    for entry in read(BeatEntry.objects.filter(schedule__isnull=False)):
         found.setdefault(entry.name, Declaration()).entry = entry
     for scheduler in live_schedulers():
         for name in scheduler.jobs:

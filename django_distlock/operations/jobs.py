@@ -1,11 +1,13 @@
 """How jobs and beat entries are doing, in a fixed number of queries."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
+from functools import reduce
+from operator import or_
 from statistics import median
 
-from django.db.models import Max, OuterRef, Q, QuerySet, Subquery
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
@@ -14,20 +16,25 @@ from django_distlock.db import orm
 from django_distlock.jobs import ledger
 from django_distlock.jobs.spec import BACKFILL, BY_HAND
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
-from django_distlock.models import BeatEntry, Job, Run
-from django_distlock.operations import overdue
-from django_distlock.operations.declared import Declaration, declarations
-from django_distlock.operations.locks import show_crashes
+from django_distlock.models import BeatEntry, Job, OwedRun, Run
+from django_distlock.operations import nodes, overdue
+from django_distlock.operations.declared import Declaration, declarations, live_schedulers
+from django_distlock.operations.locks import UNKNOWN, show_crashes, status_text
+from django_distlock.operations.reading import read
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
-from django_distlock.utils.text import suggestion
+from django_distlock.utils.durations import brief
+from django_distlock.utils.text import local_time, suggestion
 
 RECENT = 20  # how many runs a summary holds
+_FAILURES = (Run.Status.FAILED, Run.Status.CRASHED, Run.Status.LOST)
+_DROPS_SHOWN_FOR = timedelta(days=1)  # a later success need not have done the dropped work
+_SLOW_FACTOR, _SLOW_SECONDS = 10, 60  # a run is slow once it has passed both
 
 
 @dataclass
 class JobSummary:
-    """How one job is doing, as the admin and `distlock status` show it."""
+    """How one job is doing, as the admin, the metrics and `distlock status` show it."""
 
     job: Job
     last_success: datetime | None  # when it ended
@@ -36,6 +43,30 @@ class JobSummary:
     recent: list[Run] = field(default_factory=list)  # oldest first, without skips
     next_run: datetime | None = None  # when its schedule is next due, unless it is paused
     overdue_since: datetime | None = None
+    unfinished: list[Run] = field(default_factory=list)  # all with no end recorded, however old
+    dropped: Run | None = None  # the last day's latest skip that dropped work
+    running_for: float | None = 0  # the seconds of its oldest run in progress; None if unknown
+    problems: list[str] = field(default_factory=list)  # these make `status` exit with 1
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.problems or self.warnings)
+
+    @property
+    def last_ended(self) -> Run | None:
+        """The run that ended last, other than by a retry. An end that nobody recorded is newest."""
+        unrecorded = [run for run in self.unfinished if run.status in _FAILURES]
+        ended = [run for run in self.recent if run.finished_at and run.status != Run.Status.RETRIED]
+        ended.sort(key=lambda run: run.finished_at or run.started_at)
+        return next(reversed(unrecorded or ended), None)
+
+    @property
+    def last_run_failed(self) -> bool | None:
+        """Whether `last_ended` failed, crashed or was lost. None if another run may have."""
+        if (run := self.last_ended) and run.status in _FAILURES:
+            return True
+        return None if any(run.status == UNKNOWN for run in self.unfinished) else False
 
     @property
     def last(self) -> Run | None:
@@ -56,9 +87,18 @@ def all_runs() -> QuerySet[Run]:
     return Run.objects.using(conf.ledger_database())
 
 
+def runs_of(name: str) -> QuerySet[Run]:
+    """The runs of the job with exactly this name. MySQL would ignore case and accents."""
+    return (
+        all_runs()
+        .filter(job=name)
+        .filter(job=Subquery(all_jobs().filter(name=name).values("name")))
+    )
+
+
 def known_jobs(declared: Mapping[str, Declaration]) -> list[Job]:
     """Every job, by name. One that is declared but was never called is an unsaved `Job`."""
-    found = {job.name: job for job in all_jobs()}
+    found = {job.name: job for job in read(all_jobs())}
     for name, each in declared.items():
         if name not in found and (each.code is None or each.code.spec.audit):
             found[name] = Job(name=name)
@@ -95,30 +135,35 @@ def duration(run: Run) -> float | None:
 
 def history(job: Job | None, limit: int) -> list[Run]:
     """The latest runs and skips, newest first."""
-    rows = all_runs().filter(job=job.name) if job else all_runs()
+    rows = runs_of(job.name) if job else all_runs()
     runs = list(rows.order_by("-started_at", "-pk")[:limit])
     show_crashes(runs)
     return runs
 
 
-def all_summaries() -> list[JobSummary]:
+def all_summaries(down: Collection[str] = ()) -> list[JobSummary]:
     """A summary of every job that is declared or has been called."""
     declared = declarations()
-    return summaries(known_jobs(declared), declared)
+    return summaries(known_jobs(declared), declared, down)
 
 
-def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[JobSummary]:
-    """A summary of each of these jobs."""
+def summaries(
+    jobs: Sequence[Job], declared: Mapping[str, Declaration], down: Collection[str] = ()
+) -> list[JobSummary]:
+    """A summary of each of these jobs. `down` is for `show_crashes`. Raises LockUnavailable."""
     now, zone = ledger.now(), timezone.get_default_timezone()
     stored = [job for job in jobs if job.pk]
-    read = {
-        each.job.name: each for batch in batches(stored, 200) for each in _read_summaries(batch)
+    by_name = {
+        each.job.name: each
+        for batch in batches(stored, 200)
+        for each in _read_summaries(batch, now)
     }
-    found = [read.get(job.name) or JobSummary(job, None) for job in jobs]
-    show_crashes(run for summary in found for run in summary.recent)
+    found = [by_name.get(job.name) or JobSummary(job, None) for job in jobs]
+    show_crashes((run for summary in found for run in summary.unfinished), down)
     for summary in found:
         job, calls, expected = summary.job, summary.calls, None
         summary.declared = declared.get(job.name, Declaration())
+        summary.running_for = _running_for(summary.unfinished, now)
         if job.paused:
             continue
         if schedule := summary.declared.schedule:
@@ -128,14 +173,77 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
         elif job.once_per:  # which is cleared when a schedule is retired
             expected = overdue.of_once_per(parse_once_per(job.once_per), calls, zone)
         summary.overdue_since = expected.at if expected and expected.is_overdue(now) else None
+    unrecoverable = _without_recovery(declared)
+    known = nodes.known_nodes() if any(job.nodes for job in jobs) else []
+    for summary in found:
+        summary.problems = list(_problems(summary, unrecoverable))
+        summary.warnings = list(_warnings(summary, known))
     return found
 
 
-def _read_summaries(jobs: Sequence[Job]) -> list[JobSummary]:
+def _running_for(unfinished: Sequence[Run], now: datetime) -> float | None:
+    starts = [orm.loaded(run.started_at) for run in unfinished if run.status == Run.Status.RUNNING]
+    if any(run.status == UNKNOWN for run in unfinished):
+        return None
+    return max((now - min(starts, default=now)).total_seconds(), 0)
+
+
+def _without_recovery(declared: Mapping[str, Declaration]) -> set[str]:
+    """The jobs with `recover` that no live scheduler or beat could start again."""
+    owed = OwedRun.objects.filter(budget__gt=0).exclude(route=OwedRun.Route.COMMAND)
+    routes = set(read(owed.values_list("job", "route").distinct()))
+    for name, each in declared.items():
+        if each.code and each.code.spec.recover:
+            routes.add((name, OwedRun.Route.MESSAGE))
+    live = live_schedulers()  # any of them can send a message again
+    return {
+        name
+        for name, route in routes
+        if not any(route == OwedRun.Route.MESSAGE or name in each.jobs for each in live)
+    }
+
+
+def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[str]:
+    job, declared = summary.job, summary.declared
+    if job.paused:
+        return
+    if summary.overdue_since:
+        yield f"The job {job.name!r} is overdue since {local_time(summary.overdue_since)}."
+    if declared.schedule and not declared.schedulers:
+        yield f"The job {job.name!r} has a schedule, but no live scheduler or beat fires it."
+    elif job.name in unrecoverable:
+        yield f"The job {job.name!r} has recover=, but no live scheduler or beat would recover it."
+
+
+def _warnings(summary: JobSummary, known_nodes: Collection[str]) -> Iterator[str]:
+    name, typical = summary.job.name, summary.typical_duration
+    if summary.last_run_failed and (run := summary.last_ended):
+        verb = "" if status_text(run) in ("failed", "crashed") else "is "
+        began = local_time(orm.loaded(run.started_at))
+        yield (
+            f"The last run of {name!r} {verb}{status_text(run)}. "
+            f"It started at {began} on {run.node}. {run.reason}"
+        ).rstrip()
+    if run := next((run for run in summary.unfinished if run.status == UNKNOWN), None):
+        yield f"It is unknown whether {name!r} is still running on {run.node}. {run.reason}"
+    elapsed = summary.running_for or 0
+    if typical is not None and elapsed > max(_SLOW_FACTOR * typical, _SLOW_SECONDS):
+        yield f"The job {name!r} has run for {brief(elapsed)}. It usually takes {brief(typical)}."
+    if run := summary.dropped:
+        at = local_time(orm.loaded(run.started_at))
+        yield f"A call of {name!r} was dropped at {at}. {run.reason}"
+    if summary.job.nodes:
+        known = {*known_nodes, *(run.node for run in summary.recent)}
+        yield from nodes.pin_warnings(name, summary.job.nodes, known)
+
+
+def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     ran = all_runs().exclude(status=Run.Status.SKIPPED)
     calls = all_runs().filter(job=OuterRef("name"), finished_at__isnull=False)
     calls = calls.annotate(tick_or_start=Coalesce("tick", "started_at")).order_by("-finished_at")
     ends = calls.exclude(status=Run.Status.SKIPPED)
+    drops = calls.filter(status=Run.Status.SKIPPED).exclude(error="")
+    drops = drops.filter(finished_at__gte=orm.stored(now - _DROPS_SHOWN_FOR))
     is_regular, is_no_backfill = ~Q(task_id__startswith=BY_HAND), ~Q(task_id__startswith=BACKFILL)
     times = (
         all_jobs()
@@ -144,6 +252,7 @@ def _read_summaries(jobs: Sequence[Job]) -> list[JobSummary]:
             "name",
             Subquery(ends.filter(status=Run.Status.SUCCEEDED).values("finished_at")[:1]),
             Subquery(ends.values("finished_at")[RECENT - 1 : RECENT]),
+            Subquery(drops.values("pk")[:1]),
             # In the order of the fields of `Calls`.
             Subquery(calls.filter(is_regular).values("status")[:1]),
             Subquery(calls.filter(is_regular).reverse().values("tick_or_start")[:1]),
@@ -154,31 +263,39 @@ def _read_summaries(jobs: Sequence[Job]) -> list[JobSummary]:
         )
     )
     found = {job.name: JobSummary(job, None) for job in jobs}
-    recent = Q(pk__in=[])
-    for name, last_success, since, last_status, *stored in times:
+    recent, dropped = [Q(pk__in=[])], []
+    for name, last_success, since, drop, last_status, *stored in read(times):
         found[name].last_success = last_success
         instants = (each and orm.loaded(each) for each in stored)
         found[name].calls = overdue.Calls(last_status == Run.Status.SKIPPED, *instants)
-        recent |= Q(job=name, finished_at__gte=since) if since else Q(job=name)
+        recent.append(Q(job=name, finished_at__gte=since) if since else Q(job=name))
+        dropped.append(drop)
+    for run in read(all_runs().filter(pk__in=dropped)):
+        found[run.job].dropped = run
     unfinished = ran.filter(job__in=found, finished_at=None)
-    runs = [*ran.filter(recent, finished_at__isnull=False).defer("error"), *unfinished]
-    for run in sorted(runs, key=lambda run: (run.started_at, run.pk)):
+    ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).defer("error")
+    # In this order, a run that ends between the two queries is in both, and counts as ended.
+    runs = {run.pk: run for run in (*read(unfinished), *read(ended))}
+    for run in sorted(runs.values(), key=lambda run: (run.started_at, run.pk)):
         if summary := found.get(run.job):  # MySQL's comparison ignored case
             summary.recent = [*summary.recent[1 - RECENT :], run]
             summary.calls.add(run)
+            if run.finished_at is None:
+                summary.unfinished.append(run)
     return list(found.values())
 
 
 def overdue_beat_entries() -> list[tuple[str, datetime]]:
     """The name of each entry that no beat has sent in time, and when it was due."""
     # A job's own schedule is reported as that job.
-    rows = BeatEntry.objects.using(conf.ledger_database()).filter(schedule=None)
+    rows = BeatEntry.objects.filter(schedule=None)
     # Beats update `seen_at` for each entry in their schedule. If an entry's is well behind the
     # newest, it has been removed from the schedule.
-    current = (rows.aggregate(at=Max("seen_at"))["at"] or 0) - micros(1.5 * BeatEntry.HEARTBEAT)
+    newest = read(rows.order_by("-seen_at").values_list("seen_at", flat=True)[:1])
+    current = max(newest, default=0) - micros(1.5 * BeatEntry.HEARTBEAT)
     late = to_micros(ledger.now() - overdue.MIN_GRACE)
     unsent = rows.filter(Q(next_due__lt=late) | Q(pending_since__lt=late), seen_at__gte=current)
     return [
         (row.name, from_micros(row.tick if row.pending_since else row.next_due or 0))
-        for row in unsent.order_by("name")
+        for row in read(unsent.order_by("name"))
     ]

@@ -1,6 +1,6 @@
 """What the backends say: their health, their locks, and which runs have lost their claim."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,9 +12,16 @@ from django_distlock.backends.base import LockState
 from django_distlock.backends.fallback import FallbackBackend, left_behind
 from django_distlock.backends.fallback.switch import is_fallback
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import crashes
 from django_distlock.models import Run
+from django_distlock.operations.reading import read
 
 NO_LOCK = "\0"  # a name that nobody can hold, to ask for health alone
+HEALTH_LOCK = "distlock:health:"  # how the names of the locks that `health` takes begin
+UNKNOWN = "unknown"  # shown as a run's status, and never stored
+_PRESUMED = (
+    "Its claim is gone, and it recorded no end. If it is alive, it turns to lost within seconds."
+)
 
 
 @dataclass
@@ -67,7 +74,8 @@ def backend_status(name: str | None, alias: str) -> BackendStatus:
         status.fallback = backend.config.fallback
         if isinstance(backend, FallbackBackend):
             status.epoch, status.switching = backend.mode()
-        status.locks = sorted(backend.inspect(name), key=lambda lock: lock.name)
+        held = (lock for lock in backend.inspect(name) if not lock.name.startswith(HEALTH_LOCK))
+        status.locks = sorted(held, key=lambda lock: lock.name)
         if isinstance(backend, FallbackBackend) and backend.mode()[0] != status.epoch:
             status.switching = True
     except (LockUnavailable, conf.SettingError) as error:
@@ -75,15 +83,15 @@ def backend_status(name: str | None, alias: str) -> BackendStatus:
     return status
 
 
-def problem_of(status: BackendStatus) -> str:
+def problem_of(status: BackendStatus, *, has_ledger: bool = True) -> str:
     """The problem that `distlock status` reports for an alias, or "" if it has none."""
     if status.error and not status.fallen_back:
         return status.error
     backend, details = get_backend(status.alias), ""
     with suppress(LockUnavailable):  # `status` reports a ledger that is down by itself
         if not isinstance(backend, FallbackBackend):
-            return left_behind(backend)
-        if status.fallen_back:
+            return left_behind(backend) if has_ledger else ""
+        if status.fallen_back and has_ledger:
             details = backend.why_on_the_table()
     if status.healthy:
         return ""
@@ -92,25 +100,51 @@ def problem_of(status: BackendStatus) -> str:
     )
 
 
-def show_crashes(runs: Iterable[Run]) -> list[Run]:
-    """Mark each `running` run whose claim is gone as `crashed`, and return those runs.
+def show_crashes(runs: Iterable[Run], down: Collection[str] = ()) -> list[Run]:
+    """Correct the status of each `running` run by what its backend says. Nothing is saved.
 
-    Only the objects change. Nothing is saved.
+    It becomes UNKNOWN if the backend cannot say, `lost` if its lock was released by force, and
+    `crashed` if its claim is gone. Return the last kind, for which see `is_presumed_crash`.
+
+    Args:
+        down: Aliases that have just failed to answer, and are not asked again.
     """
-    running = [r for r in runs if r.status == Run.Status.RUNNING and r.backend in conf.aliases()]
+    running = [run for run in runs if run.status == Run.Status.RUNNING]
     if not running:
         return []
     only_name = running[0].key if len({run.key for run in running}) == 1 else None
+    asked = {run.backend for run in running if run.backend in conf.aliases()} - set(down)
     claims = {
-        status.alias: {lock.claim_id for lock in status.locks}
-        for status in backend_statuses(only_name, {run.backend for run in running})
+        status.alias: {lock.claim_id: lock for lock in status.locks}
+        for status in backend_statuses(only_name, asked)
         if not (status.error or status.switching)
     }
-    gone = {r.pk: r for r in running if r.backend in claims and r.claim not in claims[r.backend]}
+    lock_of = {run.pk: claims.get(run.backend, {}).get(run.claim) for run in running}
+    doubted = [run for run in running if not (lock := lock_of[run.pk]) or lock.revoked]
+    if not doubted:
+        return []
     # A claim is also gone if its run has just ended. A run records its end before it releases its
     # lock, so reading the rows again tells the two apart.
-    rows = Run.objects.using(conf.ledger_database()).filter(pk__in=gone, status=Run.Status.RUNNING)
-    crashed = [gone[pk] for pk in rows.values_list("pk", flat=True)]
-    for run in crashed:
-        run.status, run.reason = Run.Status.CRASHED, "Its claim is gone, and it recorded no end."
-    return crashed
+    unended = Run.objects.filter(running_under__gte="", status=Run.Status.RUNNING)
+    still_running = set(read(unended.values_list("pk", flat=True)))
+    doubted = [run for run in doubted if run.pk in still_running]
+    released = crashes.forced_releases(doubted)
+    for run in doubted:
+        if run.pk in released:
+            run.status, run.reason = Run.Status.LOST, released[run.pk]
+        elif run.backend not in claims:
+            run.status = UNKNOWN
+            run.reason = f"The alias {run.backend!r} cannot say whether it still holds its lock."
+        elif not lock_of[run.pk]:
+            run.status, run.reason = Run.Status.CRASHED, _PRESUMED
+    return [run for run in doubted if is_presumed_crash(run)]
+
+
+def is_presumed_crash(run: Run) -> bool:
+    """Whether only a missing claim says that it crashed, as after a flush of Redis it would."""
+    return run.status == Run.Status.CRASHED and run.finished_at is None
+
+
+def status_text(run: Run) -> str:
+    """A run's status for people to read, after `show_crashes`."""
+    return "presumed crashed" if is_presumed_crash(run) else str(run.status)

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from difflib import get_close_matches
 from hashlib import sha256
 from urllib.parse import unquote
 
 from django.conf import settings
+from django.utils.timezone import get_default_timezone
 
 _VALUE = r"""(?:'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*"|\{[^{}\n]*\})"""  # in quotes or braces
 # In each pattern, what follows the first group is a secret.
@@ -89,6 +91,11 @@ def scrub(text: str) -> str:
 def printable(text: object) -> str:
     """`text` on one line, with nothing that a terminal would act on."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def local_time(instant: datetime) -> str:
+    """An aware time as messages give it: in TIME_ZONE, with the zone's name."""
+    return f"{instant.astimezone(get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"
 
 
 def describe(error: BaseException) -> str:

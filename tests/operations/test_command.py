@@ -48,6 +48,7 @@ def test_list_shows_who_holds_a_lock_and_how_many_wait(distlock, node):
     (row,) = distlock("list", "--json")
     assert (row["name"], row["node"], row["pid"], row["waiters"]) == ("a", "web-1", a.pid, 1)
     head, line = distlock("list").splitlines()
+    assert line.endswith(f"1: web-1 (pid {a.pid})")
     assert (head.index("NODE"), head.index("PID")) == (line.index("web-1"), line.index(str(a.pid)))
 
 
@@ -61,7 +62,7 @@ def test_the_keys_of_the_json_are_public(distlock):
         "name backend node pid task_id token held_for expires_in waiters revoked",
         "id job key tick status reason node pid task_id retries token started_at finished_at "
         "error duration",
-        "ok problems backends jobs overdue_beat_entries",
+        "ok problems warnings backends jobs overdue_beat_entries",
         "alias backend healthy mode fallen_back epoch error",
         "name last_result last_success typical_duration paused nodes overdue_since schedule "
         "next_run",

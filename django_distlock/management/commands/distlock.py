@@ -26,7 +26,9 @@ from django_distlock.management import children, reports
 from django_distlock.management.foreground import ForegroundRun
 from django_distlock.management.program import exits
 from django_distlock.management.scheduler import SchedulerProcess
-from django_distlock.operations import actions, backfill, by_hand, jobs, locks, pruning
+from django_distlock.operations import actions, backfill, by_hand, jobs, locks, nodes, pruning
+from django_distlock.operations.reading import ledger_is_down
+from django_distlock.operations.status import current_status
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import checked_name, describe, printable, suggestion, whole_number
 
@@ -78,6 +80,9 @@ class Command(BaseCommand):
             each.add_argument("-v", "--verbosity", type=int, **hidden)
         for name in ("list", "history", "status"):
             parsers[name].add_argument("--json", action="store_true", help="Print JSON.")
+        parsers["status"].add_argument(
+            "--strict", action="store_true", help="Exit 1 for a warning too."
+        )
         add = parsers["history"].add_argument
         add("job", metavar="JOB", nargs="?")
         add("--limit", type=int, default=20, metavar="N", help="How many to show. Default: 20.")
@@ -105,17 +110,21 @@ class Command(BaseCommand):
         except LockUnavailable as error:
             raise CommandError(printable(error), returncode=EXIT_UNAVAILABLE) from None
         except DatabaseError as error:
-            raise CommandError(_ledger_is_down(error), returncode=EXIT_UNAVAILABLE) from None
+            raise CommandError(ledger_is_down(error), returncode=EXIT_UNAVAILABLE) from None
 
     def _list(self) -> None:
         """Show the locks that are held."""
         statuses = locks.backend_statuses()
         rows = [row for status in statuses for row in reports.lock_rows(status)]
         errors = " ".join(status.error for status in statuses if status.error)
-        columns = ("name", "backend", "node", "pid", "held_for", "expires_in", "waiters", "revoked")
+        columns = ("name", "backend", "node", "pid", "held_for", "expires_in", "revoked", "waiters")
+        waiters = (reports.waiters_text(lock) for status in statuses for lock in status.locks)
+        shown = [row | {"waiters": text} for row, text in zip(rows, waiters, strict=True)]
+        is_switching = any(status.switching for status in statuses)
+        none = "No lock has moved yet." if is_switching else "No lock is held."
         if rows or not errors:
-            self._print(rows, reports.table(rows, columns) if rows else "No lock is held.")
-        if any(status.switching for status in statuses):
+            self._print(rows, reports.table(shown, columns) if rows else none)
+        if is_switching:
             self.stderr.write("A switch is under way, and locks that have not moved are left out.")
         if errors:
             raise LockUnavailable(errors)
@@ -130,35 +139,37 @@ class Command(BaseCommand):
         columns = ["started_at", "job", "key", "status", "duration", "node", "pid", "reason"]
         if all(run.key == run.job for run in runs):
             columns.remove("key")
-        self._print(rows, reports.table(rows, columns) if rows else "No run is on record.")
+        shown = [reports.run_row(run) | {"status": locks.status_text(run)} for run in runs]
+        self._print(rows, reports.table(shown, columns) if rows else "No run is on record.")
 
     def _status(self) -> None:
-        """Report on backends and jobs. Exits 1 if any is down, has fallen back or is overdue."""
-        statuses = locks.backend_statuses(locks.NO_LOCK)
-        found = [locks.problem_of(status) for status in statuses]
-        backends = list(map(reports.backend_row, statuses, found))
-        problems = list(filter(None, found))
-        summaries, entries = [], []
-        try:
-            summaries = [reports.job_row(each) for each in jobs.all_summaries()]
-            entries = [{"name": n, "overdue_since": at} for n, at in jobs.overdue_beat_entries()]
-        except (DatabaseError, LockUnavailable) as error:
-            problems.append(_ledger_is_down(error))
-        for kind, rows in (("job", summaries), ("beat entry", entries)):
-            for row in rows:
-                if row["overdue_since"]:
-                    since = reports.cell("", row["overdue_since"])
-                    problems.append(f"The {kind} {row['name']!r} is overdue since {since}.")
+        """Report on backends and jobs. Exits 1 for a problem, and with --strict for a warning."""
+        status = current_status()
+        problems, warnings, summaries = status.problems, status.warnings, status.jobs or []
+        backends = [
+            reports.backend_row(each, status.backend_problems.get(each.alias, ""))
+            for each in status.backends
+        ]
+        rows = [reports.job_row(each) for each in summaries]
+        shown = [
+            row | {"last_result": each.last and locks.status_text(each.last)}
+            for row, each in zip(rows, summaries, strict=True)
+        ]
+        findings = [*problems, *(f"Warning: {warning}" for warning in warnings)]
         parts = [
             reports.table(backends, ("alias", "backend", "healthy", "mode", "epoch")),
-            reports.table(summaries) if summaries else "",
-            "\n".join(map(printable, problems)) or "All is well.",
+            reports.table(shown) if shown else "",
+            "The state of the jobs is unknown." if status.jobs is None else "",
+            "\n".join(map(printable, findings)) or "All is well.",
         ]
-        report = {"ok": not problems, "problems": problems, "backends": backends}
-        report |= {"jobs": summaries, "overdue_beat_entries": entries}
+        ok = not (findings if self._options["strict"] else problems)
+        entries = [{"name": n, "overdue_since": at} for n, at in status.overdue_beat_entries or ()]
+        report = {"ok": ok, "problems": problems, "warnings": warnings, "backends": backends}
+        report |= {"jobs": rows, "overdue_beat_entries": entries}
         self._print(report, "\n\n".join(filter(None, parts)))
-        if problems:
-            raise CommandError(f"{len(problems)} problem(s) found.")
+        if not ok:
+            also = f" and {len(warnings)} warning(s)" if self._options["strict"] else ""
+            raise CommandError(f"{len(problems)} problem(s){also} found.")
 
     def _release(self) -> None:
         """Revoke the claim that holds a lock. It is handed on when its holder has been told."""
@@ -197,8 +208,12 @@ class Command(BaseCommand):
     def _pin(self) -> None:
         """Run a job on these nodes only. With no node, unpin it."""
         job = jobs.find_job(self._options["job"])
-        event = actions.pin(job, self._options["nodes"], **self._who_and_why())
+        known = nodes.known_nodes(job.name)
+        patterns = nodes.parse_pin(self._options["nodes"], known)
+        event = actions.pin(job, patterns, **self._who_and_why())
         self._say(f"Pinned {job.name} {event.detail}." if job.nodes else f"Unpinned {job.name}.")
+        for warning in nodes.pin_warnings(job.name, patterns, known):
+            self.stderr.write(printable(f"Warning: {warning}"))
 
     def _run(self) -> None:
         """Run a job now, in this process and under its lock, even if its tick is used."""
@@ -254,7 +269,3 @@ class Command(BaseCommand):
         if self._options["verbosity"]:
             self.stdout.write(printable(line))
             self.stdout.flush()
-
-
-def _ledger_is_down(error: Exception) -> str:
-    return printable(f"The ledger is unavailable: {describe(error)}")

@@ -1,0 +1,44 @@
+"""The nodes that the ledger knows of, and the pins that operators type."""
+
+from collections.abc import Collection, Iterable
+
+from django_distlock import conf
+from django_distlock.jobs.spec import matches_node, node_patterns
+from django_distlock.models import Run, SchedulerRow
+from django_distlock.operations.reading import read
+from django_distlock.utils.text import suggestion
+
+_NEWEST_RUNS = 5000  # `Run.node` has no index
+
+
+def known_nodes(job: str | None = None) -> list[str]:
+    """This node, and those of schedulers, of the newest calls, and of `job`'s newest calls."""
+    nodes = Run.objects.values_list("node", flat=True)
+    found = {conf.node(), *read(SchedulerRow.objects.values_list("node", flat=True))}
+    found.update(read(nodes.order_by("-started_at")[:_NEWEST_RUNS]))
+    if job is not None:
+        found.update(read(nodes.filter(job=job).order_by("-finished_at")[:_NEWEST_RUNS]))
+    return sorted(found)
+
+
+def parse_pin(typed: object, known: Collection[str]) -> tuple[str, ...]:
+    """Patterns from text or a list, divided by commas or spaces. Raises ValueError.
+
+    Text that matches a known node stays whole, since a node's name may have a space in it.
+    """
+    parts = ([part] if _matches_any(part, known) else part.split() for part in node_patterns(typed))
+    return node_patterns([pattern for patterns in parts for pattern in patterns])
+
+
+def pin_warnings(job: str, patterns: Iterable[str], known: Collection[str]) -> list[str]:
+    """A warning for each pattern that matches none of the known nodes."""
+    return [
+        f"The job {job!r} is pinned to {pattern!r}, which matches no known node. "
+        + suggestion(pattern, known)
+        for pattern in patterns
+        if not _matches_any(pattern, known)
+    ]
+
+
+def _matches_any(pattern: str, nodes: Iterable[str]) -> bool:
+    return any(matches_node(node, [pattern]) for node in nodes)

@@ -1,0 +1,25 @@
+"""Reading the ledger for operators, within a time limit."""
+
+from typing import Any, TypeVar
+
+from django.db.models import Model, QuerySet
+
+from django_distlock import conf
+from django_distlock.db import compat
+from django_distlock.jobs import ledger
+from django_distlock.utils.text import describe, printable
+
+T = TypeVar("T")
+
+
+def read(rows: "QuerySet[Any, T]") -> list[T]:
+    """Fetch the rows. Raises LockUnavailable, where Django's own connection could wait for ever."""
+    found = ledger.query(lambda using: list(rows.using(using)))
+    for row in found:
+        if isinstance(row, Model):
+            compat.set_database(row, conf.ledger_database())
+    return found
+
+
+def ledger_is_down(error: Exception) -> str:
+    return printable(f"The ledger is unavailable: {describe(error)}")

@@ -1,0 +1,70 @@
+"""The state of everything. `distlock status`, the metrics and the admin all read it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from django.db import DatabaseError
+
+from django_distlock.errors import LockUnavailable
+from django_distlock.jobs.ticks import from_micros
+from django_distlock.models import SchedulerRow
+from django_distlock.operations.declared import live_schedulers
+from django_distlock.operations.jobs import JobSummary, all_summaries, overdue_beat_entries
+from django_distlock.operations.locks import NO_LOCK, BackendStatus, backend_statuses, problem_of
+from django_distlock.operations.reading import ledger_is_down, read
+from django_distlock.utils.text import local_time
+
+
+@dataclass
+class Status:
+    """What the ledger would have told is None while it is down."""
+
+    backends: list[BackendStatus]
+    backend_problems: dict[str, str] = field(default_factory=dict)  # by alias, if it has one
+    ledger_error: str = ""
+    schedulers: list[SchedulerRow] | None = None  # the live ones, one row for each process
+    scheduler_last_seen: datetime | None = None  # also None if none is on record
+    jobs: list[JobSummary] | None = None
+    overdue_beat_entries: list[tuple[str, datetime]] | None = None
+
+    @property
+    def problems(self) -> list[str]:
+        """What makes `distlock status` exit with 1."""
+        return [
+            *self.backend_problems.values(),
+            *filter(None, [self.ledger_error]),
+            *(problem for job in self.jobs or () for problem in job.problems),
+            *(
+                f"The beat entry {name!r} is overdue since {local_time(since)}."
+                for name, since in self.overdue_beat_entries or ()
+            ),
+        ]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for job in self.jobs or () for warning in job.warnings]
+
+
+def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Status:
+    """Ask every server. One that is down raises nothing, and costs one TIMEOUT.
+
+    Args:
+        with_locks: Fill in each backend's `locks`.
+        with_jobs: If False, `jobs` stays None, and the jobs' problems are left out.
+    """
+    status = Status(backend_statuses(None if with_locks else NO_LOCK))
+    try:
+        schedulers = {(row.node, row.pid): row for row in live_schedulers()}
+        seen = read(SchedulerRow.objects.order_by("-seen_at").values_list("seen_at", flat=True)[:1])
+        entries = overdue_beat_entries()
+        if with_jobs:
+            status.jobs = all_summaries([each.alias for each in status.backends if each.error])
+    except (DatabaseError, LockUnavailable) as error:
+        status.ledger_error = ledger_is_down(error)
+    else:
+        status.schedulers, status.overdue_beat_entries = list(schedulers.values()), entries
+        status.scheduler_last_seen = from_micros(seen[0]) if seen else None
+    for backend in status.backends:
+        if problem := problem_of(backend, has_ledger=not status.ledger_error):
+            status.backend_problems[backend.alias] = problem
+    return status
