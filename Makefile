@@ -3,6 +3,8 @@ PYTHON ?= python3
 WORKERS ?= 4
 # Where the demo keeps its locks: database, redis or zookeeper.
 BACKEND ?= database
+# "no" runs the demo on `distlock scheduler`, without Celery.
+CELERY ?= yes
 # The admin's port. Empty: a free one.
 PORT ?=
 BIN := .venv/bin
@@ -29,12 +31,13 @@ docs: .venv/.group-docs
 	@echo "Open build/docs/index.html"
 
 demo admin: export BACKEND := $(BACKEND)
+demo admin: export CELERY := $(CELERY)
 demo: .venv/.group-demo
-	$(BIN)/python testproject/demo.py --backend="$$BACKEND"
+	@$(BIN)/python testproject/demo.py --backend="$$BACKEND" --celery="$$CELERY"
 
 admin: export PORT := $(PORT)
 admin: .venv/.group-demo
-	$(BIN)/python testproject/demo.py --admin --backend="$$BACKEND" --port="$$PORT"
+	@$(BIN)/python testproject/demo.py --admin --backend="$$BACKEND" --celery="$$CELERY" --port="$$PORT"
 
 bench: .venv/.group-bench $(MYSQL)
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Run the shop on three nodes, kill one, sell some tickets and check the result."""
+"""Run the shop on three nodes, kill some in mid-run, and check that no work was lost."""
 
 import argparse
 import io
@@ -36,12 +36,22 @@ def backend(text: str) -> str:
     return name
 
 
+def celery(text: str) -> str:
+    answer = text.strip().lower() or "yes"
+    if answer not in ("yes", "no"):
+        raise argparse.ArgumentTypeError(f"unknown value {text!r}; choose yes or no")
+    return answer
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--backend", type=backend, default="database", help="database (default), redis or zookeeper"
     )
-    parser.add_argument("--ticks", type=positive, default=10, help="warm-ups to watch (10)")
+    parser.add_argument(
+        "--celery", type=celery, default="yes", help="yes (default), or no for `distlock scheduler`"
+    )
+    parser.add_argument("--ticks", type=positive, default=3, help="warm-ups to watch (3)")
     parser.add_argument("--tickets", type=positive, default=100, help="tickets on sale (100)")
     parser.add_argument("--buyers", type=positive, default=150, help="buyers who want one (150)")
     parser.add_argument("--admin", action="store_true", help="serve the admin until Ctrl-C instead")
@@ -67,6 +77,9 @@ def run(args: argparse.Namespace, state_dir: Path, server: Server | None) -> int
     os.environ["SHOP_STATE_DIR"] = str(state_dir.resolve())
     os.environ["SHOP_BACKEND"] = args.backend if server else "database"
     os.environ["SHOP_LOCK_SERVER"] = server.address if server else ""
+    if args.check:  # judge the story that was played
+        args.celery = "yes" if (state_dir / "broker.sqlite3").exists() else "no"
+    os.environ["SHOP_CELERY"] = args.celery
     django.setup()
 
     # These import models, so they have to wait for Django.

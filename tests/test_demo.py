@@ -22,7 +22,7 @@ from tests.support.zookeeper_client import lock_paths
 
 PROJECT = Path(__file__).resolve().parent.parent / "testproject"
 DEMO = [sys.executable, str(PROJECT / "demo.py")]
-SMALL = ["--ticks=4", "--tickets=20", "--buyers=30"]
+SMALL = ["--ticks=2", "--tickets=20", "--buyers=30"]
 SERVERS = {"redis": Redis, "zookeeper": ZooKeeper}
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("demo")]
@@ -93,15 +93,11 @@ def locks_on_server(backend, address):
     return lock_paths(address)
 
 
-@pytest.fixture(scope="module", params=["database", *SERVERS])
-def output(request):
-    """The output of one short run on each backend."""
-    backend = request.param
-    if backend == "database":
-        return request.getfixturevalue("kept")[1]
+def play_on(backend, *args, **env):
+    """The output of one short run that keeps its locks on a server."""
     skip_unless_installed(backend)
-    with demo(*SMALL, "--backend", backend) as process:
-        output = read_through(process, "succeeded")
+    with demo(*SMALL, "--backend", backend, *args, **env) as process:
+        output = read_through(process, "KILLED")
         address = re.search(r"on (\S+) for the locks", output)[1]
         # The figures alone would look the same if the locks had stayed in the database.
         wait_until(lambda: locks_on_server(backend, address))
@@ -110,16 +106,36 @@ def output(request):
     return output
 
 
-def test_ticks_go_on_after_a_node_is_killed(output):
-    victim = re.search(r"SIGKILL to (node-\d)", output)[1]
-    after = output.partition("SIGKILL")[2]
-    assert set(re.findall(r"(node-\d)  succeeded", after)) - {victim}, output
-    assert " 0 ran twice, 0 missed" in output
+@pytest.fixture(scope="module", params=["database", "zookeeper"])
+def output(request):
+    """The output of one short run with Celery. Redis has the run without it."""
+    if request.param == "database":
+        return request.getfixturevalue("kept")[1]
+    return play_on(request.param)
+
+
+def assert_recovered(what, output):
+    lines = rf"  ({what} \S+)  (node-\d)  KILLED .*\n  \1  (?!\2)node-\d  succeeded  <- recovered\n"
+    assert re.search(lines, output), output
+    assert re.search(r"Of (\d+) ticks in all, \1 succeeded. 0 ran twice, 0 missed.\nOK", output)
+
+
+@pytest.mark.parametrize("what", ["tick", "order"])
+def test_another_node_finishes_a_killed_nodes_work(output, what):
+    assert_recovered(what, output)
 
 
 def test_the_sale_is_right_only_with_the_lock(output):
     assert re.search(r"@single_instance +20 +10 +0 +0\n", output), output
     assert int(re.search(r"no lock +(\d+)", output)[1]) > 20, output
+
+
+def test_schedulers_finish_a_killed_nodes_tick_without_celery(tmp_path):
+    (tmp_path / "celery.py").write_text("raise SystemExit('Celery was imported.')")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    output = play_on("redis", "--celery", " No ", "--ticks=1", PYTHONPATH=path)
+    assert "distlock scheduler" in output
+    assert_recovered("tick", output)
 
 
 def test_the_report_runs_once_under_run_locked(kept):
@@ -144,69 +160,82 @@ def test_only_the_unguarded_way_oversells_in_a_rush(project):
     assert list(sold.values()) == ["5"] * 4, sold
 
 
-LAST_ORDER = "WHERE id = (SELECT max(id) FROM shop_order WHERE status = '{}')"
-
-
-@pytest.mark.parametrize(
-    ("damage", "complaint"),
-    [
-        (
-            "INSERT INTO shop_warmup (task_id, node) SELECT task_id, node FROM shop_warmup LIMIT 1",
-            "ticks that ran twice: 1",
-        ),
-        (
-            "UPDATE django_distlock_run SET tick = '2020-01-01 00:00:00' WHERE id IN "
-            "(SELECT id FROM django_distlock_run WHERE job LIKE '%warm_cache' "
-            "AND status = 'succeeded' LIMIT 2)",
-            "ticks that ran twice: 1",
-        ),
-        (
-            # A tick that a slow beat and its peer both sent has a skipped row already.
-            "UPDATE django_distlock_run SET status = 'skipped' WHERE id = (SELECT id FROM "
-            "django_distlock_run WHERE job LIKE '%warm_cache' AND status <> 'skipped' "
-            "ORDER BY tick LIMIT 1 OFFSET 1)",
-            "ticks that were missed: 1",
-        ),
-        (
-            "INSERT INTO shop_warmup (task_id, node) VALUES ('unknown', 'node-1')",
-            "warm-ups that ran without a tick: 1",
-        ),
-        (
-            "UPDATE shop_order SET status = 'sold', seat = 21 " + LAST_ORDER.format("sold out"),
-            "tickets sold: 21, not 20",
-        ),
-        (
-            "UPDATE shop_order SET seat = 1 " + LAST_ORDER.format("sold"),
-            "tickets for a seat already sold: 1",
-        ),
-        (
-            "UPDATE shop_order SET status = 'waiting' " + LAST_ORDER.format("sold out"),
-            "buyers dropped: 1",
-        ),
-    ],
-    ids=["body twice", "tick twice", "missed", "no tick", "oversold", "seat twice", "dropped"],
+RUSH = "event_id = (SELECT id FROM shop_event WHERE name = '@single_instance')"
+LAST_ORDER = f"WHERE id = (SELECT max(id) FROM shop_order WHERE {RUSH} AND status = '{{}}')"
+RECOVERY = (
+    "WHERE status = 'succeeded' AND task_id IN "
+    "(SELECT task_id FROM django_distlock_run WHERE status = 'crashed' AND job LIKE '%{}')"
 )
-def test_the_verdict_fails_on_a_wrong_database(kept, tmp_path, damage, complaint):
+TICK, ORDER = RECOVERY.format("warm_cache"), RECOVERY.format("sell_ticket")
+# Damage that does not hide the other damage shares a row, since each row starts a process.
+DAMAGE = {
+    "twice, oversold": {
+        "INSERT INTO shop_warmup (task_id, node) SELECT task_id, node FROM shop_warmup LIMIT 1": (
+            "ticks that ran twice: 1"
+        ),
+        "UPDATE shop_order SET status = 'sold', seat = 21 " + LAST_ORDER.format("sold out"): (
+            "tickets sold: 21, not 20"
+        ),
+        "INSERT INTO shop_warmup (task_id, node) VALUES ('unknown', 'node-1')": (
+            "warm-ups that the ledger does not show: 1"
+        ),
+    },
+    "only crashed": {
+        f"DELETE FROM django_distlock_run {TICK}": "ticks that were missed: 1",
+        f"DELETE FROM django_distlock_run {ORDER}": (
+            "no other node finished the killed node's order"
+        ),
+        "UPDATE shop_order SET seat = 1 " + LAST_ORDER.format("sold"): (
+            "tickets for a seat already sold: 1"
+        ),
+    },
+    "never crashed": {
+        "UPDATE django_distlock_run SET status = 'succeeded' WHERE status = 'crashed'": (
+            "ticks that ran twice: 1\nFAILED: no other node finished the killed node's tick"
+        ),
+        "UPDATE shop_order SET status = 'waiting' " + LAST_ORDER.format("sold out"): (
+            "buyers dropped: 1"
+        ),
+    },
+    "only the ledger says so": {
+        "DELETE FROM shop_warmup WHERE id = 1": "ticks that were missed: 1",
+        "UPDATE shop_event SET seats_left = 1 WHERE capacity = 1": "seats left: 1, not 0",
+    },
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_the_verdict_fails_on_a_wrong_database(kept, tmp_path, damage):
     state = shutil.copytree(kept[0], tmp_path / "state")
     with closing(sqlite3.connect(state / "shop.sqlite3")) as database, database:
-        database.execute(damage)
+        for statement in damage:
+            assert database.execute(statement).rowcount, statement
     with demo("--check", state) as process:
         output = finish(process)
     assert process.returncode == 1, output
-    assert f"FAILED: {complaint}" in output
+    assert [each for each in damage.values() if f"FAILED: {each}" not in output] == [], output
+    assert "OK" not in output
 
 
-@pytest.mark.parametrize(
-    ("send", "signum"),
-    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)],
-    ids=["Ctrl-C", "SIGTERM to the demo alone"],
-)
-def test_an_interrupted_demo_leaves_nothing(tmp_path, send, signum):
-    with demo(TMPDIR=str(tmp_path)) as process:
-        assert any("succeeded" in line for line in process.stdout)
-        send(process.pid, signum)
+def test_a_stopped_demo_leaves_no_schedulers_child(tmp_path):
+    """Those children have sessions of their own, so `finish` does not see them."""
+
+    def running():
+        for file in tmp_path.glob("*/shop.sqlite3"):
+            with closing(sqlite3.connect(file)) as database:
+                query = "SELECT pid FROM django_distlock_run WHERE status = 'running'"
+                return database.execute(query).fetchone()
+
+    with demo(
+        "--celery=no", "--ticks=99", TMPDIR=str(tmp_path), SHOP_WARM_UP_SECONDS="2"
+    ) as process:
+        read_through(process, "schedule=2")
+        [child] = wait_until(running, timeout=60)
+        process.terminate()
         output = finish(process)
-    assert process.returncode == 128 + signum, output
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
+    assert process.returncode == 128 + signal.SIGTERM, output
     assert "Traceback" not in output
     assert list(tmp_path.iterdir()) == []
 
@@ -240,8 +269,15 @@ def test_a_backend_that_cannot_run_is_explained(tmp_path, typed, cause, remedy):
     assert "Traceback" not in output
 
 
-def test_the_admin_shows_live_nodes_until_ctrl_c(tmp_path):
-    port = free_port()
+def test_an_unknown_answer_for_celery_is_refused():
+    with demo("--celery=maybe") as process:
+        output = finish(process)
+    assert process.returncode == 2, output
+    assert "unknown value 'maybe'; choose yes or no" in output
+
+
+def test_the_admin_outlives_a_worker_and_the_lock_server_until_ctrl_c(tmp_path):
+    port, backend = free_port(), "redis" if is_installed(Redis) else "database"
     cookies = HTTPCookieProcessor()
     browser = build_opener(ProxyHandler({}), cookies)
 
@@ -250,7 +286,11 @@ def test_the_admin_shows_live_nodes_until_ctrl_c(tmp_path):
         with browser.open(f"http://127.0.0.1:{port}/{path}", data, timeout=30) as response:
             return " ".join(strip_tags(response.read().decode()).split())
 
-    with demo("--admin", f"--port={port}", TMPDIR=str(tmp_path)) as process:
+    def kill(name):
+        os.kill(int(re.search(rf"kill -9 (\d+) +# {name}", output)[1]), signal.SIGKILL)
+        return read_through(process, f"{name} was killed by signal 9")
+
+    with demo("--admin", f"--port={port}", "--backend", backend, TMPDIR=str(tmp_path)) as process:
         output = read_through(process, "Ctrl-C")
         assert f"http://127.0.0.1:{port}/" in output
         assert "Log in" in page("")
@@ -261,9 +301,17 @@ def test_the_admin_shows_live_nodes_until_ctrl_c(tmp_path):
         assert "distlock" in page("static/django_distlock/admin.css")
         runs = "admin/django_distlock/run/?job=shop.tasks.warm_cache"
         wait_until(lambda: re.search(r"warm_cache\W*succeeded[^-]*node-\d", page(runs)))
-        one_waiter = r"export_orders default node-\d .* 1 Force release"
+        one_waiter = r"export_orders default (node-\d) .* 1 Force release"
         locks = "admin/django_distlock/livelock/?q=export_orders"
-        wait_until(lambda: re.search(one_waiter, page(locks)))
+        holder = wait_until(lambda: re.search(one_waiter, page(locks)))[1]
+
+        output += kill(f"{holder} worker")
+        exports = "admin/django_distlock/run/?job=shop.chores.export_orders"
+        wait_until(lambda: re.search(rf"export_orders\W*crashed\W*{holder}", page(exports)))
+        if backend == "redis":
+            assert "Connection refused" not in page(locks)
+            output += kill("redis server")
+            wait_until(lambda: "Connection refused" in page(locks))
         os.killpg(process.pid, signal.SIGINT)
         output += finish(process)
     assert process.returncode == 128 + signal.SIGINT, output

@@ -1,10 +1,11 @@
 """The shop's settings. All nodes share them; the environment says what differs.
 
 SHOP_BACKEND          where the locks live: database (default), redis or zookeeper
+SHOP_CELERY           yes (default), or no to run on `manage.py distlock scheduler` alone
 SHOP_LOCK_SERVER      host:port of that Redis or ZooKeeper (default: its usual port on this host)
 SHOP_STATE_DIR        where the database, broker and cache live (default: in the temp folder)
 SHOP_NODE             this node's name (default: the host name)
-SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 2)
+SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 5, or 8 without Celery)
 """
 
 import os
@@ -15,9 +16,13 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from . import USE_CELERY
+
 STATE_DIR = Path(os.environ.get("SHOP_STATE_DIR") or Path(tempfile.gettempdir(), "distlock-shop"))
 STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
-WARM_UP_SECONDS = int(os.environ.get("SHOP_WARM_UP_SECONDS", "2"))
+# A crashed tick is recovered only until the next one starts, so a tick must leave time for two
+# runs. Without Celery, each run first starts a process, which takes seconds on a busy machine.
+WARM_UP_SECONDS = int(os.environ.get("SHOP_WARM_UP_SECONDS") or (5 if USE_CELERY else 8))
 LOCK_BACKEND = os.environ.get("SHOP_BACKEND", "").strip().lower() or "database"
 LOCK_SERVER = os.environ.get("SHOP_LOCK_SERVER")
 
@@ -27,6 +32,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = [
     "django_distlock",
     "shop",
+    "showcase",  # only for the demo, which uses it to aim its kills
     # The rest, and the settings down to DATABASES, are only for the admin.
     "django.contrib.admin",
     "django.contrib.auth",
@@ -129,7 +135,5 @@ CELERY_TASK_QUEUES: dict[str, dict[str, str]] = {
 }
 CELERY_TASK_ROUTES = {"shop.tasks.sell_*": {"queue": "tickets"}}
 CELERY_TIMEZONE = TIME_ZONE
+# It fires each task that has a `schedule`, and sends the message of a crashed run again.
 CELERY_BEAT_SCHEDULER = "django_distlock.beat.Scheduler"
-CELERY_BEAT_SCHEDULE = {
-    "warm-cache": {"task": "shop.tasks.warm_cache", "schedule": WARM_UP_SECONDS},
-}

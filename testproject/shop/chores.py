@@ -3,9 +3,9 @@
 import random
 import time
 
-from celery import shared_task
-
 from django_distlock import current_lease, single_instance
+
+from .optional_celery import shared_task
 
 
 @shared_task

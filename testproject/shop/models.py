@@ -29,7 +29,7 @@ class Order(models.Model):
 
 
 class WarmUp(models.Model):
-    """The shop's own note that a warm-up began, to check the ledger against."""
+    """The shop's own note that a warm-up finished, to check the ledger against."""
 
     task_id = models.CharField(max_length=255, blank=True)
     node = models.CharField(max_length=255)

@@ -1,31 +1,33 @@
 import time
 
-from celery import Task, shared_task
 from django.conf import settings
 from django.core.cache import cache
 
-from django_distlock import single_instance
+from django_distlock import current_run, single_instance
 
 from .models import Event, Order, WarmUp
+from .optional_celery import shared_task
 
 # Stand-ins for a slow query and for a call to a payment provider.
 QUERY_SECONDS = 0.4
 PAYMENT_SECONDS = 0.03
 
 
-@shared_task(bind=True)
-@single_instance(once_per=settings.WARM_UP_SECONDS, wait=30)
-def warm_cache(self: Task) -> None:
-    """It runs once per tick. A tick that meets a late one waits for it."""
-    WarmUp.objects.create(task_id=self.request.id or "", node=settings.DISTLOCK_NODE)
+@shared_task
+@single_instance(schedule=settings.WARM_UP_SECONDS, recover=2)
+def warm_cache() -> None:
+    """One node runs each tick. If that node dies, another runs the tick again."""
     time.sleep(QUERY_SECONDS)
     cache.set("events", list(Event.objects.values("name", "seats_left")))
+    run = current_run()
+    assert run
+    WarmUp.objects.create(task_id=run.task_id, node=run.node)
 
 
 @shared_task(acks_late=True, reject_on_worker_lost=True)
-@single_instance(key="tickets:{event_id}", atomic=True, wait=120, on_busy="requeue")
+@single_instance(key="tickets:{event_id}", wait=30, on_busy="requeue", atomic=True, recover=2)
 def sell_ticket(event_id: int, order_id: int) -> None:
-    """Buyers of one event take turns. No order is dropped, even if its worker dies."""
+    """Buyers of one event take turns. If a node dies in mid-sale, another finishes the order."""
     _sell(event_id, order_id)
 
 

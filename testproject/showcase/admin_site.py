@@ -3,7 +3,6 @@
 import logging
 import secrets
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -12,39 +11,36 @@ from django.contrib.auth.models import User
 from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
 from django.core.wsgi import get_wsgi_application
 
+from config import USE_CELERY
 from shop import chores
 
 from .cluster import Cluster, ClusterError
 from .servers import HOST, Server
-from .story import NODES
 
 CHORE_SECONDS = 2
 
 
 def serve(server: Server | None, *, port: int) -> NoReturn:
-    """Run until a signal arrives or a node dies."""
+    """Run until a signal arrives. The site outlives the nodes and the lock server."""
     password = secrets.token_hex(8)
     User.objects.create_superuser("admin", password=password)
     with Cluster() as cluster, _web_server(port) as url:
-        if server:
-            cluster.start_server(server)
-            print(f"Started {server.name} on {server.address} for the locks.")
-        print(f"Starting {len(NODES)} nodes, each a Celery worker and beat, on SQLite.")
-        for node in NODES:
-            # Threads, because the export and its waiter would each take up a whole solo worker.
-            cluster.start(node, "threads", "--concurrency=4", "--include=shop.chores")
-        cluster.wait_until(cluster.ready, "the nodes to start")
-        for _ in ("holder", "waiter"):
-            chores.export_orders.delay()
-
+        # Threads, because the export and its waiter would each take up a whole solo worker.
+        cluster.start(server, "threads", "--concurrency=4", "--include=shop.chores")
         print(f"\n  Admin:     {url}\n  Username:  admin\n  Password:  {password}\n")
-        print("export_orders hangs with its lock: force-release it under Live locks.")
+        if USE_CELERY:
+            for _ in ("holder", "waiter"):
+                chores.export_orders.delay()
+            print("export_orders hangs with its lock: force-release it under Live locks.")
+        print("Or kill a process, and see what the admin shows:")
+        for name, pid in cluster.pids().items():
+            print(f"  kill -9 {pid:<8} # {name}")
         print("Ctrl-C stops everything.")
         while True:
-            chores.sync_stock.delay()
-            chores.rebuild_search_index.delay()
-            due = time.monotonic() + CHORE_SECONDS
-            cluster.wait_until(lambda due=due: time.monotonic() > due, "the next chores")
+            if USE_CELERY:
+                chores.sync_stock.delay()
+                chores.rebuild_search_index.delay()
+            cluster.report_deaths(CHORE_SECONDS)
 
 
 @contextmanager

@@ -1,96 +1,125 @@
 """The demo's scenes, and what it prints."""
 
-from celery import Task
-from django.conf import settings
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
 
+from django.conf import settings
+from django.db.models import QuerySet
+
+from config import USE_CELERY
+from django_distlock.models import Run
 from shop.models import Event, Order
 from shop.tasks import sell_ticket, sell_ticket_without_lock
 
-from . import figures
+from . import breakpoints, figures
 from .cluster import Cluster
 from .servers import Server
-
-NODES = ("node-1", "node-2", "node-3")
 
 
 def play(server: Server | None, *, ticks: int, tickets: int, buyers: int) -> None:
     with Cluster() as cluster:
-        if server:
-            cluster.start_server(server)
-            print(f"Started {server.name} on {server.address} for the locks.")
-        print(f"Starting {len(NODES)} nodes, each a Celery worker and beat, on SQLite.")
-        for node in NODES:
-            cluster.start(node)
-        cluster.wait_until(cluster.ready, "the nodes to start")
-
-        print(f"\nThe beats share one schedule: a warm-up every {settings.WARM_UP_SECONDS} s.")
-        _warm_up(cluster, ticks)
-
-        print(f"\n{buyers} buyers want {tickets} tickets.")
-        print(_row("", "sold", "sold out", "dropped", "oversold"))
-        _sale(cluster, figures.WITHOUT_LOCK, sell_ticket_without_lock, tickets, buyers)
-        _sale(cluster, figures.WITH_LOCK, sell_ticket, tickets, buyers)
-
-        for node in NODES:
-            cluster.kill(node, "beat")
-        cluster.wait_until(lambda: not figures.Ticks.count().missed, "every tick to start")
+        cluster.start(server)
+        _schedule(cluster, ticks)
+        if USE_CELERY:  # orders arrive through its queue
+            _rush(cluster, tickets, buyers)
+            _one_order(cluster)
 
 
 def verdict() -> int:
     """Print the totals and return the exit code."""
     ticks = figures.Ticks.count()
     print(
-        f"\nWarm-ups in all: {ticks.ticks} ticks, {ticks.doubled} ran twice, {ticks.missed} missed."
+        f"\nOf {ticks.due} ticks in all, {ticks.succeeded} succeeded. "
+        f"{ticks.doubled} ran twice, {ticks.missed} missed."
     )
-    problems = figures.problems()
+    problems = figures.problems(with_sales=USE_CELERY)
     for problem in problems:
         print(f"FAILED: {problem}")
-    if not problems:
-        print("OK: every tick ran once, and with the lock no seat was sold twice.")
-    return 1 if problems else 0
+    if problems:
+        return 1
+    if USE_CELERY:
+        print("OK: two nodes died, no work was lost, and with the lock no seat was sold twice.")
+    else:
+        print("OK: a node died, and no work was lost.")
+    return 0
 
 
-def _warm_up(cluster: Cluster, ticks: int) -> None:
-    shown: list[int] = []
-
-    def show(count: int) -> None:
-        for _ in range(count):
-            ended = figures.warm_up_runs().exclude(status="running").exclude(pk__in=list(shown))
-            cluster.wait_until(ended.exists, "a warm-up to end")
-            run = ended[0]
-            shown.append(run.pk)
-            print(f"  {run.tick:%H:%M:%S}  {run.node}  {run.status}")
-
-    show(ticks // 2)
-
-    # The worst moment to die is while holding the lock.
-    running = figures.warm_up_runs().filter(status="running")
-    holders: list[str] = []
-
-    def find_holder() -> bool:
-        holders.extend(running.values_list("node", flat=True))
-        return bool(holders)
-
-    cluster.wait_until(find_holder, "a warm-up to begin")
-    victim = holders[0]
-    cluster.kill(victim)
-    print(f"  -- SIGKILL to {victim}, which holds the lock")
-    show(ticks - ticks // 2)
-
-    cluster.start(victim)
-    cluster.wait_until(cluster.ready, f"{victim} to restart")
-    print(f"  -- {victim} is back")
+def _schedule(cluster: Cluster, ticks: int) -> None:
+    seconds = settings.WARM_UP_SECONDS
+    print(f"\nEvery {seconds} s, one node warms the cache.")
+    print(f"@single_instance(schedule={seconds}, recover=2)")
+    runs = figures.warm_up_runs()
+    timeline = Timeline(cluster, runs, lambda run: f"tick {run.tick:%H:%M:%S}")
+    before = (ticks - 1) // 2
+    timeline.show(before)
+    breakpoints.set_at(breakpoints.WARM_UP_STARTED)
+    timeline.kill_at(breakpoints.WARM_UP_STARTED, "in mid-run")
+    timeline.show(ticks - before)
 
 
-def _sale(cluster: Cluster, name: str, task: Task, tickets: int, buyers: int) -> None:
+def _rush(cluster: Cluster, tickets: int, buyers: int) -> None:
+    print(f"\n{buyers} buyers rush for {tickets} tickets.")
+    print(_row("", "sold", "sold out", "dropped", "oversold"))
+    ways = {figures.WITHOUT_LOCK: sell_ticket_without_lock, figures.WITH_LOCK: sell_ticket}
+    for name, task in ways.items():
+        event = _open_sale(name, task, tickets, buyers)
+        waiting = event.orders.filter(status=Order.Status.WAITING)
+        cluster.wait_until(lambda w=waiting: not w.exists(), "every answer", 60 + buyers / 5)
+        sale = figures.Sale.count(event)
+        print(_row(name, sale.sold, sale.sold_out, sale.dropped, sale.oversold))
+
+
+def _one_order(cluster: Cluster) -> None:
+    print("\nOne buyer orders the last ticket for another show.")
+    print("@single_instance(key=..., atomic=True, recover=2)")
+    breakpoints.set_at(breakpoints.SEAT_TAKEN)
+    event = _open_sale(figures.LAST_TICKET, sell_ticket, tickets=1, buyers=1)
+    order = event.orders.get()
+    timeline = Timeline(cluster, figures.sale_runs(event), lambda run: f"order {order.pk}")
+    timeline.kill_at(breakpoints.SEAT_TAKEN, "between taking the seat and saving the order")
+    timeline.show(1)
+
+
+def _open_sale(name: str, task: Any, tickets: int, buyers: int) -> Event:
     event = Event.objects.create(name=name, capacity=tickets, seats_left=tickets)
     for order in Order.objects.bulk_create(Order(event=event) for _ in range(buyers)):
         task.delay(event.pk, order.pk)
-    waiting = event.orders.filter(status=Order.Status.WAITING)
-    cluster.wait_until(lambda: not waiting.exists(), "every buyer's answer", 60 + buyers / 5)
-    sale = figures.Sale.count(event)
-    print(_row(name, sale.sold, sale.sold_out, sale.dropped, sale.oversold))
+    return event
 
 
 def _row(label: str, *cells: object) -> str:
     return f"  {label:<16}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+class Timeline:
+    """Prints a line for each of some runs, as it ends."""
+
+    def __init__(self, cluster: Cluster, runs: QuerySet[Run], label: Callable[[Run], str]) -> None:
+        self._cluster, self._runs, self._label = cluster, runs, label
+        self._shown: list[int] = []
+        self._killed: Run | None = None
+
+    def show(self, count: int) -> None:
+        for _ in range(count):
+            run = self._cluster.wait_until(self._ended().first, "a run to end")
+            took_over = self._killed and self._killed.task_id == run.task_id
+            self._print(run, f"{run.status}  <- recovered" if took_over else run.status)
+
+    def kill_at(self, point: str, moment: str) -> None:
+        """Kill the node whose run stops at that breakpoint."""
+        run = self._cluster.wait_until(lambda: breakpoints.stopped_at(point), f"a run at {point}")
+        self.show(self._ended().count())
+        self._cluster.kill(run.node)
+        if not USE_CELERY:  # the run is in the scheduler's child, which would outlive it
+            os.kill(run.pid, signal.SIGKILL)
+        self._killed = run
+        self._print(run, f"KILLED {moment}")
+
+    def _ended(self) -> QuerySet[Run]:
+        return self._runs.exclude(status=Run.Status.RUNNING).exclude(pk__in=self._shown)
+
+    def _print(self, run: Run, outcome: str) -> None:
+        self._shown.append(run.pk)
+        print(f"  {self._label(run)}  {run.node}  {outcome}")

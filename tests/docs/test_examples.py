@@ -6,11 +6,14 @@ import signal
 import sys
 import time
 import types
+from contextlib import closing
 from datetime import datetime, timedelta, timezone
 
 import pytest
 import time_machine
 from celery import Celery
+from celery.beat import Service
+from celery.signals import beat_init
 from celery.utils.imports import symbol_by_name
 from django.apps import apps
 from django.core import checks
@@ -186,9 +189,18 @@ def sent_by_two_beats(*examples):
     return names
 
 
+def first_sent_by_beat(code):
+    app = Celery("shop", broker="memory://", fixups=[])
+    app.config_from_object(settings_in(code), namespace="CELERY")
+    service = Service(app, scheduler_cls=app.conf.beat_scheduler)
+    with closing(service.scheduler), app.connection() as link, link.SimpleQueue("celery") as queue:
+        beat_init.send(sender=service)  # as `celery beat` does
+        return queue.get(timeout=20).headers["task"]
+
+
 def test_the_warm_up_is_scheduled(shop):
-    beat = shop(WARM_CACHE, TIME_ZONE=settings_in(WARM_SCHEDULE)["TIME_ZONE"])
-    assert beat.call(sent_by_two_beats, WARM_SCHEDULE) == [JOB]
+    beat = shop(WARM_CACHE.replace('"*/5 * * * *"', "1"))
+    assert beat.call(first_sent_by_beat, WARM_SCHEDULE) == JOB
 
 
 def test_pruning_is_scheduled(shop):
@@ -202,7 +214,8 @@ def test_beat_with_django_celery_beat(shop):
     _, scheduler, *_ = blocks("docs/beat.md")
     beat = shop(WARM_CACHE, INSTALLED_APPS=[*APPS, "django_celery_beat"])
     beat.call(call_command, "migrate", "django_celery_beat", verbosity=0)
-    assert beat.call(sent_by_two_beats, WARM_SCHEDULE, scheduler) == [JOB]
+    entry = "CELERY_BEAT_SCHEDULE = " + repr({"warm": {"task": JOB, "schedule": 300}})
+    assert beat.call(sent_by_two_beats, entry, scheduler) == [JOB]
 
 
 def test_the_cron_lines_run_once(project, tmp_path):

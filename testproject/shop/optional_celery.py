@@ -1,0 +1,11 @@
+"""Lets the shop run with or without Celery. A real project picks one, and needs no such module."""
+
+from typing import Any
+
+try:
+    from celery import shared_task
+except ImportError:
+
+    def shared_task(function: Any = None, **options: Any) -> Any:
+        """Leave the function as it is."""
+        return function or shared_task
