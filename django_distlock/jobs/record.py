@@ -230,12 +230,17 @@ class Record:
         is_recoverable = row.status == Run.Status.CRASHED or (
             rolled_back and not held_lock(lease).reached_max_hold
         )
-        if row.series and not (is_recoverable and self._spec.recover):
+        has_failed = row.status == Run.Status.FAILED
+        if row.series and not (has_failed or (is_recoverable and self._spec.recover)):
             self._settle()  # first, since the sweep recovers each lost run that still has its row
         if not ledger.end_run(row) and self._success_in_transaction:
             # The transaction has committed, so the error came too late to count.
             row.status, row.error = Run.Status.SUCCEEDED, ""
             row.reason = origins.for_reason(self._trigger.origin)
+        if row.series and has_failed:
+            # Last, since a failure that is not stored shows as a crash, and a crash is recovered.
+            with suppress(LockUnavailable):  # the sweep sees the failure, and removes the row
+                self._settle()
 
     def note_rollback(self, alias: str) -> None:
         """The status stays, since the job's work may have been outside that database."""

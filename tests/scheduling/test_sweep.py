@@ -156,6 +156,27 @@ def test_a_tick_that_stays_busy_is_dropped_with_a_warning_and_a_record(cluster, 
 
 
 @pytest.mark.stores("sqlite")
+def test_a_failure_that_cannot_be_stored_is_recovered_like_any_crash(cluster, caplog):
+    @single_instance(name="job", schedule="1h", recover=1, atomic=True)
+    def job():
+        if Run.objects.count() == 1:
+            raise OSError("The database has gone.")
+
+    def fail(run):
+        raise LockUnavailable("No answer.")
+
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger, "keep_trying", lambda write, lease: write())
+        patch.setattr(ledger, "end_run", fail)
+        cluster.at(NOON + HOUR, scheduler)
+    crashes.record_crashes([Run.objects.get().pk], "It recorded no end.")
+    cluster.at(NOON + 1.5 * HOUR, scheduler)
+    assert "It will be started again" in caplog.text
+    assert [run.status for run in Run.objects.order_by("pk")] == ["crashed", "succeeded"]
+
+
+@pytest.mark.stores("sqlite")
 def test_a_paused_tick_is_a_quiet_skip_that_is_not_made_up(cluster, declare, caplog):
     declare(ticks := [])
     cluster.at(NOON, scheduler := cluster.start("job"))
