@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -12,6 +13,7 @@ from django.db.models import Q
 
 from django_distlock import conf, signals
 from django_distlock.db import orm
+from django_distlock.db.failures import BadValue
 from django_distlock.jobs import crashes, ledger, owed
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
@@ -20,7 +22,7 @@ from django_distlock.models import OwedRun, Run
 from django_distlock.scheduling.loop import CannotSend
 from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.clock import micros
-from django_distlock.utils.text import describe, printable
+from django_distlock.utils.text import describe, digest, printable
 
 logger = logging.getLogger("django_distlock")
 
@@ -192,13 +194,12 @@ class Sweep:
             elif facts.now < row.expires + micros(owed.RECOVERY_LIFE.total_seconds()):
                 return  # wait for a starter that has the task, and so can fail it
         if owed.compare_and_set(row, not_before=facts.now + micros(owed.TIME_TO_START)):
-            try:
+            with suppress(BadValue):  # the log has it, and the ledger would refuse it every time
                 self._report_end(step, facts)
-            finally:
-                if owed.compare_and_delete(row) and message:
-                    spent = f"It has used up recover={row.budget}."
-                    reason = spent if step is Step.GIVE_UP else _why_it_expired(facts)
-                    self._starter.give_up(row, message, reason)
+            if owed.compare_and_delete(row) and message:
+                spent = f"It has used up recover={row.budget}."
+                reason = spent if step is Step.GIVE_UP else _why_it_expired(facts)
+                self._starter.give_up(row, message, reason)
 
     def _start(self, row: OwedRun, now: int) -> None:
         not_before = now + micros(self._starter.time_to_start(row))
@@ -250,11 +251,12 @@ def _record_skip(facts: Facts, reason: str, *, dropped: bool) -> None:
     run = Run(job=row.job, key=row.key, node=conf.node(), pid=os.getpid())
     run.task_id, run.retries, run.started_at, run.finished_at = row.task_id, row.retries, now, now
     run.status, run.reason, run.error = Run.Status.SKIPPED, reason, reason if dropped else ""
-    run.attempt, run.claim = ledger.unmatched_attempt(), os.urandom(16).hex()
+    # No copy of the call matches this attempt, and a second report of the row cannot store it.
+    run.attempt, run.claim = f"{digest('skip', row.pk, row.expires)}.0:0", os.urandom(16).hex()
     if facts.runs:
         run.tick = facts.runs[0].tick
     elif row.kind == OwedRun.Kind.TICK:
         run.tick = orm.stored(from_micros(row.fired_at))
     ledger.add_job(row.job)
-    ledger.insert_run(run)
-    signals.run_skipped.send_robust(Run, run=run)
+    if not ledger.insert_run(run):
+        signals.run_skipped.send_robust(Run, run=run)

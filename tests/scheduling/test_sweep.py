@@ -156,6 +156,33 @@ def test_a_tick_that_stays_busy_is_dropped_with_a_warning_and_a_record(cluster, 
 
 
 @pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("is_applied", [True, False])
+@pytest.mark.parametrize(
+    ("module", "write"), [(owed, "compare_and_delete"), (ledger, "insert_run")]
+)
+def test_a_dropped_tick_is_reported_though_the_ledger_fails_meanwhile(
+    cluster, declare, caplog, module, write, is_applied
+):
+    declare([])
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    owed.add("tick", "job", "job", "task", NOON, expires=NOON)
+    real = getattr(module, write)
+
+    def fail(row):
+        if is_applied:
+            real(row)
+        raise LockUnavailable("No answer.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, write, fail)
+        cluster.at(NOON, scheduler)
+    cluster.at(NOON + HOUR / 2, scheduler)
+    assert "so it is dropped" in caplog.text
+    assert "so it is dropped" in Run.objects.get().error
+    assert not OwedRun.objects.exists()
+
+
+@pytest.mark.stores("sqlite")
 def test_a_failure_that_cannot_be_stored_is_recovered_like_any_crash(cluster, caplog):
     @single_instance(name="job", schedule="1h", recover=1, atomic=True)
     def job():
