@@ -25,14 +25,16 @@ def parse_arguments(setups, sabotage):
     add = parser.add_argument
     add("setups", nargs="*", type=setup, help=f"of {', '.join(setups)} (all)")
     add("--seed", type=int, default=random.randrange(10**6), help="of the faults (a new one)")
-    add("--faults", type=int, default=200, help="for each set-up (200)")
-    add("--seconds", type=float, default=600, help="the most to spend on its faults (600)")
+    add("--faults", type=int, help="for each set-up (200, or with --seconds as many as fit)")
+    add("--seconds", type=float, help="the most to spend on its faults (600)")
     add("--only", default="", metavar="TEXT", help="only the faults with this in their name")
     add("--without", metavar="TEXT", help="none of the faults with this in their name")
     add("--sabotage", choices=sabotage, help="switch off a safeguard, to see the checker fail")
     add("--soak", type=float, metavar="MINUTES", help="no faults: watch for leaks under load")
     options = parser.parse_args()
     options.setups = options.setups or list(setups)
+    if options.seconds is None:
+        options.seconds, options.faults = 600, 200 if options.faults is None else options.faults
     return options
 
 
@@ -40,6 +42,8 @@ def main():
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]  # they may point at someone's real broker
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]  # for the programs
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     django.setup()
     from tests.support import nodes
     from tests.support.rabbitmq import RabbitMQ

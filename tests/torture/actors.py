@@ -1,7 +1,6 @@
 """What the nodes run: sellers of tickets, Celery workers and beats."""
 
 import faulthandler
-import logging
 import os
 import random
 import signal
@@ -12,7 +11,6 @@ import traceback
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import celery.apps.worker  # noqa: F401 (so that the fork server has it)
 import time_machine
@@ -20,14 +18,13 @@ from celery import Celery, beat
 from celery.signals import after_task_publish, setup_logging
 from django.conf import settings
 from django.db import Error, connections
+from kombu import Exchange, Queue
 
 from django_distlock import (
     Lock,
     LockBusy,
     LockError,
     LockLost,
-    current_lease,
-    signals,
     single_instance,
 )
 from django_distlock.beat import Scheduler
@@ -36,56 +33,51 @@ from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 
-from .history import History
+from .notes import (
+    BUDGET,
+    LEASE,
+    SCHEDULES,
+    Mishap,
+    note_grant,
+    noting_body,
+    start_noting,
+    this,
+    write_for_tick,
+)
 from .sabotage import SABOTAGE
 
-LEASE = 2
 SHOWS = ("matinee", "evening")
 SPARE_LOCK = "spare"  # which the sellers leave alone
-ATOMIC_JOBS = ("tick", "report")  # each run writes a row whose name ends with its claim
-JOBS = ("cron", *ATOMIC_JOBS)
+# Each run of these writes a row whose name ends with its claim.
+ATOMIC_JOBS = ("tick", "report", "invoice", "digest")
+JOBS = ("cron", "export", *ATOMIC_JOBS)
 
 app = Celery("torture", set_as_current=False)
-this = SimpleNamespace(
-    stop=False,
-    interrupts_until=0,
-    armed=False,
-    clock=None,
-    history=None,
-    gap_at=0,
-    spare=None,
-    woke_at=0,
-)
+vars(this).update(stop=False, interrupts_until=0, clock=None, spare=None, woke_at=0)
 
 
 class Interrupt(Exception):
     """Like Celery's SoftTimeLimitExceeded."""
 
 
-class Mishap(Exception):
-    """A job's own failure."""
-
-
 def prepare(folder, broker, sabotage):
-    this.history = History(Path(folder, "history.jsonl"))
     log = os.open(
         Path(folder, f"{settings.DISTLOCK_NODE}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644
     )
     for stream in (1, 2):
         os.dup2(log, stream)
-    logging.basicConfig(format="%(monotonic).2f %(process)d %(name)s %(message)s")
-    logging.root.handlers[0].addFilter(lambda record: not setattr(record, "monotonic", monotonic()))
+    start_noting(Path(folder, "history.jsonl"))
     setup_logging.connect(lambda **_: None, weak=False)
     faulthandler.register(signal.SIGUSR2)
-    logging.getLogger("django_distlock").addFilter(_notice_gap)
-    signals.run_started.connect(_note_run)
-    signals.run_skipped.connect(_note_run)
-    signals.run_finished.connect(_note_finish)
     os.environ["CELERY_SKIP_CHECKS"] = "1"
+    queue = Path(folder).name
     app.conf.update(
         broker_url=broker,
         broker_heartbeat=0,
-        task_default_queue=Path(folder).name,
+        task_default_queue=queue,
+        # Or a scheduled task would wait behind the ticks until its own had passed.
+        task_queues=[Queue(name, Exchange(name), name) for name in (queue, f"{queue}-digest")],
+        task_routes={"digest": {"queue": f"{queue}-digest"}},
         worker_prefetch_multiplier=1,
         worker_enable_remote_control=False,
         beat_schedule={"tick": {"task": "tick", "schedule": 1}},
@@ -125,7 +117,8 @@ def usage():
 
 def run_beat():
     def note_sent(headers, **_):
-        this.history.note("sent", tick=headers[FIRED_AT], task=headers["id"])
+        if headers["task"] == "tick":
+            this.history.note("sent", tick=headers[FIRED_AT], task=headers["id"])
 
     after_task_publish.connect(note_sent, weak=False)
     beat.Service(app, scheduler_cls=WatchedScheduler).start()
@@ -164,16 +157,23 @@ def run_worker():
 )
 @single_instance(name="tick", once_per=1, atomic=True, wait=1, on_busy="requeue")
 def tick(self):
-    with _noting_body(self.request.id) as claim:
+    with noting_body(self.request.id) as claim:
         Counter.objects.create(name=f"tick {self.request.id} {claim}")
         time.sleep(0.05)
         if random.random() < 0.1:
             raise Mishap
 
 
+@app.task(name="digest")
+@single_instance(name="digest", schedule=SCHEDULES["digest"], recover=BUDGET, atomic=True)
+def digest():
+    """It has no acks_late and no retries, so only `recover` can finish it."""
+    write_for_tick(0.4)
+
+
 @single_instance(name="cron", once_per=0.5)
 def cron(dice):
-    with _noting_body():
+    with noting_body():
         time.sleep(0.01)
         _end_somehow(dice)
     _arm(dice)  # at the storing of its end
@@ -181,7 +181,7 @@ def cron(dice):
 
 @single_instance(name="report", once_per=0.5, atomic=True)
 def report(dice):
-    with _noting_body() as claim:
+    with noting_body() as claim:
         Counter.objects.create(name=f"report {claim}")
         time.sleep(0.01)
         _end_somehow(dice)
@@ -192,46 +192,6 @@ def _end_somehow(dice):
         sys.exit(0)
     if roll < 0.3:
         raise Mishap
-
-
-@contextmanager
-def _noting_body(task=""):
-    claim, done = held_lock(current_lease()).claim.id, False
-    this.history.note("body began", claim=claim, task=task)
-    try:
-        yield claim
-        done = True
-    except SystemExit:
-        done = True
-        raise
-    finally:
-        this.history.note("body ended", claim=claim, done=done)
-
-
-def _notice_gap(record):
-    if "The ledger misses" in str(record.msg):
-        this.gap_at = monotonic()
-    return True
-
-
-def _note_run(run, signal, **_):
-    if signal is signals.run_started:
-        # Nobody could tell an interrupt just before the body from one before its first note.
-        this.armed = False
-    if run.tick:
-        this.history.note(
-            "started" if signal is signals.run_started else "skipped",
-            job=run.job,
-            tick=str(run.tick),
-            task=run.task_id,
-            claim=run.claim,
-            logged_gap=monotonic() < this.gap_at + 5 * LEASE,
-        )
-
-
-def _note_finish(run, **_):
-    this.armed, lease = False, current_lease()
-    this.history.note("finished", claim=run.claim, lost=not lease or lease.lost)
 
 
 def run_seller(seed):
@@ -280,7 +240,7 @@ def take_spare_lock(wait):
     asked, me = monotonic(), uuid.uuid4().hex[:12]
     lease = Lock(SPARE_LOCK, wait=wait).acquire()
     this.spare, until = (lease, me), held_lock(lease).deadline
-    _note_grant(lease, me, SPARE_LOCK, asked)
+    note_grant(lease, me, SPARE_LOCK, asked)
     this.history.note("valid", lease=me, until=until)
     return until
 
@@ -297,15 +257,11 @@ def try_spare_lock():
         release_spare_lock()
 
 
-def _note_grant(lease, me, lock, asked):
-    this.history.note("granted", lease=me, lock=lock, asked=asked, order=(lease.epoch, lease.token))
-
-
 def _sell(dice):
     show, asked, me = dice.choice(SHOWS), monotonic(), uuid.uuid4().hex[:12]
     with _noting_busy(show), Lock(show, wait=dice.choice([0, 0.3, 3, 3])) as lease:
         this.armed = False
-        _note_grant(lease, me, show, asked)
+        note_grant(lease, me, show, asked)
         try:
             _watch(lease, me, 0)
             for sale in range(2):

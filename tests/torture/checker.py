@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from .actors import ATOMIC_JOBS, JOBS, LEASE, SHOWS, SPARE_LOCK
 from .cluster import ROLES
+from .notes import STANDBY
+from .recovery_checker import RecoveryRules
 
 # A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
-MOST_SESSIONS = 4 * sum(ROLES.values())
+# A scheduler has a child for each of two jobs.
+MOST_SESSIONS = 4 * (sum(ROLES.values()) + 2 * ROLES["scheduler"])
 _PUBLISH_TIMEOUT = 5  # a beat's, as docs/beat.md states it
 
 
@@ -24,10 +27,11 @@ class Span(NamedTuple):
     order: list
 
 
-class Verdict:
+class Verdict(RecoveryRules):
     def __init__(self, events, rows, runs, shared_file=False):
         """`rows` has the names and values of the table that the actors write to."""
         self._events, self._rows, self._runs = events, rows, runs
+        self._shared_file = shared_file
         self._data_losses = [fault for fault in events["fault"] if fault.loses_data]
         self.violations, self.counts = [], Counter()
         for show in SHOWS:
@@ -39,8 +43,16 @@ class Verdict:
         self._no_missed_tick(shared_file)
         self._nothing_silent()
         self._true_successes()
-        self._true_crashes(shared_file)
+        self._true_crashes()
         self._no_wasted_tick()
+        self._every_run_ends()
+        self._every_tick_is_accounted_for()
+        self._ticks_commit_once()
+        self._no_second_copy()
+        self._one_holder(STANDBY)
+        self._one_standby()
+        self._a_standby_takes_over()
+        self._programs_stay_up()
         self._few_sessions()
         for error in events["error"]:
             self.fail("unexpected error", error.trace)
@@ -126,7 +138,7 @@ class Verdict:
         starters = defaultdict(set)
         began = {body.claim for body in self._events["body began"]}
         for start in self._events["started"]:
-            if start.claim in began:
+            if start.tick and start.claim in began:
                 # A task's retry is no new start.
                 starters[start.job, start.tick].add(start.task or start.claim)
         for tick, found in starters.items():
@@ -197,17 +209,15 @@ class Verdict:
         for claim in committed - set(succeeded):
             self.fail("a run committed but did not succeed", claim)
 
-    def _true_crashes(self, shared_file):
+    def _true_crashes(self):
         """`crashed` means that no end could be stored."""
         for run in self._runs:
             if run.status != "crashed":
                 continue
             if self._died_during(run):
                 self.counts["crashes"] += 1
-            elif self._could_not_store_end(run, shared_file):
+            elif self._could_not_store_end(run):
                 self.counts["ends that could not be stored"] += 1
-            elif self._end_was_interrupted(run):
-                self.counts["ends that a signal interrupted"] += 1
             else:
                 self.fail("a run crashed though its end could be stored", run)
 
@@ -230,33 +240,33 @@ class Verdict:
         last_runs = last_runs_of_the_killed(self._events, self._runs)
         return run in last_runs and not self._note_of(run, "finished")
 
-    def _could_not_store_end(self, run, shared_file):
+    def _could_not_store_end(self, run):
         """Whether a fault kept it from the ledger, and it tried for as long as its lease lasted."""
         if not (started := self._note_of(run, "started")):
             # Its INSERT had no answer. A lease has over half of its time left when it is checked.
-            return self._was_cut_off(run, run.began + LEASE / 2, run.began + LEASE, shared_file)
+            return self._was_cut_off(run, run.began + LEASE / 2, run.began + LEASE)
         if not (finished := self._note_of(run, "finished")):
-            return False
+            # `run_locked` ends its process within a second of a loss, with or without a record.
+            gone = next((e for e in self._events["exited"] if e.process == run.pid), None)
+            return bool(gone) and self._was_cut_off(run, gone.at - LEASE, gone.at)
         since = (self._note_of(run, "body ended") or started).at
         kept_trying = finished.lost or finished.at - since >= LEASE
-        return kept_trying and self._was_cut_off(run, since, finished.at, shared_file)
+        return kept_trying and self._was_cut_off(run, since, finished.at)
 
-    def _was_cut_off(self, run, start, end, shared_file):
+    def _was_cut_off(self, run, start, end):
         return any(
             fault.target == "database"
             or (fault.target == run.node and fault.kind.endswith((" database", "freeze")))
-            or (shared_file and fault.kind == "freeze")
+            or (self._shared_file and fault.kind == "freeze")
             for fault in self._events["fault"]
             if fault.began < end and start < fault.at
         )
 
-    def _end_was_interrupted(self, run):
-        """Whether a signal's exception came out of the call after its body had ended."""
-        ended = self._note_of(run, "body ended")
-        if not ended or self._note_of(run, "finished"):
-            return False
-        later = (e.why for e in self._events["refused"] if e.pid == run.pid and e.at > ended.at)
-        return next(later, None) == "Interrupt"
+    def _every_run_ends(self):
+        """A run that is `lost` with `running_under` set says that its code is still running."""
+        for run in self._runs:
+            if run.status == "running" or run.running_under:
+                self.fail("a run is left unfinished", run)
 
     def _few_sessions(self):
         for sample in self._events["sessions"]:
@@ -275,4 +285,5 @@ def last_runs_of_the_killed(events, runs):
 def failed_then_killed(events, runs):
     """A failure uses up its tick if the worker dies before it has sent the retry."""
     last = last_runs_of_the_killed(events, runs)
-    return {run.task_id for run in last if run.status in ("failed", "lost")}
+    ended = (run for run in last if not run.running_under)
+    return {run.task_id for run in ended if run.status in ("failed", "lost")}

@@ -1,32 +1,52 @@
 """The processes of a run, each behind links of its own."""
 
 import itertools
+import signal
+import subprocess
+import threading
 import uuid
+from contextlib import suppress
+
+import psutil
 
 from tests.support.nodes import Node
+from tests.support.project import Project
 from tests.support.relay import Relay
 
 from . import actors
+from .notes import STANDBY
 
-ROLES = {"seller": 3, "worker": 2, "beat": 3}
+ROLES = {"seller": 3, "worker": 2, "beat": 3, "scheduler": 2, "standby": 2}
+COMMANDS = {"scheduler": ("distlock", "scheduler"), "standby": ("run_locked", "--standby", STANDBY)}
 
 
 class Member:
     """A place in the cluster, which a new process takes when the last is killed."""
 
-    def __init__(self, role, name, setup, sabotage, seeds):
-        self.role, self.name, self._seeds = role, name, seeds
-        self.broker_link = Relay(setup.broker.port)
-        self._arguments = (setup.folder, setup.broker.url_at(self.broker_link.port), sabotage)
+    def __init__(self, role, name, setup, history):
+        self.role, self.name, self._history = role, name, history
         self.database_links = [Relay(setup.database.port)] if setup.database else []
         self.lock_links = [Relay(port) for port in setup.lock_ports]
         database_port = self.database_links[0].port if setup.database else None
         self._settings = setup.settings(database_port, [link.port for link in self.lock_links])
+        self._settings["DISTLOCK_NODE"] = name
+
+    def close(self):
+        for link in (*self.database_links, *self.lock_links):
+            link.close()
+
+
+class Actor(Member):
+    """A seller, a worker or a beat. It is forked, and the run can ask it to call a function."""
+
+    def __init__(self, role, name, setup, history, sabotage, seeds):
+        super().__init__(role, name, setup, history)
+        self.broker_link, self._seeds = Relay(setup.broker.port), seeds
+        self._arguments = (setup.folder, setup.broker.url_at(self.broker_link.port), sabotage)
         self.node = self.running = None
 
     def start(self):
-        settings = self._settings | {"DISTLOCK_NODE": self.name}
-        self.node = Node(self.name, settings, machine=uuid.uuid4().hex)
+        self.node = Node(self.name, self._settings, machine=uuid.uuid4().hex)
         self.node.call(actors.prepare, *self._arguments)
         arguments = (next(self._seeds),) if self.role == "seller" else ()
         self.running = self.node.start_on_main_thread(
@@ -36,18 +56,120 @@ class Member:
     def ask(self, function, *args):
         return self.node.start(function, *args).result()
 
+    def kill(self):
+        self._history.note("killed", victim=self.node.pid)
+        self.node.kill()
+
+    def freeze(self):
+        self.node.freeze()
+
+    def thaw(self):
+        self.node.thaw()
+
+    def set_clock(self, offset):
+        self.ask(actors.set_clock, offset)
+
     def close(self):
         if self.node:
             self.node.kill()
-        for link in (*self.database_links, *self.lock_links, self.broker_link):
-            link.close()
+        self.broker_link.close()
+        super().close()
 
 
-def start_members(setup, sabotage, seed):
+class Program(Member):
+    """A scheduler or a standby: a real command line, which is started again if it exits."""
+
+    def __init__(self, role, name, setup, history):
+        super().__init__(role, name, setup, history)
+        (setup.folder / name).mkdir()
+        apps = ["django_distlock", "tests.support.app", "tests.torture"]
+        self._project = Project(setup.folder / name, self._settings | {"INSTALLED_APPS": apps})
+        self._log, self._clock = setup.folder / f"{name}.log", setup.folder / name / "clock"
+        self._clock.touch()
+        self._mutex, self._is_wanted = threading.RLock(), False
+        self._children = set()  # also those that have outlived their scheduler
+        self.process = None
+
+    def start(self):
+        with self._mutex, self._log.open("a") as log:
+            self.process = self._project.start(
+                "django", *COMMANDS[self.role], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+            self._is_wanted = True
+            threading.Thread(target=self._supervise, args=[self.process], daemon=True).start()
+
+    def _supervise(self, process):
+        code = process.wait()
+        with self._mutex:
+            if self._is_wanted and process is self.process:
+                self._history.note("exited", role=self.role, process=process.pid, code=code)
+                self.start()
+
+    def stop(self):
+        with self._mutex:
+            self._is_wanted = False
+            self.process.terminate()
+
+    def kill(self):
+        """Its children live on."""
+        with self._mutex:
+            self._is_wanted = False
+            self._pause_and_find_children()
+            self._history.note("killed", victim=self.process.pid)
+            self.process.kill()
+
+    def kill_children(self):
+        with self._mutex:
+            for child in self._pause_and_find_children():
+                self._history.note("killed", victim=child.pid)
+                _send(child, signal.SIGKILL)
+            self.process.send_signal(signal.SIGCONT)
+
+    def freeze(self):
+        with self._mutex:
+            for child in self._pause_and_find_children():
+                _send(child, signal.SIGSTOP)
+
+    def thaw(self):
+        with self._mutex:
+            for child in self._children:
+                _send(child, signal.SIGCONT)
+            self.process.send_signal(signal.SIGCONT)
+
+    def set_clock(self, offset):
+        self._clock.write_text(str(offset))
+
+    def _pause_and_find_children(self):
+        self.process.send_signal(signal.SIGSTOP)  # or it could start another meanwhile
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                self._children.update(psutil.Process(self.process.pid).children())
+        self._children = {child for child in self._children if child.is_running()}
+        return self._children
+
+    def close(self):
+        if self.process:
+            self.kill()
+            self.kill_children()
+        self._project.close()
+        super().close()
+
+
+def _send(child, number):
+    with suppress(psutil.NoSuchProcess):
+        child.send_signal(number)
+
+
+def start_members(setup, history, sabotage, seed):
     members, seeds = [], itertools.count(seed)
     for role, count in ROLES.items():
-        for number in range(1, count + 1):
-            member = Member(role, f"{role}-{number}", setup, sabotage, seeds)
+        for name in (f"{role}-{number}" for number in range(1, count + 1)):
+            if role not in COMMANDS:
+                member = Actor(role, name, setup, history, sabotage, seeds)
+            elif sabotage:  # it is not applied to programs, and they are slow to start
+                continue
+            else:
+                member = Program(role, name, setup, history)
             setup.callback(member.close)
             member.start()
             members.append(member)

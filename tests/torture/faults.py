@@ -1,5 +1,6 @@
 """The faults, and a seeded schedule of them. Each begins, lasts a while and is mended."""
 
+import itertools
 import socket
 import threading
 import time
@@ -23,7 +24,8 @@ from tests.support.servers import HOST, PgBouncer
 from tests.support.waiting import wait_until
 
 from . import actors
-from .actors import LEASE
+from .cluster import COMMANDS
+from .notes import LEASE, SCHEDULES
 
 _MEAN_GAP = 0.5
 
@@ -37,14 +39,34 @@ class Fault(NamedTuple):
 
 
 def schedule(faults, dice, count):
-    """(seconds to wait first, fault, seconds to last)"""
-    for fault in dice.choices(faults, [fault.weight for fault in faults], k=count):
-        # From a blip to well past a lease.
-        yield dice.expovariate(1 / _MEAN_GAP), fault, LEASE * 2 * dice.random() ** 2 + 0.02
+    """(seconds to wait first, fault, seconds to last). It has no end if `count` is None."""
+    weights = [fault.weight for fault in faults]
+    for _ in itertools.islice(itertools.count(), count):
+        yield dice.expovariate(1 / _MEAN_GAP), dice.choices(faults, weights)[0], _length(dice)
 
 
-def inflict(plan, history, deadline):
-    turns = defaultdict(threading.Lock)
+def _length(dice):
+    """From a blip to well past a lease."""
+    return LEASE * 2 * dice.random() ** 2 + 0.02
+
+
+def aim(faults, dice, body):
+    """(fault, seconds to last) for a body that has just begun, or None to leave it alone.
+
+    The schedule alone seldom hits a scheduled job while it runs, so little would be recovered.
+    """
+    if body.job not in SCHEDULES:
+        return None
+    odds = {"kill": 2, "kill children": 2, "kill machine": 1, "freeze": 1, "cut locks": 1}
+    odds["flush"] = 5 if body.job == "export" else 0.5
+    fitting = [f for f in faults if f.kind in odds and f.target in (body.node, "locks")]
+    fault = dice.choices([None, *fitting], [4, *(odds[fault.kind] for fault in fitting)])[0]
+    return fault and (fault, LEASE + _length(dice) if fault.kind == "freeze" else _length(dice))
+
+
+def inflict(plan, aim_at, history, deadline):
+    """Return how many of the plan's faults began before the deadline."""
+    turns, over, struck, count = defaultdict(threading.Lock), threading.Event(), [], 0
 
     def strike(fault, seconds):
         facts = {"kind": fault.kind, "target": fault.target, "began": monotonic()}
@@ -55,20 +77,31 @@ def inflict(plan, history, deadline):
             turns[fault.target].release()
             connection.close()
 
-    with ThreadPoolExecutor(16) as threads:
-        struck = []
-        for gap, fault, seconds in plan:
-            time.sleep(gap)
-            turns[fault.target].acquire()
-            if monotonic() > deadline:
-                break
-            struck.append(threads.submit(strike, fault, seconds))
+    def strike_bodies():
+        for body in history.follow("body began", over):
+            if (aimed := aim_at(body)) and turns[aimed[0].target].acquire(blocking=False):
+                struck.append(threads.submit(strike, *aimed))
+
+    with ThreadPoolExecutor(24) as threads:
+        aiming = threads.submit(strike_bodies)
+        try:
+            for gap, fault, seconds in plan:
+                time.sleep(gap)
+                turns[fault.target].acquire()
+                if monotonic() > deadline:
+                    break
+                struck.append(threads.submit(strike, fault, seconds))
+                count += 1
+        finally:
+            over.set()
+            aiming.result()
     for each in struck:
         each.result()
+    return count
 
 
-def all_faults(setup, members, history):
-    faults = [fault for member in members for fault in _member_faults(member, history)]
+def all_faults(setup, members):
+    faults = [fault for member in members for fault in _member_faults(member)]
     faults += [
         # Seldom, since it takes many seconds to start, and no tick is sent meanwhile.
         Fault("kill broker", "broker", 1.5, partial(_take_down, setup.broker, setup.broker.kill)),
@@ -113,18 +146,19 @@ def all_faults(setup, members, history):
     return faults
 
 
-def _member_faults(member, history):
-    weight = {"seller": 3, "worker": 2, "beat": 1}[member.role]
-    yield Fault("kill", member.name, weight, partial(_kill, member, history))
-    yield Fault("freeze", member.name, weight, lambda seconds: _freeze(member.node, seconds))
+def _member_faults(member):
+    weight = {"seller": 3, "worker": 2, "beat": 1, "scheduler": 1.5, "standby": 1.5}[member.role]
+    yield Fault("kill", member.name, weight, partial(_kill, member))
+    yield Fault("freeze", member.name, weight, partial(_freeze, member))
     # A worker's clock also times Celery's countdowns, so a large error would stall the run.
     scale = 1 if member.role == "worker" else 900
-    yield Fault(
-        "clock", member.name, weight / 2, lambda s: member.ask(actors.set_clock, (s - 1) * scale)
-    )
+    yield Fault("clock", member.name, weight / 2, lambda s: member.set_clock((s - 1) * scale))
     if member.role == "seller":
         yield Fault("interrupts", member.name, 2 * weight, partial(_interrupt, member))
-    else:
+    elif member.role == "scheduler":
+        yield Fault("kill children", member.name, weight, lambda _: member.kill_children())
+        yield Fault("kill machine", member.name, weight / 2, partial(_kill_machine, member))
+    elif member.role not in COMMANDS:
         # A beat must notice the silence by itself. A worker's consumer is Celery's, and would not.
         silence = partial(_harm, [member.broker_link], Relay.silence, member.role == "worker")
         yield Fault("silent broker", member.name, 1.5, silence)
@@ -143,7 +177,7 @@ def _member_faults(member, history):
                 share,
                 partial(_harm, member.database_links, harm, True),
             )
-        if member.lock_links and member.role != "beat":
+        if member.lock_links:
             yield Fault(
                 f"{kind} locks",
                 member.name,
@@ -167,11 +201,17 @@ def _take_down(server, end, seconds):
     server.start()
 
 
-def _kill(member, history, seconds):
-    history.note("killed", victim=member.node.pid)
-    member.node.kill()
+def _kill(member, seconds):
+    member.kill()
     time.sleep(seconds / 4)
     member.start()
+
+
+def _kill_machine(scheduler, seconds):
+    scheduler.kill()
+    scheduler.kill_children()
+    time.sleep(seconds)
+    scheduler.start()
 
 
 def _freeze(process, seconds):

@@ -38,6 +38,20 @@ class History:
         finally:
             over.set()
 
+    def follow(self, kind, over):
+        """Yield each event of this kind as it is noted, until `over` is set."""
+        with self.path.open() as file:
+            file.seek(0, os.SEEK_END)
+            line = ""
+            while not over.is_set():
+                line += file.readline()
+                if not line.endswith("\n"):
+                    over.wait(0.02)
+                    continue
+                if line.startswith(f'{{"event": "{kind}"'):
+                    yield SimpleNamespace(**json.loads(line))
+                line = ""
+
     def read(self):
         """Lists of events, by their kind."""
         events = defaultdict(list)

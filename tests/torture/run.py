@@ -4,6 +4,7 @@ import random
 import signal
 import time
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,7 +13,9 @@ from django.db import connection
 
 from django_distlock import LockError
 from django_distlock.backends import get_backend
-from django_distlock.models import Event, LockRow, Run, Waiter
+from django_distlock.jobs.crashes import UNFINISHED
+from django_distlock.jobs.ticks import UTC
+from django_distlock.models import Event, LockRow, OwedRun, Run, Waiter
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 from tests.support.database_faults import watching_sessions
@@ -20,10 +23,10 @@ from tests.support.stores import use_settings
 from tests.support.waiting import wait_until
 
 from . import actors, faults
-from .actors import LEASE
 from .checker import Verdict, failed_then_killed
-from .cluster import start_members
+from .cluster import ROLES, Actor, start_members
 from .history import History
+from .notes import LEASE, SCHEDULES, STANDBY
 from .setups import Setup
 
 # An idle process's own threads and sockets, the package's, and those of a ZooKeeper client.
@@ -39,21 +42,24 @@ def run(name, folder, broker, options):
         call_command("migrate", run_syncdb=True, verbosity=0)
         if setup.database:
             setup.enter_context(watching_sessions(setup.database, partial(_note_sessions, history)))
-        members = start_members(setup, options.sabotage, options.seed)
+        starting_at = monotonic()
+        members = start_members(setup, history, options.sabotage, options.seed)
         wait_until(lambda: Counter.objects.filter(name__startswith="tick").exists(), 90)
+        history.note("stall", began=starting_at)  # a dozen processes start at once
         connection.close()
-        problems = []
+        problems, loaded_at = [], time.time()
         if options.soak:
-            problems += _soak(members, options.soak * 60, name)
+            problems += _soak([m for m in members if isinstance(m, Actor)], options.soak * 60, name)
         else:
             if setup.has_fallback:
                 faults.switch_behind_a_holder(*members[:2])
-            known = faults.all_faults(setup, members, history)
+            known = faults.all_faults(setup, members)
             chosen = [fault for fault in known if options.only in fault.kind]
             if options.without:
                 chosen = [fault for fault in chosen if options.without not in fault.kind]
-            plan = faults.schedule(chosen, random.Random(f"{options.seed} {name}"), options.faults)
-            faults.inflict(plan, history, monotonic() + options.seconds)
+            problems += inflict(chosen, f"{options.seed} {name}", history, options)
+        if not options.sabotage:
+            _expect_ticks(history, since=loaded_at + 5 * LEASE)
         problems += _calm_down(setup, members, history)
         rows = dict(Counter.objects.values_list("name", "value"))
         (folder / "runs.txt").write_text("\n".join(map(str, Run.objects.order_by("pk").values())))
@@ -61,6 +67,21 @@ def run(name, folder, broker, options):
         verdict.counts["switches"] = Event.objects.count()
         verdict.violations += problems
         return verdict
+
+
+def inflict(chosen, seed, history, options):
+    plan = faults.schedule(chosen, random.Random(seed), options.faults)
+    aim = partial(faults.aim, chosen, random.Random(seed))
+    count = faults.inflict(plan, aim, history, monotonic() + options.seconds)
+    if count < (options.faults or 0):
+        yield f"too few faults: {count} of {options.faults} within --seconds {options.seconds:g}"
+
+
+def _expect_ticks(history, since):
+    """The checker accounts for each tick that has ended by now. Ticks are on the wall clock."""
+    now = time.time()
+    for job in SCHEDULES:
+        history.note("ticks expected", job=job, since=since, until=now, offset=monotonic() - now)
 
 
 def _note_sessions(history, sessions):
@@ -72,17 +93,23 @@ def _note_sessions(history, sessions):
 def _runs():
     """The ledger's rows. `began` is on the history's clock."""
     columns = ("job", "node", "pid", "task_id", "status", "claim", "tick_claim", "started_at")
+    columns += ("tick", "series", "running_under", "error")
     offset = monotonic() - time.time()
-    return [
-        SimpleNamespace(began=row.pop("started_at").timestamp() + offset, **row)
-        for row in Run.objects.order_by("started_at", "pk").values(*columns)
+    runs = [
+        SimpleNamespace(**row) for row in Run.objects.order_by("started_at", "pk").values(*columns)
     ]
+    for run in runs:
+        run.began, run.tick = (
+            run.started_at.timestamp() + offset,
+            run.tick and int(run.tick.timestamp()),
+        )
+    return runs
 
 
 def _calm_down(setup, members, history):
     """With the faults over, everything must end by itself and leave nothing behind."""
-    sellers, workers, beats = (
-        [m for m in members if m.role == role] for role in ("seller", "worker", "beat")
+    sellers, workers, beats, schedulers, standbys = (
+        [m for m in members if m.role == role] for role in ROLES
     )
 
     def unless(condition, problem, timeout=15 * LEASE):
@@ -113,9 +140,19 @@ def _calm_down(setup, members, history):
                 lambda m=member: f"a leak in {m.name}: {m.ask(actors.usage)}",
             )
 
-    calm = monotonic()
+    def still_owed():
+        rows = OwedRun.objects.values("job", "kind", "fired_at", "tries", "crashes", "reason")
+        return [row for row in rows if row["fired_at"] / 1e6 + SCHEDULES[row["job"]] <= calm_time]
 
-    for member in members:
+    def active_standby(since):
+        events = history.read()
+        alive = {note.claim for note in events["alive"] if note.at > since}
+        nodes = [b.node for b in events["body began"] if b.job == STANDBY and b.claim in alive]
+        return next((standby for standby in standbys if standby.name in nodes[-1:]), None)
+
+    calm, calm_time = monotonic(), time.time()
+
+    for member in (*sellers, *workers, *beats):
         if member.running.done():
             yield f"a process stopped: {member.name}, with {member.running.exception()!r}"
     for seller in sellers:
@@ -125,6 +162,12 @@ def _calm_down(setup, members, history):
     if setup.has_fallback:
         yield from unless(lambda: get_backend().mode()[0] % 2 == 0, "it stayed on the fallback")
     holds = [seller.node.start(actors.hold_for, seller.name, 1.5 * LEASE) for seller in sellers]
+    if standbys:
+        yield from unless(lambda: active_standby(monotonic() - 1), "no standby is running")
+        if active := active_standby(calm):
+            active.kill()
+            killed_at = monotonic()
+            yield from unless(lambda: active_standby(killed_at + 0.2), "no standby took over")
     for hold in holds:
         if hold.exception() or not hold.result():
             yield f"a lease was lost with no fault: {hold.exception() or 'it was not renewed'}"
@@ -133,18 +176,31 @@ def _calm_down(setup, members, history):
         yield from unless(
             lambda b=beat: b.ask(actors.woke_since, calm), lambda b=beat: _where_it_hangs(b)
         )
+    yield from unless(
+        lambda: not still_owed(), lambda: f"a call stays owed: {still_owed()}", 45 * LEASE
+    )
+    # With no help from the next holder of their keys.
+    old = Run.objects.filter(UNFINISHED, started_at__lt=datetime.fromtimestamp(calm_time, UTC))
+    for program in (*standbys, *schedulers):
+        program.stop()
+    yield from unless(lambda: not old.exists(), lambda: f"a crash is not recorded: {old}")
     yield from leaks(beats)
     for beat in beats:
         beat.node.kill()
+    for program in (*standbys, *schedulers):
+        yield from unless(
+            lambda p=program: p.process.poll() is not None,
+            f"a process hangs: {program.name}, after SIGTERM",
+        )
     with suppress(AssertionError):  # the checker names them
         wait_until(every_tick_is_done, 45 * LEASE)
     yield from unless(lambda: not held(), lambda: f"a lock is stuck: {held()}")
     yield from leaks([*sellers, *workers])
     # The next holder of a key records its predecessor's crash.
-    for job in actors.JOBS:
+    for job in (*actors.JOBS, STANDBY):
         sellers[0].node.call(actors.run_once_more, job)
-    running = Run.objects.filter(status="running")
-    yield from unless(lambda: not running.exists(), lambda: f"a run is left running: {running}")
+    with suppress(AssertionError):  # the checker names them
+        wait_until(lambda: not Run.objects.filter(UNFINISHED).exists(), 15 * LEASE)
     yield from unless(lambda: not setup.leftovers(), lambda: f"leftovers: {setup.leftovers()}")
     yield from unless(lambda: _prunes_clean(setup), "rows or paths are left after a prune")
 

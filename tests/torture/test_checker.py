@@ -33,7 +33,7 @@ def started(task="", claim="c"):
 
 
 def body(claim="c", task="", done=True):
-    began = {"at": 10, "claim": claim, "task": task}
+    began = {"at": 10, "claim": claim, "task": task, "job": "j"}
     return [("body began", began), ("body ended", {"at": 11, "claim": claim, "done": done})]
 
 
@@ -41,13 +41,12 @@ def finished(at, lost=False):
     return "finished", {"at": at, "claim": "c", "lost": lost}
 
 
-def refused(why, at=11.1, pid=1):
-    return "refused", {"why": why, "at": at, "pid": pid}
-
-
-def run(status, job="cron", claim="c", task="", uses_tick=False):
-    facts = {"job": job, "status": status, "claim": claim, "task_id": task}
-    return Fact(node="seller-1", pid=1, began=10, tick_claim="tick" if uses_tick else None, **facts)
+def run(status, job="cron", claim="c", task="", uses_tick=False, **others):
+    facts = {"job": job, "status": status, "claim": claim, "task_id": task, "error": ""}
+    facts |= {"node": "seller-1", "pid": 1, "began": 10, "tick": None, "series": "s"}
+    return Fact(
+        tick_claim="tick" if uses_tick else None, **facts | {"running_under": None} | others
+    )
 
 
 def assert_verdict(events, rows, runs, found):
@@ -56,8 +55,11 @@ def assert_verdict(events, rows, runs, found):
     for kind, facts in [sent(0), *events]:
         history[kind].append(Fact(**facts))
     rows = rows | {"tick task-0 c0": 0}
-    violations = Verdict(history, rows, [run("succeeded", "tick", "c0"), *runs]).violations
-    assert {line[: len(found or "")] for line in violations} == ({found} if found else set())
+    verdict = Verdict(history, rows, [run("succeeded", "tick", "c0"), *runs])
+    assert {line[: len(found or "")] for line in verdict.violations} == (
+        {found} if found else set()
+    )
+    return verdict
 
 
 def sales(*leases):
@@ -143,9 +145,7 @@ def test_succeeded_means_that_the_work_stands(events, rows, runs, found):
         ([fault(5, "database"), finished(11.2, lost=True)], [], False),
         ([fault(11, "seller-2", kind="cut database"), finished(11.2, lost=True)], [], False),
         ([fault(11, "seller-1", kind="cut locks"), finished(11.2, lost=True)], [], False),
-        ([refused("Interrupt")], [], True),
-        ([refused("Interrupt", pid=2)], [], False),
-        ([refused("LockBusy"), refused("Interrupt", at=12)], [], False),
+        ([("refused", {"why": "Interrupt", "at": 11.1, "pid": 1})], [], False),
     ],
 )
 def test_crashed_means_that_no_end_could_be_stored(events, later_runs, is_true):
@@ -174,3 +174,13 @@ def test_a_tick_is_used_only_by_a_body_that_began(events, runs, is_kept):
 def test_a_start_with_no_answer_is_given_back_after_a_short_fault():
     runs = [run("crashed", uses_tick=True)]
     assert_verdict([fault(10, "database")], {}, runs, "a run crashed though")
+
+
+@pytest.mark.parametrize(
+    ("running_under", "violations"),
+    [(None, set()), ("lock", {"a run is left unfinished", "a tick was sent but never ran"})],
+)
+def test_a_lost_run_has_not_ended_while_it_says_that_it_runs(running_under, violations):
+    lost = run("lost", "tick", task="task-0", running_under=running_under)
+    history = defaultdict(list, {kind: [Fact(**facts)] for kind, facts in [sent(0), KILLED]})
+    assert {line.split(":")[0] for line in Verdict(history, {}, [lost]).violations} == violations

@@ -2,12 +2,17 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.project import Project
 from tests.support.rabbitmq import RabbitMQ
 from tests.support.servers import NOT_INSTALLED, Postgres, Redis, is_installed
+
+from .faults import Fault
+from .history import History
+from .run import inflict
 
 pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("torture")]
 
@@ -24,10 +29,26 @@ def torture(tmp_path):
 
 def test_a_minute_of_faults_breaks_no_promise(torture):
     # A killed RabbitMQ can take the whole minute to come back.
-    done = torture("redis+table", "--seconds", 60, "--without", "kill broker")
+    done = torture("redis+table", "--seconds", 50, "--without", "kill broker")
     assert done.returncode == 0, done.stdout + done.stderr
     for counted in ("faults", "sales", "ticks"):
         assert int(re.search(rf"([\d,]+) {counted}", done.stdout)[1].replace(",", "")) > 20
+    assert "scheduled ticks" in done.stdout
+    assert "takeovers by a standby" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("faults", "seconds", "problems"),
+    [(1, 60, []), (None, 0, []), (1, 0, ["too few faults: 0 of 1 within --seconds 0"])],
+)
+def test_a_run_fails_if_time_ends_before_the_faults_that_were_asked_for(
+    tmp_path, faults, seconds, problems
+):
+    history = History(tmp_path / "history")
+    history.note("begun")
+    options = SimpleNamespace(faults=faults, seconds=seconds)
+    harmless = [Fault("nothing", "nobody", 1, lambda seconds: None)]
+    assert list(inflict(harmless, 1, history, options)) == problems
 
 
 @pytest.mark.parametrize(

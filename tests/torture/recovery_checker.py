@@ -1,0 +1,170 @@
+"""The checker's rules for scheduled jobs with `recover`, and for standbys."""
+
+import math
+from collections import defaultdict
+from itertools import combinations, pairwise
+
+from .cluster import ROLES
+from .notes import BUDGET, LEASE, SCHEDULES, STANDBY
+
+_SILENCE = 2 * LEASE  # how long before a verdict of death a fault can have caused it
+_CLOCK_ERROR = 0.5  # a node's reading of the ledger's clock, over a slow link
+_TIME_TO_STOP = 1  # for `run_locked` to interrupt its command
+_TIME_TO_TAKE_OVER = 4 * LEASE  # a dead holder, a dead waiter, and the start of a process
+
+
+class RecoveryRules:
+    """A part of `Verdict`."""
+
+    def _every_tick_is_accounted_for(self):
+        for expected in self._events["ticks expected"]:
+            job, period = expected.job, SCHEDULES[expected.job]
+            runs = defaultdict(list)
+            for run in self._runs:
+                if run.job == job and run.tick is not None:
+                    runs[run.tick].append(run)
+            first = min([math.ceil(expected.since / period) * period, *runs])
+            for tick in range(first, int(expected.until) - period + 1, period):
+                due = tick + expected.offset
+                if fate := self._fate_of_tick(job, tick, due, runs[tick]):
+                    self.counts[f"scheduled ticks {fate}"] += 1
+                else:
+                    self.fail("a scheduled tick was lost", f"{job} {tick}, due at {due:.2f}")
+
+    def _ticks_commit_once(self):
+        written = [tuple(name.split()[:2]) for name in self._rows if name.split()[0] in SCHEDULES]
+        for tick in {tick for tick in written if written.count(tick) > 1}:
+            self.fail("a scheduled tick committed twice", tick)
+        starts = [(r.job, r.tick) for r in self._runs if r.job in SCHEDULES and r.series]
+        for tick in {tick for tick in starts if starts.count(tick) > BUDGET + 1}:
+            self.fail("a tick was started beyond its budget", tick)
+
+    def _fate_of_tick(self, job, tick, due, runs):
+        """What became of it. None unless that is allowed, and was reported truthfully."""
+        started, end = [run for run in runs if run.series], due + SCHEDULES[job]
+        if self._is_done(job, tick, started):
+            return "done" if len(started) == 1 else "recovered"
+        if len(started) > BUDGET and started[-1].status in ("crashed", "lost"):
+            return "out of budget" if self._logged("ERROR", job, "used up", due) else None
+        if started and started[-1].status == "failed":
+            return "recorded as failed" if self._had_cause_to_fail(started[-1]) else None
+        skips = [run for run in runs if run.status == "skipped"]
+        if started:
+            later = [r.began for r in self._runs if r.job == job and r.series and r.tick > tick]
+            if later and self._was_reported(skips, job, "a later tick", min(later)):
+                return "replaced by a later tick"
+            return None
+        if self._was_reported(skips, job, "is dropped", end):
+            return "dropped with a warning" if self._faults(due - SCHEDULES[job], end) else None
+        if not runs and self._nobody_could_fire(job, due, end):
+            return "missed in an outage" if self._logged("WARNING", job, "missed", end) else None
+        return None
+
+    def _is_done(self, job, tick, started):
+        if job == "export":  # it is not atomic, so it is done once a body has run to its end
+            ends = (self._note_of(run, "body ended") for run in started)
+            return any(end and end.done for end in ends)
+        return any(name.startswith(f"{job} {tick} ") for name in self._rows)
+
+    def _had_cause_to_fail(self, run):
+        end = self._note_of(run, "finished")
+        was_cut_off = self._was_cut_off(run, run.began - LEASE, end.at if end else math.inf)
+        return bool(run.error) and bool(self._note_of(run, "mishap") or was_cut_off)
+
+    def _logged(self, level, job, words, since):
+        return [
+            line
+            for line in self._events["logged"]
+            if line.level == level and job in line.text and words in line.text and line.at >= since
+        ]
+
+    def _was_reported(self, skips, job, words, since):
+        """Whether it has both a record and a WARNING, and neither came too early to be true."""
+        return any(
+            line.pid == skip.pid and line.at < skip.began + 2 * _SILENCE
+            for skip in skips
+            if words in skip.error and skip.began >= since - _CLOCK_ERROR
+            for line in self._logged("WARNING", job, words, skip.began - _CLOCK_ERROR)
+        )
+
+    def _nobody_could_fire(self, job, due, end):
+        """Only the latest tick is fired, so both the start and the end of this one met a fault."""
+        role = "beat" if job == "digest" else "scheduler"
+        firers = {f"{role}-{number + 1}" for number in range(ROLES[role])}
+        for moment in (due, end):
+            faults = self._faults(moment - 2 * LEASE, moment + 1)
+            hit = {fault.target for fault in faults if fault.kind != "clock"}
+            frozen_writer = self._shared_file and any("freeze" in f.kind for f in faults)
+            if not (hit & {"database", "machine"} or firers <= hit or frozen_writer):
+                return False
+        return True
+
+    def _no_second_copy(self):
+        """A run that can reach the ledger is not started again, whatever became of its lock."""
+        alive = {note.claim: note.at for note in self._events["alive"]}
+        ticks = defaultdict(list)
+        for run in self._runs:
+            if run.job in SCHEDULES and run.series:
+                ticks[run.job, run.tick].append(run)
+                if self._data_was_lost(run.began, alive.get(run.claim, -math.inf)):
+                    self.counts["scheduled runs that outlived Redis's data"] += 1
+        for first, second in (pair for runs in ticks.values() for pair in pairwise(runs)):
+            if alive.get(first.claim, -math.inf) < second.began:
+                continue
+            # The second was started some time before it began, on the silence of the first.
+            since = max(first.began, second.began - 2 * _SILENCE)
+            if self._was_cut_off(first, since, second.began) or self._stalled(since, second.began):
+                self.counts["second copies of a run that was frozen or cut off"] += 1
+            else:
+                self.fail("a second copy of a live run started", f"{first} and {second}")
+
+    def _standby_turns(self):
+        """Each time that a standby ran its command: its first note, and its last sign of life."""
+        alive = {note.claim: note.at for note in self._events["alive"]}
+        bodies = (body for body in self._events["body began"] if body.job == STANDBY)
+        return [(body, alive.get(body.claim, body.at)) for body in bodies]
+
+    def _one_standby(self):
+        """Leases are for `_one_holder`. This is about commands that go on without theirs."""
+        for (first, first_end), (second, second_end) in combinations(self._standby_turns(), 2):
+            end = min(first_end, second_end)
+            if end <= second.at + _TIME_TO_STOP:
+                continue
+            since = end - _TIME_TO_STOP
+            frozen = any(
+                fault.kind == "freeze" and fault.target in (first.node, second.node)
+                for fault in self._faults(since, end)
+            )
+            if frozen or self._stalled(since, end) or self._data_was_lost(since - LEASE, end):
+                self.counts["standbys that overlapped within the limits"] += 1
+            else:
+                self.fail("two standbys ran at once", f"{first} and {second}, until {end:.2f}")
+
+    def _a_standby_takes_over(self):
+        idle_since = None
+        for (earlier, end), (later, _) in pairwise(self._standby_turns()):
+            idle_since = max(idle_since or end, end)
+            self.counts["takeovers by a standby"] += earlier.node != later.node
+            # The time counts from the end of the last fault that could have kept it waiting.
+            causes = ("database", "locks", "switch", "machine", later.node)
+            faults = [f.at for f in self._faults(idle_since, later.at) if f.target in causes]
+            if later.at > max([idle_since, *faults]) + _TIME_TO_TAKE_OVER:
+                self.fail("no standby took over", f"from {idle_since:.2f} to {later.at:.2f}")
+
+    def _programs_stay_up(self):
+        """Only a standby that has had the lock may exit."""
+        had_lock = {start.pid for start in self._events["started"] if start.job == STANDBY}
+        for gone in self._events["exited"]:
+            if gone.process not in had_lock:
+                self.fail("a process stopped", gone)
+
+    def _faults(self, start, end):
+        """Those that overlap this time. A stall is a fault of the target "machine"."""
+        stalls = (
+            type(stall)(kind="stall", target="machine", began=stall.began, at=stall.at)
+            for stall in self._events["stall"]
+        )
+        return [f for f in (*self._events["fault"], *stalls) if f.began < end and start < f.at]
+
+    def _stalled(self, start, end):
+        return any(fault.target == "machine" for fault in self._faults(start, end))

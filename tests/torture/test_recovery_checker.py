@@ -1,0 +1,159 @@
+"""Histories of scheduled jobs and standbys that keep or break a promise, written out."""
+
+import pytest
+
+from .notes import BUDGET, SCHEDULES, STANDBY
+from .test_checker import KILLED, assert_verdict, body, fault, run
+
+# The one tick of "invoice" that is judged runs from 6 to 12.
+EXPECTED = "ticks expected", {"job": "invoice", "since": 6, "until": 12, "offset": 0}
+LOST = "a scheduled tick was lost"
+DROPPED, REPLACED = "so it is dropped", "a later tick has started"
+
+
+@pytest.fixture(autouse=True)
+def _short_ticks(monkeypatch):
+    monkeypatch.setitem(SCHEDULES, "invoice", 6)
+    monkeypatch.setitem(SCHEDULES, "export", 15)
+
+
+def attempt(status, claim="c", tick=6, **others):
+    return run(status, "invoice", claim, tick=tick, **others)
+
+
+def skip(error, began=12):
+    return attempt("skipped", "skip", series=None, error=error, began=began)
+
+
+def logged(level, text, at=12):
+    return "logged", {"level": level, "text": f"invoice {text}", "at": at, "pid": 1}
+
+
+def alive(claim, at):
+    return "alive", {"claim": claim, "at": at}
+
+
+def lasting(target, began, at, kind="kill"):
+    return "fault", fault(began, target, kind=kind)[1] | {"at": at}
+
+
+CRASH, NEXT = attempt("crashed"), attempt("succeeded", "n", 12, pid=2, began=12)
+SPENT = [attempt("lost", str(number)) for number in range(BUDGET + 1)]
+FAILURE, MISHAP = attempt("failed", error="Traceback"), ("mishap", {"claim": "c"})
+BLIP, OUTAGE = fault(7, "locks"), lasting("database", 5, 13)
+WARNED, USED_UP = logged("WARNING", DROPPED), logged("ERROR", "used up")
+MISSED = logged("WARNING", "missed its ticks")
+NEXT_WROTE = {"invoice 12 n": 0}
+
+
+@pytest.mark.parametrize(
+    ("events", "rows", "runs", "fate"),
+    [
+        ([], {"invoice 6 c": 0}, [attempt("succeeded")], "done"),
+        ([KILLED], {"invoice 6 d": 0}, [CRASH, attempt("succeeded", "d", pid=2)], "recovered"),
+        ([KILLED], {}, [CRASH], None),
+        ([], {}, [attempt("lost")], None),
+        ([USED_UP], {}, SPENT, "out of budget"),
+        ([], {}, SPENT, None),
+        ([USED_UP], {}, SPENT[1:], None),
+        ([MISHAP], {}, [FAILURE], "recorded as failed"),
+        ([fault(10, "database")], {}, [FAILURE], "recorded as failed"),
+        ([], {}, [FAILURE], None),
+        ([MISHAP], {}, [attempt("failed")], None),
+        ([BLIP, WARNED], {}, [skip(DROPPED)], "dropped with a warning"),
+        ([OUTAGE, WARNED], {}, [], None),
+        ([BLIP, logged("WARNING", DROPPED, at=30)], {}, [skip(DROPPED)], None),
+        ([BLIP], {}, [skip(DROPPED)], None),
+        ([BLIP, WARNED], {}, [skip("")], None),
+        ([BLIP, WARNED], {}, [skip(DROPPED, began=9)], None),
+        ([WARNED], {}, [skip(DROPPED)], None),
+        ([OUTAGE, MISSED], {}, [], "missed in an outage"),
+        ([OUTAGE], {}, [], None),
+        ([lasting("scheduler-1", 5, 13), MISSED], {}, [], None),
+        (
+            [logged("WARNING", REPLACED)],
+            NEXT_WROTE,
+            [skip(DROPPED), attempt("lost"), NEXT, skip(REPLACED)],
+            "replaced by a later tick",
+        ),
+        ([], NEXT_WROTE, [attempt("lost"), NEXT], None),
+        ([logged("WARNING", REPLACED)], {}, [attempt("lost"), skip(REPLACED)], None),
+    ],
+)
+def test_a_tick_commits_or_its_loss_is_reported(events, rows, runs, fate):
+    verdict = assert_verdict([EXPECTED, *events], rows, runs, None if fate else LOST)
+    fates = [name for name in verdict.counts if name.startswith("scheduled ticks")]
+    assert fates == ([f"scheduled ticks {fate}"] if fate else [])
+
+
+@pytest.mark.parametrize("done", [True, False])
+def test_a_job_that_is_not_atomic_is_done_once_its_body_has_ended(done):
+    expected = "ticks expected", {"job": "export", "since": 0, "until": 15, "offset": 0}
+    runs = [run("lost", "export", tick=0)]
+    assert_verdict([expected, *body(done=done)], {}, runs, None if done else LOST)
+
+
+def test_a_tick_commits_only_once():
+    rows = {"invoice 6 c": 0, "invoice 6 d": 0}
+    runs = [attempt("succeeded"), attempt("succeeded", "d")]
+    assert_verdict([], rows, runs, "a scheduled tick committed twice")
+
+
+def test_a_tick_stops_at_its_budget():
+    assert_verdict([], {}, [*SPENT, attempt("lost")], "a tick was started beyond")
+
+
+@pytest.mark.parametrize(
+    ("events", "is_allowed"),
+    [
+        ([alive("c", 19)], True),
+        ([alive("c", 21)], False),
+        ([alive("c", 21), fault(15, "locks", loses_data=True, kind="flush")], False),
+        ([alive("c", 21), fault(15, "seller-1", kind="cut locks")], False),
+        ([alive("c", 21), fault(15, "seller-1", kind="cut database")], True),
+        ([alive("c", 21), fault(15, "seller-1", kind="freeze")], True),
+        ([alive("c", 21), fault(15, "seller-2", kind="freeze")], False),
+        ([alive("c", 21), fault(5, "seller-1", kind="freeze")], False),
+    ],
+)
+def test_only_a_run_that_cannot_reach_the_ledger_gets_a_second_copy(events, is_allowed):
+    runs = [attempt("lost"), attempt("lost", "d", began=20)]
+    assert_verdict(events, {}, runs, None if is_allowed else "a second copy")
+
+
+def turn(node, start, end):
+    began = {"job": STANDBY, "node": node, "claim": node, "task": "", "at": start}
+    return [("body began", began), alive(node, end)]
+
+
+def leased(name, start, end, token):
+    grant = {"at": start, "asked": start, "lease": name, "lock": STANDBY, "order": [0, token]}
+    return [("granted", grant), ("valid", {"lease": name, "until": end})]
+
+
+FIRST, AT_ONCE = turn("standby-1", 0, 20), "two standbys ran at once"
+EXIT = "exited", {"process": 1, "at": 20}
+HAD_LOCK = "started", {"job": STANDBY, "pid": 1, "tick": None, "claim": "c0", "task": ""}
+
+
+@pytest.mark.parametrize(
+    ("events", "found"),
+    [
+        (turn("standby-2", 22, 30), None),
+        (turn("standby-2", 19.5, 30), None),
+        (turn("standby-2", 10, 30), AT_ONCE),
+        ([*turn("standby-2", 17, 30), lasting("standby-1", 15, 20, "freeze")], None),
+        ([*turn("standby-2", 10, 30), lasting("standby-1", 8, 12, "freeze")], AT_ONCE),
+        ([*turn("standby-2", 18, 30), fault(18, "locks", loses_data=True)], None),
+        ([*turn("standby-2", 10, 30), fault(10, "locks", loses_data=True)], AT_ONCE),
+        ([*leased("a", 0, 20, 1), *leased("b", 19.5, 30, 2)], "two holders"),
+        (turn("standby-2", 40, 50), "no standby took over"),
+        ([*turn("standby-2", 40, 50), lasting("database", 20, 39)], None),
+        ([*turn("standby-2", 40, 50), lasting("database", 20, 25)], "no standby took over"),
+        ([*turn("standby-2", 40, 50), lasting("standby-1", 20, 39)], "no standby took over"),
+        ([EXIT], "a process stopped"),
+        ([EXIT, HAD_LOCK], None),
+    ],
+)
+def test_one_standby_runs_and_another_takes_over(events, found):
+    assert_verdict([*FIRST, *events], {}, [], found)
