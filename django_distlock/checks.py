@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
+from importlib import import_module
 from typing import Any
 
 from django.apps import apps
@@ -29,6 +30,7 @@ def check_settings(**kwargs: object) -> list[checks.CheckMessage]:
         *(_errors_of(lambda: check_supported(conf.ledger_database())) or _check_ledger()),
         *_errors_of(conf.node),
         *(_errors_of(conf.retention) or _short_retention()),
+        *_errors_of(_check_metrics),
         *_misspelt_settings(),
         *_celery_time_zones(),
         *_naive_periodic_tasks(),
@@ -147,6 +149,11 @@ def _short_retention() -> Iterator[checks.CheckMessage]:
             "A bare number is seconds, and M is minutes. For 30 days, write '30d'.",
             id="django_distlock.W008",
         )
+
+
+def _check_metrics() -> None:
+    if conf.metrics_token():
+        import_module("django_distlock.prometheus")
 
 
 def _misspelt_settings() -> Iterator[checks.CheckMessage]:

@@ -18,7 +18,14 @@ from django_distlock.utils.durations import SHORTEST_LEASE, seconds
 from django_distlock.utils.text import checked_name, suggestion
 
 DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
-NAMES = ("DISTLOCK", "DISTLOCK_DATABASE", "DISTLOCK_JOBS", "DISTLOCK_NODE", "DISTLOCK_RETENTION")
+NAMES = (
+    "DISTLOCK",
+    "DISTLOCK_DATABASE",
+    "DISTLOCK_JOBS",
+    "DISTLOCK_METRICS_TOKEN",
+    "DISTLOCK_NODE",
+    "DISTLOCK_RETENTION",
+)
 _ALIAS_KEYS = ("BACKEND", "OPTIONS", "LEASE", "PREFIX", "FALLBACK", "TIMEOUT")
 DEFAULT_TIMEOUT = 2.0
 
@@ -123,6 +130,15 @@ def retention() -> float:
     """DISTLOCK_RETENTION, in seconds."""
     value = getattr(settings, "DISTLOCK_RETENTION", timedelta(days=30))
     return duration(value, "DISTLOCK_RETENTION", 1)
+
+
+def metrics_token() -> str:
+    """DISTLOCK_METRICS_TOKEN, or "" if there is none. An error never quotes it."""
+    value = getattr(settings, "DISTLOCK_METRICS_TOKEN", None) or ""
+    if isinstance(value, str) and value.isascii() and value.strip().isprintable():
+        return value.strip()
+    problem = "DISTLOCK_METRICS_TOKEN must be one line of ASCII text, which a header can carry."
+    raise SettingError("E006", problem, "Make one with secrets.token_urlsafe().")
 
 
 def known_keys(entry: object, known: Collection[str], where: str) -> dict[str, Any]:

@@ -25,6 +25,9 @@ LAYERS = [
         "beat",
         "management",
         "admin",
+        "prometheus",
+        "urls",
+        "views",
         "tasks",
         "testing",
         "third_party",
@@ -40,7 +43,8 @@ CORNERS = {
     "kazoo": ("backends/zookeeper/",),
     "celery": ("beat/", "celery/", "tasks.py"),
     "django_celery_beat": ("beat/database.py", "beat/periodic_task.py"),
-    "django.contrib": ("admin/",),
+    "django.contrib": ("admin/", "views.py"),
+    "prometheus_client": ("prometheus.py",),
 }
 
 

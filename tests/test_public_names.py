@@ -53,6 +53,7 @@ def test_the_names():
         "DISTLOCK",
         "DISTLOCK_DATABASE",
         "DISTLOCK_JOBS",
+        "DISTLOCK_METRICS_TOKEN",
         "DISTLOCK_NODE",
         "DISTLOCK_RETENTION",
     )

@@ -292,3 +292,11 @@ def set_called_from_command_line(command: BaseCommand, value: bool) -> None:
 def output_streams(command: BaseCommand) -> dict[str, Any]:
     """The streams beneath a command's wrappers, as the options `stdout` and `stderr`."""
     return {"stdout": command.stdout._out, "stderr": command.stderr._out}
+
+
+# Responses
+
+
+def mark_logged(response: object) -> None:
+    """Keep Django from logging an error response to `django.request`."""
+    vars(response)["_has_been_logged"] = True

@@ -58,8 +58,8 @@ def backend_row(status: BackendStatus, problem: str) -> Row:
         "backend": status.backend,
         "healthy": not problem,
         "mode": status.mode,
-        "fallen_back": status.fallen_back,
-        "epoch": status.epoch,
+        "fallen_back": status.fallen_back if status.knows_mode else None,
+        "epoch": status.epoch if status.knows_mode else None,
         "error": status.error,
     }
 

@@ -35,6 +35,11 @@ class BackendStatus:
     epoch: int = 0
     switching: bool = False  # if so, `locks` lacks those that have yet to move to the new store
     locks: list[LockState] = field(default_factory=list)
+    knows_mode: bool = True  # False if the ledger, which holds the epoch, did not answer
+
+    @property
+    def knows_locks(self) -> bool:
+        return not (self.error or self.switching)
 
     @property
     def fallen_back(self) -> bool:
@@ -48,6 +53,8 @@ class BackendStatus:
     def mode(self) -> str:
         if self.fallback is None:
             return "no fallback"
+        if not self.knows_mode:
+            return UNKNOWN
         store = f"fallback {self.fallback!r}" if self.fallen_back else "primary"
         return f"{'switching to' if self.switching else 'on'} its {store}"
 
@@ -73,7 +80,9 @@ def backend_status(name: str | None, alias: str) -> BackendStatus:
         status.backend = backend.config.backend.rpartition(".")[2].removesuffix("Backend")
         status.fallback = backend.config.fallback
         if isinstance(backend, FallbackBackend):
+            status.knows_mode = False
             status.epoch, status.switching = backend.mode()
+            status.knows_mode = True
         held = (lock for lock in backend.inspect(name) if not lock.name.startswith(HEALTH_LOCK))
         status.locks = sorted(held, key=lambda lock: lock.name)
         if isinstance(backend, FallbackBackend) and backend.mode()[0] != status.epoch:
@@ -117,7 +126,7 @@ def show_crashes(runs: Iterable[Run], down: Collection[str] = ()) -> list[Run]:
     claims = {
         status.alias: {lock.claim_id: lock for lock in status.locks}
         for status in backend_statuses(only_name, asked)
-        if not (status.error or status.switching)
+        if status.knows_locks
     }
     lock_of = {run.pk: claims.get(run.backend, {}).get(run.claim) for run in running}
     doubted = [run for run in running if not (lock := lock_of[run.pk]) or lock.revoked]

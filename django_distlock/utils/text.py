@@ -30,9 +30,9 @@ _SECRET_PATTERNS = [
 ]
 _URL_PASSWORD = re.compile(r"://[^:/]*:((?:(?!://).)+)@")  # in a setting, it may hold spaces
 _SETTINGS_WITH_SECRETS = re.compile(
-    r"DATABASES$|CACHES$|DISTLOCK$|(CELERY_)?BROKER_|CELERY_(RESULT_BACKEND|REDIS_)"
+    r"DATABASES$|CACHES$|DISTLOCK(_METRICS_TOKEN)?$|(CELERY_)?BROKER_|CELERY_(RESULT_BACKEND|REDIS_)"
 )
-_SECRET_KEY = re.compile("PASS|AUTH", re.IGNORECASE)
+_SECRET_KEY = re.compile("PASS|AUTH|METRICS_TOKEN", re.IGNORECASE)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
