@@ -1,9 +1,11 @@
 """The private parts of Python and Celery that we use. A failure here names the one that changed."""
 
+import argparse
 import subprocess
 import sys
 
-from celery import Celery, _state
+from celery import Celery, Task, _state
+from celery.app.registry import TaskRegistry
 
 from tests.support.waiting import TIMEOUT
 
@@ -31,3 +33,52 @@ def test_celery_state_get_active_apps_lists_an_app_that_is_not_current():
     """checks.py finds each app's time zone with it, and celery/starter.py the project's app."""
     with Celery("canary", set_as_current=False) as app:
         assert app in _state._get_active_apps()
+
+
+def test_celery_app_tasks_is_the_registry_and_does_not_finalize():
+    """celery/third_party.py reads `app._tasks` before a worker has imported its tasks."""
+    with Celery("canary", set_as_current=False) as app:
+        tasks = app._tasks
+        assert not app.finalized
+        assert tasks is app.tasks
+
+
+def test_celery_registers_each_kind_of_task_by_setting_an_item(monkeypatch):
+    """celery/third_party.py replaces `TaskRegistry.__setitem__`, and calls the one of `dict`."""
+    assert TaskRegistry.__bases__ == (dict,)
+    own = vars(TaskRegistry).get("__setitem__")
+    assert own is None or own.__module__.startswith("django_distlock.")
+    seen = []
+
+    def note(tasks, name, task):
+        seen.append(name)
+        dict.__setitem__(tasks, name, task)
+
+    monkeypatch.setattr(TaskRegistry, "__setitem__", note)
+    with Celery("canary", set_as_current=False) as app:
+
+        @app.task(name="function", shared=False)
+        def function(): ...
+
+        app.register_task(type("Class", (Task,), {"name": "class"}))
+        app.tasks.register(type("Older", (Task,), {"name": "older"}))
+        assert {"function", "class", "older", "celery.backend_cleanup"} <= set(seen)
+
+
+def test_celery_autoretry_calls_orig_run():
+    """celery/third_party.py puts the lock there, so that it is free when a retry is sent."""
+    with Celery("canary", set_as_current=False) as app:
+
+        @app.task(autoretry_for=[OSError], shared=False, lazy=False)
+        def task():
+            return "theirs"
+
+        assert vars(task)["_orig_run"]() == "theirs"
+        task._orig_run = lambda: "ours"
+        assert task.run() == "ours"
+
+
+def test_argparse_actions_lists_arguments_and_subparsers():
+    """third_party.py finds a command's FileType arguments there."""
+    parser = argparse.ArgumentParser(add_help=False)
+    assert [parser.add_argument("--out"), parser.add_subparsers()] == parser._actions

@@ -566,14 +566,14 @@ SOURCES = {
     path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8")
     for path in sorted(PACKAGE.rglob("*.py"))
 }
-# Documented in spite of the underscore: a model's options, and a named tuple's methods.
-DOCUMENTED = {"_meta", "_replace", "_asdict", "_fields"}
+# Documented in spite of the underscore: parts of a model, and a named tuple's methods.
+DOCUMENTED = {"_meta", "_base_manager", "_replace", "_asdict", "_fields"}
 # Django's, though a class of ours may have one too, and use it on `self`.
 ALSO_DJANGOS = {"_state", "_out", "_connections"}
 # Of other libraries than Django and kazoo.
 OTHER_LIBRARIES = {
-    *("_exit", "_shutdown", "_get_running_loop", "_set_running_loop"),  # Python
-    *("_get_current_object", "_get_active_apps"),  # Celery
+    *("_exit", "_shutdown", "_get_running_loop", "_set_running_loop", "_actions"),  # Python
+    *("_get_current_object", "_get_active_apps", "_tasks", "_orig_run"),  # Celery
     "_sock",  # PyMySQL
 }
 # Django's, and allowed nowhere, with or without an underscore.
@@ -594,7 +594,7 @@ def private_uses(sources):
         f"{file}:{line} {name}"
         for file, source in sources.items()
         for name, line in attributes(source)
-        if name in UNDOCUMENTED or (re.match("_[a-z]", name) and name not in allowed)
+        if name in UNDOCUMENTED or (re.match("_(?!distlock_)[a-z]", name) and name not in allowed)
     ]
 
 

@@ -104,6 +104,7 @@ def test_the_commands():
         return {flag for action in parser._actions for flag in action.option_strings}
 
     own = "name wait once-per min-interval lease max-hold backend skip-exit-code exec"
+    own += " recover standby"
     parser, base = (m.Command().create_parser("manage.py", "x") for m in (run_locked, distlock))
     assert flags(parser) - flags(base) == {f"--{flag}" for flag in own.split()}
     (actions,) = [action.choices for action in base._actions if action.dest == "action"]
