@@ -6,6 +6,8 @@ worker or a sweep, and never both.
 """
 
 import logging
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[import-untyped]
@@ -54,6 +56,15 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         self._is_stopped_by_celery = True  # the worker has lost its broker, so the run is recovered
         return super().cancel(*args, **kwargs)
 
+    def maybe_expire(self) -> Any:
+        # Celery revokes the id of an expired copy, and would then discard the recovery too.
+        if self.expires and datetime.now(self.expires.tzinfo) > self.expires:
+            with suppress(LockUnavailable):
+                if any(run.job == self.distlock_spec.name for run in self._started_runs()):
+                    return None
+            return super().maybe_expire()
+        return None
+
     def revoked(self) -> Any:
         # A copy that has only expired says nothing about the run.
         if (is_revoked := super().revoked()) and not self.maybe_expire():
@@ -75,15 +86,16 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         except LockUnavailable as error:
             logger.warning("%s[%s] is stopped, but may be recovered: %s", self.name, self.id, error)
 
+    def _started_runs(self) -> list[Run]:
+        """The runs that copies of this message have started, oldest first."""
+        retries = self.request_dict.get("retries") or 0
+        return [r for r in ledger.runs_of_task(self.id[:255]) if r.series and r.retries == retries]
+
     def _withholds_death(self) -> bool:
         """The row cannot tell: a sweep may have had the task recovered before we saw it die."""
         ours = (self.distlock_spec.name, conf.node(), self.worker_pid)
         try:
-            runs = [
-                run
-                for run in ledger.runs_of_task(self.id[:255])
-                if run.series and run.retries == (self.request_dict.get("retries") or 0)
-            ]
+            runs = self._started_runs()
             run = next((r for r in reversed(runs) if (r.job, r.node, r.pid) == ours), None)
             if run is None:  # it died before its start
                 return owed.find(self._owed_id) is not None

@@ -114,3 +114,9 @@ def yearly():
 @single_instance(name="impatient", schedule="0 0 1 1 *", on_busy="skip")
 def impatient():
     return "done"
+
+
+@shared_task(acks_late=True, reject_on_worker_lost=True)
+@recovered()
+def waiting_and_redelivered(key):
+    return Scene(key).work()

@@ -186,6 +186,18 @@ def test_a_death_that_the_worker_notices_after_its_recovery_is_withheld(cluster,
     assert scene.events() == ["start", "start", "end", "callback done"]
 
 
+def test_a_message_expires_only_until_its_run_has_started(cluster, scene):
+    late = task(cluster, "waiting_and_redelivered", scene.key, expires=-1).delay()
+    assert isinstance(outcome(late), TaskRevokedError)
+    result = send(cluster, scene, "waiting_and_redelivered", expires=LEASE)
+    pid = scene.wait_for("start")
+    wait_until(lambda: ledger.now() > scene.runs()[0].started_at + timedelta(seconds=LEASE))
+    with frozen(cluster.scheduler):  # so that the broker's copy comes first
+        os.kill(pid, signal.SIGKILL)
+        scene.gate.set()
+        assert outcome(result) == "done"
+
+
 def test_a_chord_completes_after_a_recovery(cluster, scene):
     header = [task(cluster, "dying", scene.key, 1), cluster.signature(tasks.callback, 1, scene.key)]
     result = chord(header, app=cluster.app)(cluster.signature(tasks.callback, scene.key))
