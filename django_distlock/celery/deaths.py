@@ -102,7 +102,7 @@ class RecoveringRequest(Request):  # type: ignore[misc]
             has_ended = run.running_under is None and run.status != Run.Status.CRASHED
             if has_ended or crashes.forced_release(run):
                 return False
-            if _starts(run, runs).index(run.pk) < self.distlock_spec.recover:
+            if owed.starts_of(run).index(run) < self.distlock_spec.recover:
                 return True
             # Celery fails no task that it redelivers. The copy does, when it is dropped.
             return self._is_redelivered or not owed.settle(self._owed_id)
@@ -128,8 +128,8 @@ def withholds_loss(run: Run) -> bool:
     """Whether another run takes the place of this one, which has lost its lock."""
     try:
         row = owed.of_run(run)  # first, since a later run that has ended removes it
-        starts = _starts(run, ledger.runs_of_task(run.task_id))
-        if starts and starts[-1] != run.pk:
+        starts = owed.starts_of(run)
+        if starts and starts[-1].pk != run.pk:
             return True
         return row is not None and (len(starts) <= row.budget or not owed.settle(row.pk))
     except LockUnavailable as error:
@@ -164,9 +164,3 @@ def fail_if_owed(task: Any, spec: JobSpec, reason: str) -> None:
             fail(task, task.request, reason)
     except LockUnavailable as error:
         logger.warning(_UNKNOWN, task.name, task.request.id, error)
-
-
-def _starts(run: Run, runs: list[Run]) -> list[int]:
-    """The ids of the runs of `run`'s attempt that started, oldest first."""
-    attempt = str(run.attempt).rpartition(":")[0] + ":"
-    return [each.pk for each in runs if each.series and str(each.attempt).startswith(attempt)]

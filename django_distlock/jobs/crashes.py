@@ -16,6 +16,7 @@ from django_distlock import conf, signals
 from django_distlock.db import compat, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger, origins, owed
+from django_distlock.jobs.registry import declared_jobs
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.models import Event, OwedRun, Run
 from django_distlock.utils.text import printable
@@ -90,7 +91,7 @@ def record_given_up(run: Run, reason: str) -> None:
     Nothing waits for such a run. It is not started again, unless it was taken for dead before.
     """
     if row := owed.of_run(run):
-        owed.settle(row.pk, sum(each.pk < run.pk for each in _started_runs(row)))
+        owed.settle(row.pk, sum(each.pk < run.pk for each in owed.starts_of(run)))
     _record_loss(run, reason, running_under=None)
 
 
@@ -136,11 +137,6 @@ def _reason(run: Run, text: str) -> str:
     return f"{origins.for_reason(origins.of_run(run.attempt, run.reason))} {text}".lstrip()
 
 
-def _started_runs(row: OwedRun) -> list[Run]:
-    runs = ledger.runs_of_task(row.task_id)
-    return [run for run in runs if run.series and str(run.attempt).startswith(row.attempt)]
-
-
 def _update(run: Run, condition: Q, values: dict[str, Any]) -> bool:
     changed = ledger.runs(lambda rows: rows.filter(condition, pk=run.pk).update(**values))
     if changed:
@@ -150,14 +146,21 @@ def _update(run: Run, condition: Q, values: dict[str, Any]) -> bool:
 
 def _outlook(run: Run) -> str:
     """Whether anybody will start a crashed run again."""
-    if not (row := owed.of_run(run)):
+    row, job = owed.of_run(run), declared_jobs().get(run.job)
+    budget = row.budget if row else job.spec.recover if job else 0
+    starts = len(owed.starts_of(run)) if budget and run.task_id else 0
+    if starts > budget:
+        return f"It has used up recover={budget}, so it is not started again."
+    if not row and budget:
         return (
-            "We will not start it again. That needs recover=, on a Celery task, a scheduled job or "
-            "a cron line: nobody can repeat any other call."
+            f"We will not start it again, although the job has recover={budget}. It was revoked, "
+            "reached a Celery time limit, or was a direct call, which nobody can repeat."
         )
-    starts = len(_started_runs(row))
-    if starts > row.budget:
-        return f"It has used up recover={row.budget}, so it is not started again."
+    if not row:  # the job may have `recover` in code that this process has not imported
+        return (
+            "We will not start it again. recover= is for a Celery task, a scheduled job or a cron "
+            "line, unless it is revoked or reaches a time limit: nobody can repeat any other call."
+        )
     who = "a scheduler or a beat"
     if row.route == OwedRun.Route.COMMAND:
         who = "another host's copy of the cron line, if one is waiting"

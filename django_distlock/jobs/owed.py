@@ -42,8 +42,13 @@ def find(owed_id: str) -> OwedRun | None:
 
 def of_run(run: Run) -> OwedRun | None:
     """The row that will have `run` started again if it crashes."""
-    attempt = str(run.attempt).rpartition(":")[0] + ":"
-    return rows(lambda found: found.defer("message").filter(attempt=attempt).first())
+    return rows(lambda found: found.defer("message").filter(attempt=_attempt_of(run)).first())
+
+
+def starts_of(run: Run) -> list[Run]:
+    """The runs of `run`'s attempt that started, oldest first. They share one budget."""
+    runs = ledger.runs_of_task(run.task_id)
+    return [each for each in runs if each.series and _attempt_of(each) == _attempt_of(run)]
 
 
 def add(kind: str, job: str, key: str, task_id: str, fired_at: datetime, expires: datetime) -> None:
@@ -121,6 +126,11 @@ def trigger_of(row: OwedRun, unused_claims: tuple[str, ...] = ()) -> Trigger:
     """The trigger for a call that the sweep makes without a queue."""
     message = Message(route=row.route, unused_claims=unused_claims)
     return Trigger(from_micros(row.fired_at), row.task_id, row.retries, message)
+
+
+def _attempt_of(run: Run) -> str:
+    """`Run.attempt` without its count of deliveries."""
+    return str(run.attempt).rpartition(":")[0] + ":"
 
 
 def _unchanged(found: QuerySet[OwedRun], row: OwedRun) -> QuerySet[OwedRun]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import uuid
@@ -289,6 +290,7 @@ def test_a_run_that_celery_stops_is_not_recovered(cluster, scene, name, limit, e
     assert isinstance(outcome(result), error)
     wait_until_settled(result.id)
     assert scene.events() == ["start"]
+    wait_until(lambda: re.search(f"{scene.key}.* crashed .*has recover=1. It was", cluster.log()))
 
 
 def test_a_serializer_that_is_not_json_is_refused(cluster, scene):
