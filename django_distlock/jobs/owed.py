@@ -23,6 +23,8 @@ T = TypeVar("T")
 RECOVERY_LIFE = timedelta(days=1)
 BY_HAND_LIFE = timedelta(hours=1)
 TIME_TO_START = 5.0  # seconds for which the sweep leaves a row to a call that is starting
+# Until a run's start is stored, the sweep would start a second copy. Longer would delay a recovery.
+_TIME_TO_STORE_START = 2.0
 _LONGEST_BACKOFF = 15
 
 
@@ -75,13 +77,12 @@ def cover(
         "attempt": attempt,
         "budget": budget,
         "crashes": earlier_runs,  # a broker may have delivered it again before any sweep did
-        "not_before": to_micros(now) + micros(1),
+        "not_before": to_micros(now) + micros(_TIME_TO_STORE_START),
     }
     row = OwedRun(id=owed_id, kind=OwedRun.Kind.RECOVERY, job=run.job, **values)
     row.task_id, row.retries = run.task_id, run.retries
     row.fired_at, row.expires = to_micros(trigger.fired_at), to_micros(now + RECOVERY_LIFE)
     if not rows(lambda found: found.filter(pk=owed_id).update(**values)):
-        row.not_before += micros(TIME_TO_START)  # or the sweep could start a second copy at once
         ledger.query(lambda using: orm.insert(using, row))
 
 

@@ -409,3 +409,21 @@ def test_a_scheduled_function_may_not_need_arguments():
         single_instance(name="job", schedule="1h")(lambda day, dry=False: None)
     job = single_instance(name="job", schedule="1h", recover=" 2")(lambda dry=False, *more: None)
     assert (declared_jobs()["job"].function, declared_jobs()["job"].spec.recover) == (job, 2)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_run_that_dies_at_once_is_recovered_within_seconds(cluster):
+    starts = []
+
+    @single_instance(name="job", recover=1)
+    def job():
+        starts.append(ledger.now())
+        if len(starts) == 1:
+            raise Killed
+
+    scheduler = cluster.start("job")
+    with pytest.raises(Killed):  # as a queue's message, it has no row until it starts
+        declared_jobs()["job"].call(Trigger(NOON, "id", message=Message()))
+    crashes.record_crash(Run.objects.get(), "It died.")
+    cluster.at(soon := NOON + timedelta(seconds=2), scheduler)
+    assert starts == [NOON, soon]
