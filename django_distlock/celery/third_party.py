@@ -163,7 +163,19 @@ def _refusing(body: Callable[..., Any], error: SettingError) -> Callable[..., An
 
 
 def _body(task: Any) -> Any:
-    return vars(task).get("_orig_run") or task.run
+    return vars(task).get("_orig_run") or vars(task).get("run") or _run_of_class(task)
+
+
+def _run_of_class(task: Any) -> Callable[..., Any]:
+    """Look it up at each call, since `task_annotations` may replace it after the registration."""
+
+    @wraps(task.run)
+    def run(*args: object, **kwargs: object) -> Any:
+        found = inspect.getattr_static(type(task), "run")
+        method = found.__get__(task) if hasattr(found, "__get__") else found
+        return method(*args, **kwargs)
+
+    return run
 
 
 def _set_body(task: Any, body: Callable[..., Any]) -> None:
