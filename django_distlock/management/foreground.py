@@ -20,15 +20,11 @@ from django_distlock.jobs import registry
 from django_distlock.jobs.spec import Trigger
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
+from django_distlock.management.program.in_process import end_process_unless
 from django_distlock.models import Run
 from django_distlock.operations.by_hand import check_needs_no_arguments, find_declared
-from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.text import describe, printable, scrub
 from django_distlock.utils.threads import spawn
-
-logger = BackgroundLogger()
-
-_TIME_TO_UNWIND = 0.8  # seconds; a lost lock is released after one second
 
 
 class _Lost(SystemExit):
@@ -98,9 +94,8 @@ class ForegroundRun:
             if (run.job, run.task_id) == (self._name, task_id):
                 self._run = run
 
-        fatal = [n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
         with ExitStack() as stack:
-            stack.enter_context(exits.handling(fatal, self._on_signal))
+            stack.enter_context(exits.handling_fatal_signals(self._on_signal))
             stack.enter_context(exits.handling(filter(None, [self._alarm]), self._on_alarm))
             stack.callback(self._ended.set)
             for sent, receiver in (
@@ -115,11 +110,8 @@ class ForegroundRun:
     def _is_recording_its_end(self) -> bool:
         return bool(self._run and self._run.status not in (Run.Status.RUNNING, Run.Status.RETRIED))
 
-    def _on_signal(self, number: int, _: object) -> None:
-        if os.getpid() != self._pid:  # a worker that the job forked dies as it would without us
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        elif not self._is_recording_its_end():
+    def _on_signal(self, number: int) -> None:
+        if not self._is_recording_its_end():
             raise exits.Exit(exits.SIGNALLED + number)
 
     def _on_alarm(self, *_: object) -> None:
@@ -135,9 +127,7 @@ class ForegroundRun:
         if self._alarm and (main := threading.main_thread().ident):
             signal.pthread_kill(main, self._alarm)
         if self._own_process:
-            spawn("stop-job", self._end_unless_it_stops)
+            spawn("stop-job", end_process_unless, self._stops_within, lease, self._run)
 
-    def _end_unless_it_stops(self) -> None:
-        if not (self._ended.wait(_TIME_TO_UNWIND) or self._is_recording_its_end()):
-            logger.error("%s The job did not stop, so its process ends.", self._loss)
-            exits.end_now(exits.LOST)
+    def _stops_within(self, seconds: float) -> bool:
+        return self._ended.wait(seconds) or self._is_recording_its_end()

@@ -14,7 +14,7 @@ from django.test.utils import CaptureQueriesContext
 from django_distlock import current_run, single_instance
 from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.ticks import UTC, to_micros
-from django_distlock.models import BeatEntry, Event, Job, OwedRun, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Event, Job, LockRow, OwedRun, Run, SchedulerRow
 from django_distlock.operations import backfill, jobs
 from django_distlock.testing import held
 from tests.docs.pages import blocks
@@ -171,6 +171,24 @@ def test_a_signal_and_a_lost_lock_stop_the_job(site, kind):  # noqa: F811
     assert site.manage("distlock", "run", "limited").wait(30) == 75
     assert statuses() == ["failed", "lost"]
     assert "Traceback" not in site.output()
+
+
+@on_sqlite
+def test_a_job_that_ignores_its_lost_lock_is_ended_and_recorded(site):  # noqa: F811
+    site.jobs("""
+        import signal
+
+        @single_instance(name="deaf", lease=1)
+        def deaf():
+            signal.signal(signal.SIGURG, signal.SIG_IGN)
+            note("began")
+            time.sleep(60)
+    """)
+    process = site.manage("distlock", "run", "deaf")
+    wait_until(lambda: site.notes("began"))
+    LockRow.objects.update(expires=0, claim="gone")
+    assert process.wait(30) == 75
+    assert Run.objects.values_list("status", "running_under").get() == ("lost", None)
 
 
 @on_sqlite

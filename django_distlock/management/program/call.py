@@ -1,6 +1,5 @@
 """Calling the job of `run_locked`, so that a fatal signal leaves a record and frees the lock."""
 
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -41,7 +40,6 @@ class Call:
         self._spec, self._body, self._guard_exit = spec, body, guard_exit
         self._whole_process, self._standby = whole_process, standby
         self.wait = spec.lock_options.wait  # for the next call
-        self._pid = os.getpid()
         self._calling = self._began = self._ended = False
 
     def __call__(self, trigger: Trigger) -> Skipped | None:
@@ -60,8 +58,7 @@ class Call:
         return self._began
 
     def handling_signals(self) -> AbstractContextManager[None]:
-        fatal = [n for n in exits.SIGNALS if signal.getsignal(n) == signal.SIG_DFL]
-        return exits.handling(fatal, self._on_signal)
+        return exits.handling_fatal_signals(self._on_signal)
 
     def _run_body(self) -> None:
         lease = current_lease()
@@ -79,11 +76,8 @@ class Call:
         finally:
             self._ended = True
 
-    def _on_signal(self, number: int, _: object) -> None:
-        if os.getpid() != self._pid:  # a worker that the command forked dies as it would without us
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        elif not self._ended:
+    def _on_signal(self, number: int) -> None:
+        if not self._ended:
             # SIGTERM is the usual way to end a standby, so it is no failure.
             code = 0 if self._standby and number == signal.SIGTERM else exits.SIGNALLED + number
             if self._whole_process and not self._calling:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError
@@ -55,6 +55,20 @@ def handling(numbers: Iterable[int], handler: Callable[[int, Any], object] | int
             for number in numbers:
                 restore.callback(signal.signal, number, signal.signal(number, handler))
         yield
+
+
+def handling_fatal_signals(handler: Callable[[int], object]) -> AbstractContextManager[None]:
+    """Call `handler` inside the block, in place of each signal that would end this process."""
+    pid = os.getpid()
+
+    def on_signal(number: int, _: object) -> None:
+        if os.getpid() == pid:
+            handler(number)
+        else:  # a worker that the job forked dies as it would without us
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    return handling([n for n in SIGNALS if signal.getsignal(n) == signal.SIG_DFL], on_signal)
 
 
 def is_whole_process() -> bool:

@@ -11,6 +11,7 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import calls, crashes
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
+from django_distlock.models import Run
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.threads import spawn
@@ -37,6 +38,7 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     threads = _CommandThreads() if will_exit and on_main_thread else None
 
     run = calls.current_run()
+    assert run
 
     def is_lost() -> bool:
         return lease.lost and not held_lock(lease).is_inherited
@@ -48,22 +50,8 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     def stop(_: Lease) -> None:
         if alarm and thread.ident and not ended.is_set():
             signal.pthread_kill(thread.ident, alarm)
-        if not own_process or ended.wait(_TIME_TO_UNWIND - _TIME_TO_RECORD):
-            return
-        with suppress(RuntimeError):  # no thread can start
-            spawn("lost-run", record_end)
-        if not ended.wait(_TIME_TO_RECORD):
-            logger.error(
-                "%s The command did not stop, so its process ends.", held_lock(lease).error()
-            )
-            exits.end_now(exits.LOST)
-
-    def record_end() -> None:
-        """Nothing is recorded after `end_now`. A command that stops after all replaces this."""
-        assert run
-        reason = f"{held_lock(lease).error()} The command did not stop, so its process was ended."
-        with suppress(LockUnavailable):
-            crashes.record_given_up(run, reason)
+        if own_process:
+            end_process_unless(ended.wait, lease, run)
 
     def wait_for_threads() -> None:
         if threads and not lease.lost:
@@ -101,6 +89,25 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
             ended.set()
     if is_lost():  # the command caught the interruption
         raise held_lock(lease).error()
+
+
+def end_process_unless(stops_within: Callable[[float], bool], lease: Lease, run: Run) -> None:
+    """Give code that has lost its lease a moment to stop. If it does not, end the process."""
+    error = held_lock(lease).error()
+
+    def record_end() -> None:
+        """Nothing is recorded after `end_now`. A command that stops after all replaces this."""
+        reason = f"{error} The command did not stop, so its process was ended."
+        with suppress(LockUnavailable):
+            crashes.record_given_up(run, reason)
+
+    if stops_within(_TIME_TO_UNWIND - _TIME_TO_RECORD):
+        return
+    with suppress(RuntimeError):  # no thread can start
+        spawn("lost-run", record_end)
+    if not stops_within(_TIME_TO_RECORD):
+        logger.error("%s The command did not stop, so its process ends.", error)
+        exits.end_now(exits.LOST)
 
 
 def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread]) -> None:
