@@ -239,6 +239,15 @@ def test_database_beats_share_edits_one_offs_and_counts(periodic_tasks, cluster,
     }
 
 
+def test_a_database_beat_fires_a_jobs_schedule(periodic_tasks, cluster, settings):
+    jobs = {"results": {"task": "celery.backend_cleanup", "schedule": 1}}
+    cluster.project.configure(INSTALLED_APPS=settings.INSTALLED_APPS, DISTLOCK_JOBS=jobs)
+    (beat,) = cluster.start(0, scheduler=DATABASE_SCHEDULER)
+    wait_until(lambda: len(cluster.sent("celery.backend_cleanup")) >= 2)
+    stop(beat)
+    assert "Sent results[" in beat.log.read_text()
+
+
 def test_a_database_beat_can_start_before_its_database(periodic_tasks, cluster, store, settings):
     cluster.project.configure(INSTALLED_APPS=settings.INSTALLED_APPS)
     cluster.tick_every(0.25)

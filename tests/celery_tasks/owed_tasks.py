@@ -120,3 +120,9 @@ def impatient():
 @recovered()
 def waiting_and_redelivered(key):
     return Scene(key).work()
+
+
+@shared_task
+def theirs(key, deaths):
+    """DISTLOCK_JOBS makes it a job."""
+    return work(key, deaths)

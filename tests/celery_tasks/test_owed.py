@@ -28,6 +28,7 @@ pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("celery-ow
 
 MODULE = "tests.celery_tasks.owed_tasks"
 LEASE = 2
+JOBS = {"theirs": {"task": f"{MODULE}.theirs", "key": "{key}", "on_busy": "skip", "recover": 1}}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,9 @@ def workers(servers, tmp_path_factory):
     (folder / "with_app.py").write_text(
         "from project_settings import *\nimport tests.support.celery_app\n"
     )
-    with running_cluster(servers, folder, ["prefork"], [MODULE], LEASE) as cluster:
+    with running_cluster(
+        servers, folder, ["prefork"], [MODULE], LEASE, DISTLOCK_JOBS=JOBS
+    ) as cluster:
         log = folder / "scheduler.log"
         with log.open("w") as output:
             scheduler = cluster.project.start(
@@ -156,7 +159,7 @@ def test_a_whole_workers_death_is_recovered_with_no_expiry(cluster, scene):
     wait_until_settled(result.parent.id)
 
 
-@pytest.mark.parametrize("name", ["dying", "redelivered", "retrying"])
+@pytest.mark.parametrize("name", ["dying", "redelivered", "retrying", "theirs"])
 def test_a_childs_death_is_recovered_and_celery_never_hears_of_it(cluster, scene, name):
     result = send(cluster, scene, name, *([] if name == "retrying" else [1]))
     assert outcome(result) == "done"

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from django.core.management import CommandError, call_command
 
@@ -58,6 +60,22 @@ def test_only_the_same_line_takes_over_after_the_crash_and_within_the_budget(pro
     assert last.wait(TIMEOUT) == 9
     assert "recover=1 is used up" in last.stderr.read()
     assert ([run.status for run in started()], OwedRun.objects.count()) == (["crashed"] * 2, 0)
+
+
+@on_postgres
+@pytest.mark.parametrize("copy_is_of", ["the same tick", "the next tick"])
+def test_a_crash_in_the_next_tick_is_recovered_on_its_own_tick(project, copy_is_of):
+    boundary = int(time.time()) + 5  # ticks count from 1970, so the next boundary is decades away
+    line = ("--once-per", f"{boundary}s", *COMMAND)
+    first = running(project, *line)
+    wait_until(lambda: copy_is_of == "the same tick" or time.time() > boundary)
+    [copy] = waiting(project, 1, *line)
+    wait_until(lambda: time.time() > boundary)
+    first.kill()
+    copy.communicate("\n", timeout=TIMEOUT)
+    crashed, recovered = started()
+    assert (crashed.status, recovered.status, copy.returncode) == ("crashed", "succeeded", 0)
+    assert recovered.tick == crashed.tick
 
 
 @on_postgres
