@@ -5,9 +5,11 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+from django_distlock.db import orm
 from django_distlock.errors import LockLost
 from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, Trigger, matches_node
+from django_distlock.utils.text import local_time
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
     from django_distlock.models import OwedRun, Run
@@ -226,9 +228,13 @@ def _check_timing(facts: Facts) -> Decision | None:
     if facts.trigger.is_by_hand:
         return None
     if facts.tick_taken_by:
-        return _skip_for_rival(facts, f"The tick {facts.tick} was taken by {facts.tick_taken_by}.")
+        reason = f"The tick {_time(facts.tick)} was taken by {facts.tick_taken_by}."
+        return _skip_for_rival(facts, reason)
     if interval and facts.last_start_age < interval:
-        reason = f"It last started at {facts.last_start}, less than min_interval ({interval}) ago."
+        reason = (
+            f"It last started at {_time(facts.last_start)}, "
+            f"less than min_interval ({interval}) ago."
+        )
         return _skip_for_rival(facts, reason)
     return None
 
@@ -240,7 +246,11 @@ def _skip_for_rival(facts: Facts, reason: str, *, raises: bool = False) -> Decis
 
 
 def _fired(facts: Facts) -> str:
-    return f"It fired at {facts.trigger.fired_at:%Y-%m-%d %H:%M:%S} UTC"
+    return f"It fired at {local_time(facts.trigger.fired_at)}"
+
+
+def _time(stored: datetime | None) -> str:
+    return local_time(orm.loaded(stored)) if stored else ""
 
 
 def _check_lock_error(facts: Facts) -> Decision:

@@ -24,7 +24,7 @@ from django_distlock.scheduling.loop import CannotSend, Due, Entry, Loop
 from django_distlock.scheduling.sweep import Starter, Sweep
 from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.clock import micros, monotonic
-from django_distlock.utils.text import digest, printable
+from django_distlock.utils.text import digest, local_time, printable
 from django_distlock.utils.threads import spawn
 
 logger = logging.getLogger("django_distlock")
@@ -85,7 +85,7 @@ class JobEntry(Entry):
         owed.add(OwedRun.Kind.TICK, job.spec.name, job.key, task_id, fired_at, end)
         if self._expected and self._expected < tick:
             message = "%s missed its ticks from %s, since no scheduler fired them. Only %s runs."
-            logger.warning(message, printable(self.name), self._expected, tick)
+            logger.warning(message, printable(self.name), *map(local_time, (self._expected, tick)))
         self._expected = None
 
     def _tick_at(self, instant: datetime) -> Tick:
