@@ -7,7 +7,7 @@ from django.dispatch import Signal
 from django.utils.module_loading import import_string
 
 import django_distlock
-from django_distlock import Lease, Lock, LockError, conf, signals, testing
+from django_distlock import Lease, Lock, LockError, conf, signals, testing, urls
 from django_distlock.backends.base import Backend
 from django_distlock.management.commands import distlock, run_locked
 from django_distlock.models import Event, Job, Run
@@ -97,6 +97,11 @@ def test_the_backends(path, options):
 )
 def test_the_ledger(model, fields):
     assert {field.name for field in model._meta.fields if field.editable} == {"id", *fields.split()}
+
+
+def test_the_views():
+    names = [each.name for each in urls.urlpatterns]
+    assert (urls.app_name, names) == ("django_distlock", ["health", "metrics"])
 
 
 def test_the_commands():

@@ -13,6 +13,9 @@ from django_distlock.backends.fallback import FallbackBackend, left_behind
 from django_distlock.backends.fallback.switch import is_fallback
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes
+from django_distlock.jobs.registry import declared_jobs
+from django_distlock.jobs.spec import JobSpec
+from django_distlock.locks.lease import LONGEST_RENEWAL_INTERVAL
 from django_distlock.models import Run
 from django_distlock.operations.reading import read
 
@@ -157,3 +160,12 @@ def is_presumed_crash(run: Run) -> bool:
 def status_text(run: Run) -> str:
     """A run's status for people to read, after `show_crashes`."""
     return "presumed crashed" if is_presumed_crash(run) else str(run.status)
+
+
+def renewal_interval(run: Run, spec: JobSpec | None = None) -> float:
+    """The longest that the run's process, if it is alive, takes to notice a lost claim."""
+    if spec and spec.lock_options.lease:
+        return min(spec.lock_options.lease / 3, LONGEST_RENEWAL_INTERVAL)
+    job = declared_jobs().get(run.job)
+    lease = max(conf.alias_config(run.backend).lease, (job and job.spec.lock_options.lease) or 0)
+    return min(lease / 3, LONGEST_RENEWAL_INTERVAL)

@@ -1,6 +1,7 @@
 """Removing old records and what idle locks left behind. Short batches let live work go on."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
@@ -18,8 +19,8 @@ from django_distlock.jobs import crashes, ledger, owed
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import BeatEntry, Event, Guard, OwedRun, Run, SchedulerRow
 from django_distlock.operations.jobs import all_jobs, all_runs
-from django_distlock.operations.locks import show_crashes
-from django_distlock.utils.text import printable
+from django_distlock.operations.locks import renewal_interval, show_crashes
+from django_distlock.utils.text import local_time, printable
 
 logger = logging.getLogger("django_distlock")
 
@@ -55,13 +56,24 @@ def prune() -> Iterator[tuple[str, int]]:
 
 
 def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
-    # A crash is stored by the key's next holder. A key that is never used again has none.
-    crashed = show_crashes(all_runs().filter(running_under__gt=""))
-    crashes.record_crashes([run.pk for run in crashed], "Its claim is gone, with no end recorded.")
+    _record_crashes()
     _finish_lost_runs(now - _LEFT_TO_THE_SWEEP)
     old = all_runs().filter(started_at__lt=orm.stored(cutoff))
     old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
     yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))
+
+
+def _record_crashes() -> None:
+    """With no scheduler, the key's next holder stores a crash. A key may never have one."""
+    running = all_runs().filter(running_under__gt="", status=Run.Status.RUNNING)
+    runs = list(running.all())
+    if presumed := show_crashes(runs):
+        # A missing claim proves no death, so give a live run the time to store `lost`.
+        time.sleep(max(map(renewal_interval, presumed)) + crashes.HEARTBEAT)
+    gone = {run.pk for run in presumed}
+    ended = show_crashes(run for run in running.all() if run.pk in gone)
+    ended += [run for run in runs if run.status == Run.Status.LOST]  # released by force
+    crashes.record_crashes([run.pk for run in ended], "Its claim is gone, with no end recorded.")
 
 
 def _finish_lost_runs(silent_since: datetime) -> None:
@@ -94,8 +106,8 @@ def _owed_runs(using: str, now: datetime) -> Iterator[int]:
         if owed.compare_and_delete(row):
             removed += 1
             logger.warning(
-                "Dropped an owed run of %s (%s, from %s UTC): no scheduler or beat handled it.",
-                *(printable(row.job), row.kind, f"{from_micros(row.fired_at):%Y-%m-%d %H:%M:%S}"),
+                "Dropped an owed run of %s (%s, from %s): no scheduler or beat handled it.",
+                *(printable(row.job), row.kind, local_time(from_micros(row.fired_at))),
             )
     yield removed
 

@@ -13,11 +13,9 @@ from django_distlock.backends.base import LockState
 from django_distlock.backends.holder import Holder
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes, ledger
-from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.spec import JobSpec
-from django_distlock.locks.lease import LONGEST_RENEWAL_INTERVAL
 from django_distlock.models import Run
-from django_distlock.operations.locks import backend_status
+from django_distlock.operations.locks import backend_status, renewal_interval
 from django_distlock.utils.clock import monotonic
 
 INTERVAL = 0.5
@@ -113,7 +111,7 @@ class CrashWatch:
             known.missing = True
             patience = _TIME_TO_STORE
             if now > known.seen_at + _RECENT:  # we do not know when its claim would have expired
-                patience += _renewal_interval(run, self._only) + _TIME_TO_STORE
+                patience += renewal_interval(run, self._only) + _TIME_TO_STORE
             known.dead_at = max(known.dead_at, now + patience)
         if known.holder and known.holder.is_dead:  # it ran on this host
             return True
@@ -147,12 +145,3 @@ def _claims(alias: str, names: set[str]) -> dict[str, LockState] | None:
             return None
         found.update({lock.claim_id: lock for lock in status.locks})
     return found
-
-
-def _renewal_interval(run: Run, spec: JobSpec | None) -> float:
-    """The longest that the run's process, if it is alive, takes to notice a lost claim."""
-    if spec and spec.lock_options.lease:
-        return min(spec.lock_options.lease / 3, LONGEST_RENEWAL_INTERVAL)
-    job = declared_jobs().get(run.job)
-    lease = max(conf.alias_config(run.backend).lease, (job and job.spec.lock_options.lease) or 0)
-    return min(lease / 3, LONGEST_RENEWAL_INTERVAL)

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from django.test import override_settings
 from django.utils import timezone
 
 from django_distlock import Lock, single_instance, tasks, transaction_lock
@@ -33,7 +34,8 @@ def test_only_the_expired_lock_goes(distlock, store, node, flag):
     wait_until(lambda: holder("expired") is None)
     wait_for_waiters("renewed", 0)
     Run.objects.update(started_at=LONG_AGO)
-    distlock("prune")
+    with override_settings(DISTLOCK=store.locks(LEASE=2)):  # it waits for a third of that
+        distlock("prune")
     assert holder("renewed") == live.name
     assert list(Run.objects.values_list("key", "status")) == [("renewed", "running")]
     if store.name in DATABASE_STORES:
