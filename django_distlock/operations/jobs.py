@@ -7,8 +7,9 @@ from functools import reduce
 from operator import or_
 from statistics import median
 
-from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
 from django.db.models.functions import Coalesce
+from django.db.models.lookups import IsNull
 from django.utils import timezone
 
 from django_distlock import conf
@@ -44,6 +45,7 @@ class JobSummary:
     next_run: datetime | None = None  # when its schedule is next due, unless it is paused
     overdue_since: datetime | None = None
     unfinished: list[Run] = field(default_factory=list)  # all with no end recorded, however old
+    last_recorded_end: Run | None = None  # it may have started before all of `recent`
     dropped: Run | None = None  # the last day's latest skip that dropped work
     running_for: float | None = 0  # the seconds of its oldest run in progress; None if unknown
     problems: list[str] = field(default_factory=list)  # these make `status` exit with 1
@@ -57,9 +59,7 @@ class JobSummary:
     def last_ended(self) -> Run | None:
         """The run that ended last, other than by a retry. An end that nobody recorded is newest."""
         unrecorded = [run for run in self.unfinished if run.status in _FAILURES]
-        ended = [run for run in self.recent if run.finished_at and run.status != Run.Status.RETRIED]
-        ended.sort(key=lambda run: run.finished_at or run.started_at)
-        return next(reversed(unrecorded or ended), None)
+        return unrecorded[-1] if unrecorded else self.last_recorded_end
 
     @property
     def last_run_failed(self) -> bool | None:
@@ -244,7 +244,13 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     ends = calls.exclude(status=Run.Status.SKIPPED)
     drops = calls.filter(status=Run.Status.SKIPPED).exclude(error="")
     drops = drops.filter(finished_at__gte=orm.stored(now - _DROPS_SHOWN_FOR))
+    # The index alone answers this. It spares reading every row of a job that is always skipped.
+    has_run = IsNull(Subquery(ends.values("finished_at")[:1]), False)
     is_regular, is_no_backfill = ~Q(task_id__startswith=BY_HAND), ~Q(task_id__startswith=BACKFILL)
+
+    def first_of(runs: QuerySet[Run], column: str) -> Case:
+        return Case(When(has_run, then=Subquery(runs.values(column)[:1])))
+
     times = (
         all_jobs()
         .filter(pk__in=[job.pk for job in jobs])
@@ -253,22 +259,24 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
             Subquery(ends.filter(status=Run.Status.SUCCEEDED).values("finished_at")[:1]),
             Subquery(ends.values("finished_at")[RECENT - 1 : RECENT]),
             Subquery(drops.values("pk")[:1]),
+            has_run,
             # In the order of the fields of `Calls`.
             Subquery(calls.filter(is_regular).values("status")[:1]),
             Subquery(calls.filter(is_regular).reverse().values("tick_or_start")[:1]),
             Subquery(calls.filter(is_regular).reverse().values("finished_at")[:1]),
-            Subquery(ends.filter(is_regular).values("started_at")[:1]),
-            Subquery(ends.filter(is_no_backfill).values("started_at")[:1]),
-            Subquery(ends.filter(is_no_backfill).values("tick_or_start")[:1]),
+            first_of(ends.filter(is_regular), "started_at"),
+            first_of(ends.filter(is_no_backfill), "started_at"),
+            first_of(ends.filter(is_no_backfill), "tick_or_start"),
         )
     )
     found = {job.name: JobSummary(job, None) for job in jobs}
     recent, dropped = [Q(pk__in=[])], []
-    for name, last_success, since, drop, last_status, *stored in read(times):
+    for name, last_success, since, drop, any_run, last_status, *stored in read(times):
         found[name].last_success = last_success
         instants = (each and orm.loaded(each) for each in stored)
         found[name].calls = overdue.Calls(last_status == Run.Status.SKIPPED, *instants)
-        recent.append(Q(job=name, finished_at__gte=since) if since else Q(job=name))
+        if any_run:
+            recent.append(Q(job=name, finished_at__gte=since) if since else Q(job=name))
         dropped.append(drop)
     for run in read(all_runs().filter(pk__in=dropped)):
         found[run.job].dropped = run
@@ -282,6 +290,10 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
             summary.calls.add(run)
             if run.finished_at is None:
                 summary.unfinished.append(run)
+            elif run.status != Run.Status.RETRIED:
+                so_far = summary.last_recorded_end
+                if not (so_far and so_far.finished_at and so_far.finished_at > run.finished_at):
+                    summary.last_recorded_end = run
     return list(found.values())
 
 

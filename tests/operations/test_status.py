@@ -74,17 +74,20 @@ def test_a_failure_is_a_warning_until_a_run_succeeds(distlock, status):
 
 
 @on_sqlite
-def test_a_slow_run_is_a_warning_however_many_began_after_it(status):
+def test_a_slow_run_and_its_failure_are_seen_however_many_began_after_it(status):
     def body():
         for _ in range(21):
             call(key="other")
         age_runs(seconds=45)
         assert status()["warnings"] == []
         age_runs(seconds=30)
-        return status()["warnings"]
+        (warning,) = status()["warnings"]
+        assert "'job' has run for 7" in warning
+        raise ZeroDivisionError
 
-    (warning,) = call(body=body)
-    assert "'job' has run for 7" in warning
+    call(body=body)
+    (warning,) = status()["warnings"]
+    assert "The last run of 'job' failed" in warning
 
 
 @on_sqlite
