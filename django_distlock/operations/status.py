@@ -1,5 +1,6 @@
 """The state of everything. `distlock status`, the metrics and the admin all read it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -7,7 +8,7 @@ from django.db import DatabaseError
 
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.ticks import from_micros
-from django_distlock.models import SchedulerRow
+from django_distlock.models import BeatEntry, SchedulerRow
 from django_distlock.operations.declared import live_schedulers
 from django_distlock.operations.jobs import JobSummary, all_summaries, overdue_beat_entries
 from django_distlock.operations.locks import NO_LOCK, BackendStatus, backend_statuses, problem_of
@@ -23,7 +24,7 @@ class Status:
     backend_problems: dict[str, str] = field(default_factory=dict)  # by alias, if it has one
     ledger_error: str = ""
     schedulers: list[SchedulerRow] | None = None  # the live ones, one row for each process
-    scheduler_last_seen: datetime | None = None  # also None if none is on record
+    scheduler_last_seen: datetime | None = None  # also None if none is on record, or none is needed
     jobs: list[JobSummary] | None = None
     overdue_beat_entries: list[tuple[str, datetime]] | None = None
 
@@ -55,16 +56,30 @@ def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Statu
     status = Status(backend_statuses(None if with_locks else NO_LOCK))
     try:
         schedulers = {(row.node, row.pid): row for row in live_schedulers()}
-        seen = read(SchedulerRow.objects.order_by("-seen_at").values_list("seen_at", flat=True)[:1])
         entries = overdue_beat_entries()
         if with_jobs:
             status.jobs = all_summaries([each.alias for each in status.backends if each.error])
+        seen = _scheduler_last_seen(bool(schedulers), status.jobs or ())
     except (DatabaseError, LockUnavailable) as error:
         status.ledger_error = ledger_is_down(error)
     else:
         status.schedulers, status.overdue_beat_entries = list(schedulers.values()), entries
-        status.scheduler_last_seen = from_micros(seen[0]) if seen else None
+        status.scheduler_last_seen = seen
     for backend in status.backends:
         if problem := problem_of(backend, has_ledger=not status.ledger_error):
             status.backend_problems[backend.alias] = problem
     return status
+
+
+def _scheduler_last_seen(is_alive: bool, jobs: Iterable[JobSummary]) -> datetime | None:
+    """A scheduler that stops cleanly removes its row, but its schedules keep its last sign of life.
+
+    A dead scheduler that left no work behind is not reported, so that it raises no alert.
+    """
+    schedules, schedulers = (
+        read(rows.order_by("-seen_at").values_list("seen_at", flat=True)[:1])
+        for rows in (BeatEntry.objects.all(), SchedulerRow.objects.all())
+    )
+    is_needed = schedules or any(j.declared.code and j.declared.code.spec.recover for j in jobs)
+    seen = [*schedules, *schedulers]
+    return from_micros(max(seen)) if seen and (is_alive or is_needed) else None

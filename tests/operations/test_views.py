@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from django_distlock import single_instance
 from django_distlock.backends import get_backend
 from django_distlock.jobs import ledger
-from django_distlock.models import Event, Job, LockRow, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Event, Job, LockRow, Run, SchedulerRow
 from django_distlock.testing import held
 from django_distlock.utils.text import scrub
 from tests.admin.settings import ADMIN_SETTINGS
@@ -78,6 +78,7 @@ def test_the_gauges(store):
     call("bad", lambda: 1 / 0)
     Job.objects.filter(name="bad").update(paused=True)
     SchedulerRow.objects.create(id="a", node="a", pid=1, jobs=[], seen_at=1_500_000)
+    BeatEntry.objects.create(id="a", name="a", tick=0, seen_at=1_000_000)
     with held("a"):
         found = call("busy", scrape, key="a secret key")
     good, bad = (Run.objects.get(job=name) for name in ("good", "bad"))
