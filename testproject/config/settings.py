@@ -3,6 +3,7 @@
 SHOP_BACKEND          where the locks live: database (default), redis or zookeeper
 SHOP_CELERY           yes (default), or no to run on `manage.py distlock scheduler` alone
 SHOP_LOCK_SERVER      host:port of that Redis or ZooKeeper (default: its usual port on this host)
+SHOP_METRICS_TOKEN    the token that opens /distlock/metrics (default: none, so only staff can)
 SHOP_STATE_DIR        where the database, broker and cache live (default: in the temp folder)
 SHOP_NODE             this node's name (default: the host name)
 SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 5, or 8 without Celery)
@@ -87,6 +88,8 @@ CACHES: dict[str, dict[str, Any]] = {
 
 # Optional. The nodes share one host here, so they need names of their own.
 DISTLOCK_NODE = os.environ.get("SHOP_NODE") or socket.gethostname()
+# Optional. Prometheus sends it to /distlock/metrics.
+DISTLOCK_METRICS_TOKEN = os.environ.get("SHOP_METRICS_TOKEN")
 
 # A real project keeps one of these three. The shop's code is the same with each.
 DISTLOCK: dict[str, dict[str, Any]]
