@@ -25,8 +25,8 @@ run_finished = Signal()
 #: says why.
 run_skipped = Signal()
 
-#: Sent once for each crash, by the process that records it: a scheduler, a beat, `prune` or the
-#: lock's next holder. The sender and `run` are as for `run_started`.
+#: Sent once for each crash, by the process that records it (a scheduler, a beat, `prune` or the
+#: lock's next holder). The sender and `run` are as for `run_started`.
 run_crashed = Signal()
 
 #: Sent when a lease is lost, usually on a background thread. The sender is the `Lease` class, and

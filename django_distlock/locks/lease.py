@@ -72,7 +72,7 @@ class Lease:
 
     @property
     def token(self) -> int:
-        """A fencing token: `(epoch, token)` rises with each grant of a name."""
+        """A fencing token. `(epoch, token)` rises with each grant of a name."""
         return self._held.token
 
     @property
