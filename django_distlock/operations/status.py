@@ -47,7 +47,7 @@ class Status:
 
 
 def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Status:
-    """Ask every server. One that is down raises nothing, and costs one TIMEOUT.
+    """Ask every server. One that is down raises nothing, and is waited for a limited time.
 
     Args:
         with_locks: Fill in each backend's `locks`.
