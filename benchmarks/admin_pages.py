@@ -1,4 +1,4 @@
-"""Times the admin's list pages on a throw-away PostgreSQL that holds a month of runs.
+"""Times the admin's pages on a throw-away PostgreSQL that holds a month of runs.
 
 python -m benchmarks.admin_pages [--runs N]
 """
@@ -9,12 +9,13 @@ import time
 from contextlib import closing
 from datetime import timedelta
 from statistics import median
+from unittest.mock import patch
 
 import django
 from django.core.management import call_command
 from django.db import connection
+from django.db.backends.utils import CursorWrapper
 from django.test import Client
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from tests.admin.settings import ADMIN_SETTINGS
@@ -56,17 +57,19 @@ FROM django_distlock_run WHERE mod(id, 200) = 0
 
 
 def pages():
-    from django_distlock.models import Run
+    from django_distlock.models import Job, Run
 
     old, day = Run.objects.order_by("pk")[200], timezone.now() - timedelta(days=20)
     month = f"started_at__year={day.year}&started_at__month={day.month}"
     yield from ("livelock/", "job/", "event/", "event/?q=nothing", "run/")
+    yield f"job/{Job.objects.get(name='job-00').pk}/change/"
     for query in (
         *("job=job-00", "job=job-01", "job=job-49", "node=web-1", "node=retired", "node=none"),
         *("status=failed", "status=lost", "status=running", "status=crashed"),
         *("job=job-00&status=lost&node=web-1", "q=job-0&status=lost"),
         *(month, f"{month}&started_at__day={day.day}", f"p={old.pk}", f"job=job-00&p={old.pk}"),
         *("q=job-0", "q=job-01", "q=job-49", "q=tickets:42", "q=seats", "q=nothing"),
+        *("q=job-49+web-1", "q=job-00+nothing"),
         *(f"q={old.task_id}", "q=nothing&status=lost", "q=nothing&job=job-00", f"q=seats&{month}"),
     ):
         yield f"run/?{query}"
@@ -82,14 +85,16 @@ def measure(runs):
     client = Client()
     client.force_login(User.objects.create(username="operator", is_staff=True, is_superuser=True))
     print(f"{runs:,} runs; the median of 5 requests\n   ms  queries  page")
+    execute = CursorWrapper.execute
     for page in pages():
         times = []
         for _ in range(5):
-            with CaptureQueriesContext(connection) as queries:
+            # Not CaptureQueriesContext, which misses the package's own connections.
+            with patch.object(CursorWrapper, "execute", autospec=True, side_effect=execute) as spy:
                 started = time.perf_counter()
                 assert client.get(f"/admin/django_distlock/{page}").status_code == 200, page
                 times.append(time.perf_counter() - started)
-        print(f"{median(times) * 1000:5.0f}  {len(queries):7}  {page}", flush=True)
+        print(f"{median(times) * 1000:5.0f}  {spy.call_count:7}  {page}", flush=True)
 
 
 def main():

@@ -1,10 +1,13 @@
-"""What the pages share: nothing is editable, and an action is a form with its own permission."""
+"""What the pages share: each says what is down, none edits, and each action has a permission."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.core.exceptions import BadRequest, PermissionDenied
+from django.core.exceptions import PermissionDenied
+from django.db import DatabaseError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -12,11 +15,33 @@ from django.urls import reverse
 from django.utils.http import urlencode
 
 from django_distlock import conf
+from django_distlock.admin import cells
+from django_distlock.errors import LockUnavailable
+from django_distlock.operations.reading import ledger_is_down
+from django_distlock.operations.status import Status, current_status
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
 else:
     ModelAdmin = admin.ModelAdmin
+
+
+def needs_ledger(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """While the ledger is down, answer with a page that says so."""
+
+    @wraps(view)
+    def guarded(self: "ReadOnlyAdmin", request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return view(self, request, *args, **kwargs)
+        except (DatabaseError, LockUnavailable) as error:
+            status = self.status(request)
+            status.ledger_error = status.ledger_error or ledger_is_down(error)
+            title = str(self.opts.verbose_name_plural).capitalize()
+            response = self.render_page(request, "unknown", title=title)
+            response.status_code = 503
+            return response
+
+    return guarded
 
 
 class ReadOnlyAdmin(ModelAdmin):
@@ -29,11 +54,31 @@ class ReadOnlyAdmin(ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return super().get_queryset(request).using(conf.ledger_database())
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if any("\0" in value for _, values in request.GET.lists() for value in values):
-            raise BadRequest("A filter cannot contain NUL.")
-        title = str(self.opts.verbose_name_plural).capitalize()
-        return super().changelist_view(request, {"title": title, **(extra_context or {})})
+    def status(self, request: HttpRequest, **details: bool) -> Status:
+        """Asked once for each request, so that a server that hangs is waited for once."""
+        if "distlock_status" not in vars(request):
+            vars(request)["distlock_status"] = current_status(**{"with_jobs": False, **details})
+        status: Status = vars(request)["distlock_status"]
+        return status
+
+    def down(self, request: HttpRequest) -> list[str]:
+        return [each.alias for each in self.status(request).backends if each.error]
+
+    def require_ledger(self, request: HttpRequest) -> None:
+        if error := self.status(request).ledger_error:
+            raise LockUnavailable(error)
+
+    def shared_context(self, request: HttpRequest) -> dict[str, object]:
+        status, outages = self.status(request), []
+        for backend in status.backends:
+            if text := status.backend_problems.get(backend.alias):
+                heading = f"The lock backend {backend.alias!r} is down." if backend.error else ""
+                outages.append(("error" if backend.error else "warning", heading, text))
+            elif backend.switching:
+                outages.append(("warning", "", f"The alias {backend.alias!r} is {backend.mode}."))
+        if status.ledger_error:
+            outages.append(("error", "", status.ledger_error))
+        return {"outages": outages, "zone": cells.zone()}
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -48,6 +93,10 @@ class ReadOnlyAdmin(ModelAdmin):
         user: Any = request.user
         return bool(user.has_perm(f"django_distlock.{codename}"))
 
+    def require_view_permission(self, request: HttpRequest) -> None:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+
     def require_permission(self, request: HttpRequest, codename: str) -> None:
         if not self.has_permission(request, codename):
             raise PermissionDenied
@@ -58,21 +107,25 @@ class ReadOnlyAdmin(ModelAdmin):
 
     def render_page(self, request: HttpRequest, template: str, **context: object) -> HttpResponse:
         request.current_app = self.admin_site.name
+        context |= self.shared_context(request)
         context |= {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
         return TemplateResponse(request, f"admin/django_distlock/{template}.html", context)
 
     def render_confirmation(
         self, request: HttpRequest, form: forms.Form, **context: object
     ) -> HttpResponse:
-        return self.render_page(
-            request, "confirm", form=form, back=self._list_url(request), **context
-        )
+        urls = {"back": self.back_url(request), "list_url": self._list_url(request)}
+        return self.render_page(request, "confirm", form=form, **urls, **context)
 
-    def back_to_list(
+    def go_back(
         self, request: HttpRequest, text: str, level: int = messages.SUCCESS
     ) -> HttpResponse:
         self.message_user(request, text, level)
-        return HttpResponseRedirect(self._list_url(request))
+        return HttpResponseRedirect(self.back_url(request))
+
+    def back_url(self, request: HttpRequest) -> str:
+        """Where an action's form returns to."""
+        return self._list_url(request)
 
     def _list_url(self, request: HttpRequest) -> str:
         if self.has_view_permission(request):

@@ -1,7 +1,8 @@
 """How names, times and outcomes are shown. Each outcome has a mark as well as a colour."""
 
-from collections.abc import Sequence
-from datetime import datetime
+import re
+from contextlib import suppress
+from datetime import datetime, tzinfo
 
 from django.conf import settings
 from django.utils import timezone
@@ -9,13 +10,16 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.text import Truncator
 
+from django_distlock.backends.base import LockState
+from django_distlock.backends.holder import Holder
 from django_distlock.db import orm
+from django_distlock.jobs.ticks import UTC
 from django_distlock.models import Run
-from django_distlock.operations.jobs import RECENT, duration
+from django_distlock.operations.locks import status_text
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import printable
 
-_MARKS = {
+MARKS = {
     "running": "\N{BLACK RIGHT-POINTING SMALL TRIANGLE}",
     "succeeded": "\N{CHECK MARK}",
     "failed": "\N{MULTIPLICATION X}",
@@ -23,8 +27,13 @@ _MARKS = {
     "skipped": "\N{EN DASH}",
     "lost": "?",
     "crashed": "!",
+    "unknown": "\N{HORIZONTAL ELLIPSIS}",
 }
-_STEP, _TALLEST, _HEIGHT = 9, 20, 32  # pixels
+# A time in the package's own sentences, which give it in UTC or in TIME_ZONE.
+_WRITTEN_TIME = re.compile(
+    r"(fired at|started at|dropped at|overdue since|for the tick) "
+    r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) ([-+\w]+)"
+)
 
 
 def name(text: str, longest: int = 1000) -> str:
@@ -45,40 +54,69 @@ def local(instant: datetime) -> datetime:
     return timezone.localtime(instant) if settings.USE_TZ else orm.stored(orm.loaded(instant))
 
 
-def _timestamp(instant: datetime | None) -> str:
-    return f"{local(instant):%Y-%m-%d %H:%M:%S}" if instant else ""
+def zone() -> tzinfo:
+    """The zone that `local` converts to."""
+    return timezone.get_current_timezone() if settings.USE_TZ else timezone.get_default_timezone()
+
+
+def timestamp(instant: datetime) -> str:
+    return f"{local(instant):%Y-%m-%d %H:%M:%S}"
 
 
 def time(instant: datetime | None) -> str:
-    return format_html("<time>{}</time>", _timestamp(instant)) if instant else ""
+    return format_html("<time>{}</time>", timestamp(instant)) if instant else ""
 
 
-def outcome(status: str) -> str:
-    template = (
-        '<span class="distlock-outcome distlock-{0}"><b aria-hidden="true">{1}</b> {0}</span>'
-    )
-    return format_html(template, status, _MARKS.get(status, ""))
+def relative(instant: datetime | None, now: datetime) -> str:
+    """Such as "3 min ago" or "in 5 h". The exact time shows under the pointer."""
+    if instant is None:
+        return ""
+    seconds = (now - orm.loaded(instant)).total_seconds()
+    span = re.sub(r"\.\d", "", brief(max(abs(seconds), 1)))
+    text = f"{span} ago" if seconds >= 0 else f"in {span}"
+    return format_html('<time title="{}">{}</time>', timestamp(instant), text)
 
 
-def chart(runs: Sequence[Run]) -> str:
-    """An SVG bar chart of the runs' durations, with the newest on the right."""
-    longest = max((duration(run) or 0 for run in runs), default=0) or 1
-    bars = []
-    for place, run in enumerate(runs, RECENT - len(runs)):
-        took, x = duration(run), place * _STEP
-        height = max(round(_TALLEST * (took or 0) / longest), 2)
-        mark = "" if run.status == Run.Status.SUCCEEDED else _MARKS.get(run.status, "")
-        title = f"{_timestamp(run.started_at)} on {run.node}: {run.status} {brief(took)}"
-        bars.append((run.status, title, x + 1, _HEIGHT - height, height, x + 4.5, mark))
-    bar = (
-        '<g class="distlock-{0}"><title>{1}</title><rect x="{2}" y="{3}" width="7" height="{4}"/>'
-        '<text x="{5}" y="{3}" dy="-2">{6}</text></g>'
-    )
-    successes = sum(run.status == Run.Status.SUCCEEDED for run in runs)
-    return format_html(
-        '<svg class="distlock-runs" width="{}" height="{}" role="img" aria-label="{}">{}</svg>',
-        RECENT * _STEP,
-        _HEIGHT,
-        f"{successes} of the last {len(runs)} runs succeeded",
-        format_html_join("", bar, bars),
-    )
+def in_zone(text: str) -> str:
+    """`text`, with the times that the package wrote in it converted to the page's zone."""
+
+    def convert(match: re.Match[str]) -> str:
+        written_in = UTC if match[3] == "UTC" else timezone.get_default_timezone()
+        with suppress(ValueError, OverflowError):  # an exception's message may look the same
+            for fold in (0, 1):  # the zone's name tells apart the two passes of a repeated hour
+                instant = datetime.fromisoformat(match[2]).replace(tzinfo=written_in, fold=fold)
+                if instant.tzname() == match[3]:
+                    return f"{match[1]} {instant.astimezone(zone()):%Y-%m-%d %H:%M:%S %Z}"
+        return match[0]
+
+    return _WRITTEN_TIME.sub(convert, text)
+
+
+def outcome(run: Run) -> str:
+    template = '<span class="distlock-outcome distlock-{}"><b aria-hidden="true">{}</b> {}</span>'
+    return format_html(template, run.status, MARKS.get(run.status, ""), status_text(run))
+
+
+def key(run: Run) -> str:
+    """The start of a run's key, unless that is only its job's name."""
+    return "" if run.key == run.job else format_html("<div>{}</div>", name(run.key, 80))
+
+
+def with_note(main: str, note: str) -> str:
+    """`main`, with a quiet second line if there is a note."""
+    return format_html('{} <div class="quiet">{}</div>', main, note) if note else main
+
+
+def process(holder: Holder) -> str:
+    """A holder or a waiter: its node, pid and task id."""
+    task = holder.task_id and f"task {shorten(holder.task_id, 80)}"
+    return format_html("<div>{}</div>", with_note(str(holder), task))
+
+
+def waiters(lock: LockState) -> str:
+    """The first few in the lock's queue, and how many more there are."""
+    named = format_html_join(" ", "{}", ([process(each)] for each in lock.first_waiters))
+    more = lock.waiters - len(lock.first_waiters)
+    if not named:
+        return str(more or "none")
+    return format_html("{} and {} more", named, more) if more > 0 else named

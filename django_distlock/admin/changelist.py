@@ -10,8 +10,24 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import Max, Min, Q, QuerySet, Subquery
 from django.http import HttpRequest
+from django.utils.text import smart_split, unescape_string_literal
 
 from django_distlock.admin import cells
+
+
+def search_words(query: str) -> list[str]:
+    """The words of a search. As in Django's own, quotes keep a phrase together."""
+    words = (
+        unescape_string_literal(word) if word[0] in "\"'" and word[0] == word[-1] else word
+        for word in smart_split(query)
+    )
+    return list(dict.fromkeys(filter(None, words)))
+
+
+def has_words(query: str, *texts: object) -> bool:
+    """Whether each word of a search is in one of these texts."""
+    text = "\n".join(map(str, texts)).lower()
+    return all(word.lower() in text for word in search_words(query))
 
 
 class KeysetChangeList(ChangeList):

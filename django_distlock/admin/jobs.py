@@ -1,37 +1,51 @@
-"""How each job is doing, and its controls."""
+"""The Jobs page, each job's own page, and the forms of its controls."""
 
-from contextlib import suppress
 from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.contrib.admin.views.main import ChangeList
+from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.urls import URLPattern, path, re_path
+from django.utils.html import format_html, format_html_join
 
 from django_distlock.admin import cells
-from django_distlock.admin.base import ReadOnlyAdmin
+from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger
+from django_distlock.admin.changelist import has_words
+from django_distlock.admin.job_rows import JobRow, permission_for
+from django_distlock.admin.records import results
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs.spec import node_patterns
+from django_distlock.jobs import ledger
+from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import Job
-from django_distlock.operations import actions, by_hand, jobs
+from django_distlock.operations import actions, by_hand, jobs, nodes
 from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.jobs import JobSummary
-from django_distlock.utils.durations import brief
+from django_distlock.operations.restarts import waiting_calls
 
-_ACTIONS = {
+_EFFECTS = {
     "run": "A scheduler or a beat starts the job once its lock is free, even if its tick is used.",
     "pause": "Within a second, every node skips this job. A run under way goes on.",
     "resume": "The job runs again from its next call. Skipped calls are not made up for.",
     "pin": "Within a second, only these nodes run this job, whatever its code names.",
+    "unpin": "Within a second, the job runs on the nodes that its code names, or else on any.",
+}
+_UNCHANGED = {
+    "pause": "is already paused",
+    "resume": "is not paused",
+    "pin": "is already pinned so",
+    "unpin": "is not pinned",
 }
 _WAITS = "The request waits for an hour, and is then dropped."
+_CALLS_SHOWN = 20
 
 
 class ReasonForm(forms.Form):
     reason = forms.CharField(
-        max_length=actions.LONGEST_REASON, required=False, help_text="Optional."
+        max_length=actions.LONGEST_REASON,
+        required=False,
+        help_text="Optional. Recorded with your name.",
     )
 
 
@@ -39,110 +53,147 @@ class PinForm(ReasonForm):
     field_order = ["nodes"]
     nodes = forms.CharField(
         required=False,
-        widget=forms.Textarea({"rows": 4}),
-        help_text="Names or patterns such as web-*, one to a line. Leave it empty to unpin.",
+        widget=forms.Textarea({"rows": 3}),
+        help_text="Names, or patterns such as web-*, with spaces or commas between them.",
     )
+
+    def __init__(self, data: Any, job: Job, known: list[str]) -> None:
+        super().__init__(data, initial={"nodes": "\n".join(job.nodes)})
+        self._known = known
 
     def clean_nodes(self) -> tuple[str, ...]:
         try:
-            return node_patterns(self.cleaned_data["nodes"])
+            return nodes.parse_pin(self.cleaned_data["nodes"], self._known)
         except ValueError as error:
             raise forms.ValidationError(str(error)) from error
 
 
-class JobChangeList(ChangeList):
-    def get_results(self, request: HttpRequest) -> None:
-        declared = declarations()
-        jobs.store_declared_jobs(declared)
-        super().get_results(request)
-        admin: Any = self.model_admin
-        allowed = [action for action in _ACTIONS if admin.has_permission(request, f"{action}_job")]
-        self.sees_runs = admin.has_permission(request, "view_run")
-        summaries = jobs.summaries(list(self.result_list), declared)
-        self.rows = [_row(admin, each, allowed) for each in summaries]
-        self.overdue_entries = [(name, cells.time(at)) for name, at in jobs.overdue_beat_entries()]
-
-
-def _row(admin: ReadOnlyAdmin, summary: JobSummary, allowed: list[str]) -> dict[str, object]:
-    job, last, schedule = summary.job, summary.last, summary.declared.schedule
-    offered = {"pin", "resume" if job.paused else "pause"}
-    with suppress(ValueError):
-        by_hand.check_can_request(job.name, summary.declared)
-        offered |= set() if job.paused else {"run"}
-    return {
-        "job": job,
-        "name": cells.dotted(job.name),
-        "runs_url": admin.url("run_changelist", job=job.name),
-        "overdue_since": cells.time(summary.overdue_since),
-        "schedule": schedule and schedule.describe(),
-        "next_run": cells.time(summary.next_run),
-        "has_scheduler": bool(summary.declared.schedulers),
-        "last": last,
-        "last_url": last and admin.url("run_change", last.pk),
-        "last_outcome": last and cells.outcome(last.status),
-        "last_start": last and cells.time(last.started_at),
-        "last_success": cells.time(summary.last_success),
-        "typical": brief(summary.typical_duration),
-        "chart": last and cells.chart(summary.recent),
-        "actions": [
-            ("run now" if each == "run" else each, admin.url("job_action", job.pk, each))
-            for each in allowed
-            if each in offered
-        ],
-    }
-
-
 class JobAdmin(ReadOnlyAdmin):
-    change_list_template = "admin/django_distlock/jobs.html"
     ordering = ["name"]
     search_fields = ["name"]
 
     def get_urls(self) -> list[URLPattern]:
-        view, action = self.admin_site.admin_view, r"^([0-9]{1,18})/(run|pause|resume|pin)/$"
+        view, job = self.admin_site.admin_view, "^([0-9]{1,18})"
+        action = f"{job}/({'|'.join(_EFFECTS)})/$"
         return [
             path("", view(self.changelist_view), name="django_distlock_job_changelist"),
+            re_path(f"{job}/change/$", view(self.job_view), name="django_distlock_job_change"),
             re_path(action, view(self.action_view), name="django_distlock_job_action"),
         ]
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
-        return JobChangeList
-
+    @needs_ledger
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        try:
-            return super().changelist_view(request, extra_context)
-        except LockUnavailable as error:
-            self.message_user(request, str(error), messages.ERROR)
-            return self.render_page(request, "page", title="Jobs")
+        self.require_view_permission(request)
+        status, query = self.status(request, with_jobs=True), request.GET.get("q", "").strip()
+        self.require_ledger(request)
+        everything = status.jobs or []
+        _store_new_jobs(everything)
+        found = [each for each in everything if has_words(query, *_searched(each))]
+        found.sort(
+            key=lambda each: (not each.problems, not each.last_run_failed, not each.warnings)
+        )
+        page = Paginator(found, self.list_per_page).get_page(request.GET.get("p"))
+        changes, now = actions.last_changes([each.job for each in page]), ledger.now()
+        rows = [JobRow(self, request, each, changes, now) for each in page]
+        return self.render_page(
+            request,
+            "jobs",
+            title="Jobs",
+            status=status,
+            query=query,
+            page=page,
+            rows=rows,
+            in_trouble=sum(each.needs_attention for each in everything),
+            paused=sum(each.job.paused for each in everything),
+            overdue_entries=[(n, cells.time(at)) for n, at in status.overdue_beat_entries or ()],
+            scheduler_last_seen=cells.relative(status.scheduler_last_seen, now),
+        )
 
+    @needs_ledger
+    def job_view(self, request: HttpRequest, pk: str) -> HttpResponse:
+        self.require_view_permission(request)
+        job, now = self._job(request, pk), ledger.now()
+        [summary] = jobs.summaries([job], declarations(), self.down(request))
+        runs = summary.recent[::-1] if self.has_permission(request, "view_run") else []
+        calls = waiting_calls(summary, _CALLS_SHOWN + 1)
+        return self.render_page(
+            request,
+            "job",
+            title=job.name,
+            list_url=self.url("job_changelist"),
+            row=JobRow(self, request, summary, actions.last_changes([job]), now, on_own_page=True),
+            schedulers={(each.node, each.pid): each for each in summary.declared.schedulers},
+            calls=[
+                (call, cells.time(from_micros(call.fired_at)), cells.in_zone(call.reason))
+                for call in calls[:_CALLS_SHOWN]
+            ],
+            more_calls=len(calls) > _CALLS_SHOWN,
+            runs=[
+                (run, self.url("run_change", run.pk), cells.time(run.started_at), cells.key(run), r)
+                for run, r in zip(runs, results(self, runs), strict=True)
+            ],
+            record_links=[
+                (label, self.url(f"{model}_changelist", job=job.name))
+                for model, label in (("run", "All runs and skips"), ("event", "Events"))
+                if self.has_permission(request, f"view_{model}")
+            ],
+        )
+
+    @needs_ledger
     def action_view(self, request: HttpRequest, pk: str, action: str) -> HttpResponse:
-        self.require_permission(request, f"{action}_job")
-        job = get_object_or_404(self.get_queryset(request), pk=pk)
-        if action == "run":
-            try:
-                return self._run_view(request, job)
-            except ValueError as error:
-                return self.back_to_list(request, f"Nothing was started. {error}", messages.ERROR)
-            except LockUnavailable as error:
-                return self.back_to_list(
-                    request, f"The request is not confirmed. {error}", messages.ERROR
-                )
-        form = (PinForm if action == "pin" else ReasonForm)(
-            request.POST if request.method == "POST" else None,
-            initial={"nodes": "\n".join(job.nodes)},
-        )
-        if form.is_valid():
-            actor = str(request.user.get_username())
-            try:
-                event = getattr(actions, action)(job, actor=actor, **form.cleaned_data)
-            except LockUnavailable as error:
-                return self.back_to_list(request, f"Nothing was changed. {error}", messages.ERROR)
-            done = f"The job {job.name!r} is {event.kind} {event.detail}".strip()
-            return self.back_to_list(request, f"{cells.shorten(done, 500)}.")
-        facts = {"Job": cells.name(job.name), "State": "paused" if job.paused else "active"}
-        title = f"{action.capitalize()} job"
-        return self.render_confirmation(
-            request, form, title=title, facts=facts, effect=_ACTIONS[action]
-        )
+        self.require_permission(request, permission_for(action))
+        job = self._job(request, pk)
+        if action != "run":
+            return self._control_view(request, job, action)
+        try:
+            return self._run_view(request, job)
+        except ValueError as error:
+            return self.go_back(request, f"Nothing was started. {error}", messages.ERROR)
+        except LockUnavailable as error:
+            return self.go_back(request, f"The request is not confirmed. {error}", messages.ERROR)
+
+    def back_url(self, request: HttpRequest) -> str:
+        if request.GET.get("back") == "job" and request.resolver_match:
+            return self.url("job_change", request.resolver_match.args[0])
+        return super().back_url(request)
+
+    def _job(self, request: HttpRequest, pk: str) -> Job:
+        self.require_ledger(request)
+        job: Job = get_object_or_404(self.get_queryset(request), pk=pk)
+        return job
+
+    def _control_view(self, request: HttpRequest, job: Job, action: str) -> HttpResponse:
+        data = request.POST if request.method == "POST" else None
+        known = nodes.known_nodes(job.name) if action == "pin" else []
+        form = PinForm(data, job, known) if action == "pin" else ReasonForm(data)
+        if not form.is_valid():
+            facts = {
+                "Job": cells.name(job.name),
+                "State": "paused" if job.paused else "active",
+                "Pinned to": ", ".join(job.nodes),
+                "Known nodes": format_html_join(", ", "{}", ([cells.name(n)] for n in known)),
+            }
+            title = f"{action.capitalize()} job"
+            return self.render_confirmation(
+                request, form, title=title, facts=facts, effect=_EFFECTS[action]
+            )
+        who = {"actor": str(request.user.get_username()), "reason": form.cleaned_data["reason"]}
+        if action in ("pin", "unpin"):
+            event = actions.pin(job, form.cleaned_data.get("nodes", ()), **who)
+            action = "pin" if job.nodes else "unpin"
+        else:
+            event = getattr(actions, action)(job, **who)
+        warnings = nodes.pin_warnings(job.name, job.nodes, known) if action == "pin" else []
+        if warnings:
+            text = cells.shorten(" ".join(warnings), 1000)
+            url = self.url("job_action", job.pk, "unpin")
+            unpin = format_html('{} <a href="{}">Unpin</a>', text, url)
+            return self.go_back(request, unpin, messages.WARNING)
+        if event is None:
+            text = f"The job {job.name!r} {_UNCHANGED[action]}. Nothing was changed."
+            return self.go_back(request, text, messages.WARNING)
+        state = "unpinned" if action == "unpin" else f"{event.kind} {event.detail}".strip()
+        return self.go_back(request, f"The job {job.name!r} is {cells.shorten(state, 300)}.")
 
     def _run_view(self, request: HttpRequest, job: Job) -> HttpResponse:
         declared = declarations().get(job.name, Declaration())
@@ -153,10 +204,25 @@ class JobAdmin(ReadOnlyAdmin):
         if not form.is_valid():
             facts = {"Job": cells.name(job.name), "Warning": warning}
             return self.render_confirmation(
-                request, form, title="Run now", facts=facts, effect=_ACTIONS["run"]
+                request, form, title="Run now", facts=facts, effect=_EFFECTS["run"]
             )
         actor = str(request.user.get_username())
         event = by_hand.request(job, declared, actor=actor, **form.cleaned_data)
         done = f"A run of {job.name!r} {'is' if event else 'was already'} requested. {warning}"
         level = messages.SUCCESS if event and not warning else messages.WARNING
-        return self.back_to_list(request, done.strip(), level)
+        return self.go_back(request, done.strip(), level)
+
+
+def _store_new_jobs(summaries: list[JobSummary]) -> None:
+    """Give a row to each declared job that was never called, since its links need an id."""
+    if new := {each.job.name: each for each in summaries if each.job.pk is None}:
+        jobs.store_declared_jobs({name: each.declared for name, each in new.items()})
+        for job in jobs.all_jobs():
+            if job.name in new:
+                new[job.name].job = job
+
+
+def _searched(summary: JobSummary) -> list[str]:
+    job, last = summary.job, summary.last
+    words = [job.name, *job.nodes, "paused" if job.paused else ""]
+    return [*words, last.node, last.status] if last else words

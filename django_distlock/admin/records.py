@@ -1,20 +1,23 @@
 """The admin pages for runs and events, and their filters."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
+from django.core.exceptions import BadRequest
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest
-from django.utils.html import format_html
+from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html, format_html_join
 
 from django_distlock.admin import cells
-from django_distlock.admin.base import ReadOnlyAdmin
-from django_distlock.admin.changelist import KeysetChangeList
+from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger
+from django_distlock.admin.changelist import KeysetChangeList, has_words, search_words
 from django_distlock.models import Event, Run
-from django_distlock.operations import jobs
-from django_distlock.operations.locks import show_crashes
+from django_distlock.operations import actions, jobs
+from django_distlock.operations.locks import UNKNOWN, show_crashes
+from django_distlock.operations.restarts import recoveries
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import digest
 
@@ -32,13 +35,15 @@ class _Filter(admin.SimpleListFilter):
     def lookups(self, request: HttpRequest, model_admin: object) -> list[tuple[str, str]]:
         # Django ignores a filter without choices, so the chosen value is always one.
         values = dict.fromkeys([*self.values(), self.value()])
-        return [(value, value) for value in values if value]
+        return [(value, cells.dotted(value)) for value in values if value]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         return queryset.filter(self.matching(value)) if (value := self.value()) else queryset
 
     def matching(self, value: str) -> Q:
-        return Q(**{self.field: value})
+        # MySQL's = ignores case and trailing spaces, and its LIKE BINARY does not.
+        lookups = ("exact", "startswith", "endswith")
+        return Q(**{f"{self.field}__{lookup}": value for lookup in lookups})
 
 
 class JobFilter(_Filter):
@@ -51,6 +56,9 @@ class JobFilter(_Filter):
 class SubjectFilter(JobFilter):
     field = "subject"
 
+    def matching(self, value: str) -> Q:
+        return super().matching(value) | actions.releases_in_job(value)
+
 
 class NodeFilter(_Filter):
     title = parameter_name = field = "node"
@@ -62,22 +70,30 @@ class NodeFilter(_Filter):
 
 class ActorNodeFilter(NodeFilter):
     def matching(self, value: str) -> Q:
-        """Match events whose actor is that node (a switch), or a user on it (a command)."""
-        return Q(actor__startswith=f"{value} (pid ") | Q(actor__endswith=f"@{value}")
+        """Match a switch by that node, a command run on it, or a release of a lock that it held."""
+        acted = Q(actor__startswith=f"{value} (pid ") | Q(actor__endswith=f"@{value}")
+        return acted | actions.releases_from_node(value)
 
 
 class StatusFilter(_Filter):
     title = parameter_name = field = "status"
 
+    def __init__(self, request: HttpRequest, params: Any, model: Any, model_admin: Any) -> None:
+        self._down = model_admin.down(request)
+        super().__init__(request, params, model, model_admin)
+
     def values(self) -> Iterable[str]:
-        return Run.Status.values
+        return [*Run.Status.values, *([UNKNOWN] if self._down else [])]
 
     def matching(self, value: str) -> Q:
-        if value not in (Run.Status.RUNNING, Run.Status.CRASHED):
+        """Match the status that the page shows, which for a stored `running` may be another."""
+        if value not in (Run.Status.RUNNING, Run.Status.CRASHED, Run.Status.LOST, UNKNOWN):
             return Q(status=value)
-        unfinished = jobs.all_runs().filter(running_under__gt="").defer("error")
-        gone = Q(pk__in=[run.pk for run in show_crashes(unfinished)])
-        return Q(status=value) | gone if value == Run.Status.CRASHED else Q(status=value) & ~gone
+        stored = jobs.all_runs().filter(running_under__gt="", status=Run.Status.RUNNING)
+        show_crashes(unfinished := list(stored.defer("error")), self._down)
+        if value == Run.Status.RUNNING:
+            return Q(status=value) & ~Q(pk__in=[r.pk for r in unfinished if r.status != value])
+        return Q(status=value) | Q(pk__in=[run.pk for run in unfinished if run.status == value])
 
 
 class _RecordAdmin(ReadOnlyAdmin):
@@ -89,37 +105,102 @@ class _RecordAdmin(ReadOnlyAdmin):
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return KeysetChangeList
 
+    @needs_ledger
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        if any("\0" in value for _, values in request.GET.lists() for value in values):
+            raise BadRequest("A filter cannot contain NUL.")
+        title = str(self.opts.verbose_name_plural).capitalize()
+        context = {"title": title, **self._context(request), **(extra_context or {})}
+        return super().changelist_view(request, context)
+
+    @needs_ledger
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        context = {**self._context(request), **(extra_context or {})}
+        return super().change_view(request, object_id, form_url, context)
+
+    def _context(self, request: HttpRequest) -> dict[str, object]:
+        self.require_view_permission(request)
+        self.require_ledger(request)
+        return self.shared_context(request)
+
 
 class RunChangeList(KeysetChangeList):
     def get_results(self, request: HttpRequest) -> None:
         self.queryset = self.queryset.defer("error")
         super().get_results(request)
-        show_crashes(self.result_list)
+        model_admin: Any = self.model_admin
+        runs = self.result_list
+        show_crashes(runs, model_admin.down(request))
+        for run, result in zip(runs, results(model_admin, runs), strict=True):
+            vars(run)["result"] = result
 
     def search_conditions(self) -> list[Q]:
-        if not (term := self.query.strip()):
+        if not (words := search_words(self.query)):
             return [Q()]
         names = list(jobs.all_jobs().values_list("name", flat=True))
-        newest = self.queryset.order_by("-started_at").values_list("started_at", flat=True)
-        text = Q(key__icontains=term) | Q(node__icontains=term) | Q(reason__icontains=term)
-        for boundary in newest[SEARCHED - 1 : SEARCHED]:
-            text &= Q(started_at__gte=boundary)
-        named = Q(job__in=[name for name in names if term.lower() in name.lower()])
-        keyed = Q(series__in=[digest(name, self.query) for name in names])
-        return [Q(task_id=term), named, keyed, text]
+        text, partly_named = Q(), set()
+        for word in words:
+            named = [name for name in names if word.lower() in name.lower()]
+            partly_named.update(named)
+            in_text = Q(key__icontains=word) | Q(node__icontains=word) | Q(reason__icontains=word)
+            text &= in_text | Q(job__in=named) | Q(task_id=word)
+        conditions = [
+            Q(task_id=self.query.strip()),
+            Q(job__in=[name for name in names if has_words(self.query, name)]),
+            Q(series__in=[digest(name, self.query) for name in names]),
+            text & self._newest(Q()),
+        ]
+        if len(words) > 1:  # as in "nightly node-1": a rare job's runs may all be older
+            conditions.append(text & self._newest(Q(job__in=partly_named)))
+        return conditions
+
+    def _newest(self, among: Q) -> Q:
+        """Matches as many of these runs as a search without an index may read."""
+        starts = self.queryset.filter(among).order_by("-started_at").values_list("started_at")
+        for (boundary,) in starts[SEARCHED - 1 : SEARCHED]:
+            return among & Q(started_at__gte=boundary)
+        return among
+
+
+def results(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
+    """A table's cell for each run: its outcome, duration and reason, and its recovery."""
+    return [
+        format_html(
+            '{} <span class="quiet distlock-brief">{}</span> <div>{}</div> {}',
+            cells.outcome(run),
+            brief(jobs.duration(run)),
+            cells.shorten(cells.in_zone(run.reason), 160),
+            links,
+        )
+        for run, links in zip(runs, _recovery_links(model_admin, runs), strict=True)
+    ]
+
+
+def _recovery_links(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
+    """For each run, links to the run that it replaced and to the one that replaced it."""
+    links = defaultdict(list)
+    for earlier, later in recoveries(runs):
+        for run, text, other in (
+            (later, f"Recovers the {earlier.status} run on {earlier.node}", earlier),
+            (earlier, f"Started again on {later.node}", later),
+        ):
+            links[run.pk].append((model_admin.url("run_change", other.pk), text))
+    return [format_html_join(" ", '<div><a href="{}">{}</a></div>', links[run.pk]) for run in runs]
 
 
 class RunAdmin(_RecordAdmin):
     date_hierarchy = "started_at"
-    list_display = ["started", "job_and_key", "outcome", "took", "node", "why"]
+    list_display = ["started", "job_and_key", "result", "where"]
     list_filter = [StatusFilter, NodeFilter, JobFilter]
     search_fields = ["key", "node", "reason"]
     search_help_text = (
-        "Finds a task id, part of a job's name or a started run's whole key at any age, and part "
-        f"of a key, node or reason in the newest {SEARCHED:,} runs that the filters leave."
+        "Every word must match. Part of a key, node or reason is looked for in the newest "
+        f"{SEARCHED:,} runs that the filters leave."
     )
     fieldsets = [
-        (None, {"fields": ["job", "lock", "outcome", "reason", "traceback"]}),
+        (None, {"fields": ["job_page", "lock", "outcome", "why", "recovery", "traceback"]}),
         ("When", {"fields": ["for_tick", "started", "finished", "took"]}),
         ("Where", {"fields": ["node", "pid", "task_id", "retries", "token"]}),
     ]
@@ -129,7 +210,7 @@ class RunAdmin(_RecordAdmin):
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         run = super().get_object(request, object_id, from_field)
-        show_crashes([run] if run else [])
+        show_crashes([run] if run else [], self.down(request))
         return run
 
     def get_search_results(
@@ -149,9 +230,24 @@ class RunAdmin(_RecordAdmin):
 
     @admin.display(description="job")
     def job_and_key(self, run: Run) -> str:
-        if run.key == run.job:
-            return cells.dotted(run.job)
-        return format_html("{}<br>{}", cells.dotted(run.job), cells.name(run.key, 80))
+        return format_html("{} {}", cells.dotted(run.job), cells.key(run))
+
+    @admin.display(description="job")
+    def job_page(self, run: Run) -> str:
+        for pk in jobs.all_jobs().filter(name=run.job).values_list("pk", flat=True):
+            return format_html('<a href="{}">{}</a>', self.url("job_change", pk), run.job)
+        return run.job
+
+    @admin.display(description="status")
+    def result(self, run: Run) -> str:
+        return format_html("{}", vars(run)["result"])
+
+    @admin.display(description="node")
+    def where(self, run: Run) -> str:
+        return run.node
+
+    def recovery(self, run: Run) -> str:
+        return _recovery_links(self, [run])[0] or "-"
 
     @admin.display(description="key")
     def lock(self, run: Run) -> str:
@@ -159,14 +255,14 @@ class RunAdmin(_RecordAdmin):
 
     @admin.display(description="status")
     def outcome(self, run: Run) -> str:
-        return cells.outcome(run.status)
+        return cells.outcome(run)
 
     def took(self, run: Run) -> str:
         return brief(jobs.duration(run)) or "-"
 
     @admin.display(description="reason")
     def why(self, run: Run) -> str:
-        return cells.shorten(run.reason, 100)
+        return cells.in_zone(run.reason) or "-"
 
     def traceback(self, run: Run) -> str:
         return format_html('<pre class="distlock-error">{}</pre>', run.error) if run.error else "-"
@@ -174,7 +270,7 @@ class RunAdmin(_RecordAdmin):
 
 class EventAdmin(_RecordAdmin):
     date_hierarchy = "created_at"
-    list_display = ["when", "kind", "about", "actor", "what", "why"]
+    list_display = ["when", "what", "who", "why"]
     list_filter = ["kind", ActorNodeFilter, SubjectFilter]
     search_fields = ["subject", "actor", "detail", "reason"]
     fields = ("when", "kind", "name", "detail", "actor", "reason")
@@ -183,17 +279,18 @@ class EventAdmin(_RecordAdmin):
         return cells.time(event.created_at)
 
     @admin.display(description="subject")
-    def about(self, event: Event) -> str:
-        return cells.name(event.subject, 80)
-
-    @admin.display(description="subject")
     def name(self, event: Event) -> str:
         return cells.name(event.subject)
 
-    @admin.display(description="detail")
+    @admin.display(description="event")
     def what(self, event: Event) -> str:
-        return cells.shorten(event.detail, 100)
+        done = format_html("<strong>{}</strong> {}", event.kind, cells.name(event.subject, 80))
+        return cells.with_note(done, cells.shorten(cells.in_zone(event.detail), 160))
+
+    @admin.display(description="actor")
+    def who(self, event: Event) -> str:
+        return cells.shorten(event.actor, 100)
 
     @admin.display(description="reason")
     def why(self, event: Event) -> str:
-        return cells.shorten(event.reason, 100)
+        return cells.shorten(event.reason, 160)

@@ -2,8 +2,11 @@
 
 import logging
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
 from django.db import transaction
+from django.db.models import Q
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
@@ -12,7 +15,8 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger
 from django_distlock.jobs.spec import node_patterns
 from django_distlock.models import Event, Job
-from django_distlock.utils.text import checked_name, scrub
+from django_distlock.operations.reading import read
+from django_distlock.utils.text import checked_name, digest, scrub
 
 logger = logging.getLogger("django_distlock")
 
@@ -20,7 +24,7 @@ LONGEST_REASON = 1000
 
 
 def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: str) -> Event | None:
-    """Revoke one claim on a lock. Return the event, or None if that claim no longer holds it.
+    """Revoke one claim on a lock. Return the event, or None if the claim is gone or revoked.
 
     A ledger that is down must not keep a lock stuck. The event is then logged, and left unsaved.
 
@@ -31,36 +35,62 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
     if not reason.strip():
         raise ValueError("A forced release needs a reason.")
     event, backend = new_event(Event.Kind.RELEASED, name, actor, reason), get_backend(alias)
-    holders = [lock.holder for lock in backend.inspect(name) if lock.claim_id == claim_id]
-    if not holders:
+    lock = next((lock for lock in backend.inspect(name) if lock.claim_id == claim_id), None)
+    if lock is None or lock.revoked:
         return None
-    event.detail = f"from {holders[0]}, on the alias {alias!r}"
+    event.detail = f"from {lock.holder}{_job_under(claim_id)}, on the alias {alias!r}"
     try:
         if not backend.revoke(name, claim_id):
             return None
     except LockUnavailable as error:
         event.detail += f"; unconfirmed: {error}"  # only the reply may have been lost
-        _store_or_log(event)
+        _store_or_log(event, os.urandom(16).hex())
         raise
-    _store_or_log(event)
+    # Two releases that race have the same nonce, so they leave one event.
+    _store_or_log(event, digest(event.kind, alias, name, claim_id, lock.token))
     return event
 
 
-def pause(job: Job, *, actor: str, reason: str = "") -> Event:
-    """Make every node skip the job's calls. A run in progress goes on."""
+def releases_in_job(job: str) -> Q:
+    """Matches the forced releases of locks that a run of this job held."""
+    return Q(kind=Event.Kind.RELEASED, detail__contains=f") in the job {job!r}, on the alias ")
+
+
+def releases_from_node(node: str) -> Q:
+    """Matches the forced releases of locks that this node held."""
+    return Q(kind=Event.Kind.RELEASED, detail__startswith=f"from {node} (pid ")
+
+
+def pause(job: Job, *, actor: str, reason: str = "") -> Event | None:
+    """Make every node skip the job's calls. Return None if it is already paused."""
     return _change(job, "paused", True, new_event(Event.Kind.PAUSED, job.name, actor, reason))
 
 
-def resume(job: Job, *, actor: str, reason: str = "") -> Event:
-    """Let a paused job run again."""
+def resume(job: Job, *, actor: str, reason: str = "") -> Event | None:
+    """Let a paused job run again. Return None if it is not paused."""
     return _change(job, "paused", False, new_event(Event.Kind.RESUMED, job.name, actor, reason))
 
 
-def pin(job: Job, nodes: object, *, actor: str, reason: str = "") -> Event:
-    """Run the job only on these nodes. With none, its decorator's `nodes` applies again."""
+def pin(job: Job, nodes: object, *, actor: str, reason: str = "") -> Event | None:
+    """Run the job only on these nodes. With none, its decorator's `nodes` applies again.
+
+    Return None if that is how the job is already pinned.
+    """
     patterns, event = node_patterns(nodes), new_event(Event.Kind.PINNED, job.name, actor, reason)
     event.detail = f"to {', '.join(patterns)}" if patterns else "to no node: unpinned"
     return _change(job, "nodes", list(patterns), event)
+
+
+def last_changes(jobs: Iterable[Job]) -> dict[tuple[str, str], Event]:
+    """The events that paused and pinned these jobs, by the job's name and the event's kind."""
+    names = [job.name for job in jobs if job.paused or job.nodes]
+    kinds = (Event.Kind.PAUSED, Event.Kind.RESUMED, Event.Kind.PINNED)
+    found = {}
+    for event in read(Event.objects.filter(kind__in=kinds, subject__in=names).order_by("pk")):
+        found[event.subject, event.kind] = event
+        if event.kind == Event.Kind.RESUMED:
+            found.pop((event.subject, Event.Kind.PAUSED), None)
+    return found
 
 
 def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
@@ -68,21 +98,35 @@ def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
     return Event(kind=kind, subject=subject, actor=actor, reason=reason)
 
 
-def _change(job: Job, field: str, value: object, event: Event) -> Event:
+def _job_under(claim_id: str) -> str:
+    """The part of a release's detail that names the job whose run has this claim, if one has."""
+    with suppress(LockUnavailable):
+        unfinished = Q(running_under__gt="", claim=claim_id)
+        if job := ledger.runs(lambda rows: rows.filter(unfinished).values_list("job").first()):
+            return f" in the job {job[0]!r}"
+    return ""
+
+
+def _change(job: Job, field: str, value: object, event: Event) -> Event | None:
     using = conf.ledger_database()
     event.created_at = orm.stored(ledger.now())
     setattr(job, field, value)
     with transaction.atomic(using):
-        event.save(using=using)
+        event.save(using=using)  # first, since SQLite does not wait to turn a read into a write
         # `prune` may have removed the row of a job that has no runs.
-        Job.objects.using(using).update_or_create(name=job.name, defaults={field: value})
+        row, _ = Job.objects.using(using).select_for_update().get_or_create(name=job.name)
+        if getattr(row, field) == value:
+            transaction.set_rollback(True, using)
+            return None
+        setattr(row, field, value)
+        row.save(using=using, update_fields=[field])
     log_event(event)
     return event
 
 
-def _store_or_log(event: Event) -> None:
+def _store_or_log(event: Event, nonce: str) -> None:
     log_event(event)
-    event.nonce = os.urandom(16).hex()
+    event.nonce = nonce
     try:
         event.created_at = orm.stored(ledger.now())
         ledger.query(lambda using: orm.insert_once(using, event))

@@ -7,7 +7,7 @@ from html import unescape
 from django.utils import timezone
 from django.utils.html import strip_tags
 
-from django_distlock.models import Run
+from django_distlock.models import Job, Run
 
 APP = "/admin/django_distlock/"
 LOCKS, JOBS, RUNS, EVENTS = (f"{APP}{model}/" for model in ("livelock", "job", "run", "event"))
@@ -21,6 +21,10 @@ def text(response):
 
 def links(response, label):
     return [unescape(url) for url in re.findall(rf'href="([^"]*)"[^>]*>{label}', response.text)]
+
+
+def job_url(name):
+    return f"{JOBS}{Job.objects.get(name=name).pk}/change/"
 
 
 def listed(client, url=RUNS, **query):

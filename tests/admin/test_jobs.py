@@ -66,17 +66,17 @@ def test_pause_resume_and_pin_steer_the_job_and_name_the_user(operator, monkeypa
 
 @pytest.mark.stores("sqlite")
 def test_each_action_needs_its_own_permission_a_post_and_a_token(operator):
-    job, actions = Job.objects.create(name="report"), {"pause", "resume", "pin"}
+    job, actions = Job.objects.create(name="report"), ["pause", "resume", "pin"]
     for done, action in enumerate(actions):
         url = f"{JOBS}{job.pk}/{action}/"
-        others = operator("view_job", *(f"{other}_job" for other in actions - {action}))
+        others = operator("view_job", *(f"{other}_job" for other in actions if other != action))
         assert url not in others.get(JOBS).text
         assert others.get(url).status_code == others.post(url).status_code == 403
         assert operator(enforce_csrf_checks=True).post(url).status_code == 403
         allowed = operator(f"{action}_job")
         assert allowed.get(url).status_code == 200
         assert Event.objects.count() == done
-        assert allowed.post(url, follow=True).status_code == 200
+        assert allowed.post(url, {"nodes": "web-1"}, follow=True).status_code == 200
         assert Event.objects.count() == done + 1
 
 

@@ -19,7 +19,7 @@ def test_a_lock_with_any_name_is_shown_and_released(operator, node):
     client, holder = operator(), node("web-7", lease=3)
     lease = holder.acquire(AWKWARD)
     page = client.get(LOCKS)
-    assert f"default web-7 {holder.pid}" in text(page)
+    assert f"web-7 (pid {holder.pid})" in text(page)
     assert "healthy no fallback" in text(page)
     url = release_url(client)
     confirmation = client.get(url)

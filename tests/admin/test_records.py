@@ -1,14 +1,14 @@
 from datetime import datetime, timedelta, timezone
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
+from django.db.backends.utils import CursorWrapper
 
 from django_distlock import single_instance
 from django_distlock.models import Event, Job, Run
 from tests.support.waiting import wait_until
 
-from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, add_run, links, listed, text
+from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, add_run, job_url, links, listed, text
+from .scene import add_recovery, add_waiting_call
 
 NEW_YEAR = datetime(2024, 1, 1, tzinfo=timezone.utc)
 LISTS = {"view_livelock": LOCKS, "view_job": JOBS, "view_run": RUNS, "view_event": EVENTS}
@@ -76,8 +76,8 @@ def test_a_running_row_without_its_claim_shows_as_crashed(operator, node, flag):
     worker.kill()
     wait_until(lambda: listed(client, status="crashed") == [run])
     assert not listed(client, status="running")
-    assert "crashed on node-1" in text(client.get(JOBS))
-    assert "! crashed" in text(client.get(f"{RUNS}{run.pk}/change/"))
+    assert "presumed crashed on node-1" in text(client.get(JOBS))
+    assert "! presumed crashed" in text(client.get(f"{RUNS}{run.pk}/change/"))
     assert Run.objects.get().status == "running"
 
 
@@ -139,23 +139,33 @@ def test_dates_drill_down_in_local_time(operator, settings, use_tz):
 
 
 @pytest.mark.stores("postgres")
-def test_list_pages_take_a_fixed_number_of_queries_and_only_read(operator):
-    client = operator()
-    expected = {LOCKS: 2, JOBS: 10, RUNS: 6, f"{RUNS}?q=job&_facets=1": 11, EVENTS: 6}
+def test_pages_take_a_fixed_number_of_queries_and_only_read(operator, monkeypatch):
+    client, queries, counts, execute = operator(), [], [], CursorWrapper.execute
+
+    def record(cursor, sql, params=None):  # on the package's own connections too
+        queries.append(sql)
+        return execute(cursor, sql, params)
+
+    monkeypatch.setattr(CursorWrapper, "execute", record)
     for jobs in (range(1), range(1, 60)):
         for number in jobs:
-            Job.objects.create(name=f"job-{number}")
-            add_run(f"job-{number}")
+            Job.objects.create(name=f"job-{number}", paused=True, nodes=["web-1"])
             add_run(f"job-{number}", "failed")
+            add_recovery("job-0")
+            add_waiting_call("job-0")
             add_event()
-        for url, count in expected.items():
-            with CaptureQueriesContext(connection) as queries:
-                text(client.get(url))
-            assert len(queries) == count, url
-            assert all(query["sql"].startswith("SELECT") for query in queries)
-            on_runs = " ".join(q["sql"] for q in queries if "django_distlock_run" in q["sql"])
+        counts.append({})
+        for url in (LOCKS, JOBS, job_url("job-0"), RUNS, f"{RUNS}?q=job+web&_facets=1", EVENTS):
+            queries.clear()
+            text(client.get(url))
+            on_models = [sql for sql in queries if '"django_distlock_' in sql]
+            counts[-1][url] = len(on_models)
+            assert all(sql.startswith("SELECT") for sql in on_models)
+            on_runs = " ".join(sql for sql in queries if "django_distlock_run" in sql)
             assert "COUNT(" not in on_runs
             assert "DISTINCT" not in on_runs
+    assert counts[0] == counts[1]
+    assert 5 < counts[0][JOBS] <= 20
 
 
 @pytest.mark.stores("sqlite")

@@ -84,6 +84,25 @@ def test_release_hands_the_lock_on_only_once_its_holder_is_told(distlock, node):
     assert "@" in event.actor
 
 
+@pytest.mark.stores("sqlite")
+def test_a_repeated_command_says_so_and_leaves_no_second_event(distlock):
+    Job.objects.create(name="job")
+    lease = Lock("a").acquire()
+    for events, (says, *args) in enumerate(
+        [
+            ("Already paused", "pause", "job"),
+            ("Not paused", "resume", "job"),
+            ("Already pinned", "pin", "job", "*"),
+            ("Not pinned", "pin", "job"),
+            ("Already revoked", "release", "a", "--reason", "Stuck."),
+        ],
+        start=1,
+    ):
+        assert [says in distlock(*args) for _ in range(2)] == [False, True]
+        assert Event.objects.count() == events
+    lease.release()
+
+
 def test_a_release_revokes_only_the_claim_that_was_seen(store):
     with Lock("a"):
         seen = state("a").claim_id

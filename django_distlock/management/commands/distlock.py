@@ -191,19 +191,24 @@ class Command(BaseCommand):
             ]
             raise LookupError(f"No lock named {name!r} is held. {suggestion(name, held)}")
         ((alias, lock),) = claims.values()
+        if lock.revoked:
+            self._say(f"Already revoked: the claim of {lock.holder} on {name!r}.")
+            return
         if not actions.force_release(alias, name, lock.claim_id, **self._who_and_why()):
             raise LookupError(f"{lock.holder} has let go of {name!r}. Nothing was revoked.")
         self._say(f"Revoked the claim of {lock.holder}. {name!r} is free within one lease.")
 
     def _pause(self) -> None:
         """Skip a job's calls, on every node. A run in progress goes on."""
-        event = actions.pause(jobs.find_job(self._options["job"]), **self._who_and_why())
-        self._say(f"Paused {event.subject}.")
+        job = jobs.find_job(self._options["job"])
+        event = actions.pause(job, **self._who_and_why())
+        self._say(f"Paused {job.name}." if event else f"Already paused: {job.name}.")
 
     def _resume(self) -> None:
         """Let a paused job run again."""
-        event = actions.resume(jobs.find_job(self._options["job"]), **self._who_and_why())
-        self._say(f"Resumed {event.subject}.")
+        job = jobs.find_job(self._options["job"])
+        event = actions.resume(job, **self._who_and_why())
+        self._say(f"Resumed {job.name}." if event else f"Not paused: {job.name}.")
 
     def _pin(self) -> None:
         """Run a job on these nodes only. With no node, unpin it."""
@@ -211,7 +216,10 @@ class Command(BaseCommand):
         known = nodes.known_nodes(job.name)
         patterns = nodes.parse_pin(self._options["nodes"], known)
         event = actions.pin(job, patterns, **self._who_and_why())
-        self._say(f"Pinned {job.name} {event.detail}." if job.nodes else f"Unpinned {job.name}.")
+        if event is None:
+            self._say(f"{'Already pinned there' if patterns else 'Not pinned'}: {job.name}.")
+        else:
+            self._say(f"Pinned {job.name} {event.detail}." if patterns else f"Unpinned {job.name}.")
         for warning in nodes.pin_warnings(job.name, patterns, known):
             self.stderr.write(printable(f"Warning: {warning}"))
 

@@ -1,0 +1,83 @@
+"""The order of the Jobs page, and a job's own page."""
+
+import re
+
+import pytest
+
+from django_distlock import single_instance
+from django_distlock.models import Job, Run
+
+from . import scene
+from .pages import JOBS, RUNS, add_run, job_url, links, text
+
+
+@pytest.mark.stores("postgres", "mariadb", "zookeeper")
+def test_jobs_that_need_attention_come_first_and_say_why(operator):
+    scene.bad_night()
+    client = operator()
+    in_order = [
+        "2 jobs need attention",
+        "scheduler on node-1 .* beat on node-3",
+        "send_invoices .* The last run failed.* SMTPServerDisconnected",
+        "rebuild_index It is pinned to 'node3', which matches no known node",
+        "Other jobs .*charge_subscriptions .*sync_stock .*paused by on-call",
+    ]
+    assert re.search(".*".join(in_order), text(client.get(JOBS)))
+
+    page = client.get(job_url(scene.INVOICES))
+    assert re.search(r"Schedule\s*0 3 \* \* \* Next run\s*\S+ 03:00:00", text(page))
+    assert "by hand The lock is held by node-2" in text(page)
+    assert 'aria-label="17 of the last 20 runs succeeded. The longest took' in page.text
+
+
+@pytest.mark.stores("sqlite")
+def test_all_is_well_only_if_status_says_so(operator):
+    client = operator()
+    assert "All is well. No scheduler or beat is alive." in text(client.get(JOBS))
+    _job = single_instance(name="nightly", schedule="0 3 * * *")(lambda: None)
+    page = client.get(JOBS)
+    assert "All is well" not in text(page)
+    assert "no live scheduler" in text(page)
+    assert links(page, "nightly<") == [job_url("nightly")]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_recovered_run_links_to_the_one_that_crashed_and_back(operator):
+    Job.objects.create(name="report")
+    client, (crashed, recovered) = operator(), scene.add_recovery("report")
+    add_run(task_id=crashed.task_id, series="s", attempt="a-retry.1:0")
+    first, second = (f"{RUNS}{run.pk}/change/" for run in (crashed, recovered))
+    for url in (first, RUNS, job_url("report")):
+        assert links(client.get(url), "Started again on") == [second]
+    for url in (second, RUNS, job_url("report")):
+        assert links(client.get(url), "Recovers the crashed run on node-1") == [first]
+    assert links(client.get(first), "report<") == [job_url("report")]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_call_waits_only_until_its_run_starts_and_never_shows_its_message(operator):
+    pages = []
+
+    @single_instance(name="job")
+    def job():
+        Run.objects.update(task_id="under-way")
+        pages.append(text(operator().get(job_url("job"))))
+
+    scene.add_waiting_call("job", "It has started.", task_id="under-way")
+    scene.add_waiting_call("job", "It is paused.", crashes=1, message="card-number")
+    job()
+    assert "recovery It is paused." in pages[0]
+    assert not re.search("It has started|card-number", pages[0])
+
+
+@pytest.mark.stores("sqlite")
+def test_a_job_page_keeps_to_the_users_permissions_and_its_actions_return_to_it(operator):
+    Job.objects.create(name="report")
+    add_run(status="failed", reason="ValueError: private")
+    url, client = job_url("report"), operator("view_job", "pause_job")
+    assert operator("view_run").get(url).status_code == 403
+    for page in (client.get(url), client.get(JOBS)):
+        assert "The last run failed" in text(page)
+        assert not re.search(f"private|{RUNS}|/pin/", page.text)
+    [pause] = links(client.get(url), "Pause<")
+    assert client.post(pause).url == url
