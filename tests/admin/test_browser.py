@@ -142,7 +142,7 @@ def test_an_operator_frees_a_held_lock(origin, browser, node):
 @single_instance(name="shop.jobs.export_orders", key=scene.LONG_KEY)
 def export_orders(started, finish):
     started.set()
-    finish.wait()
+    finish.wait(600)  # longer than any walk through the pages
 
 
 def wait_for(name):
@@ -198,7 +198,7 @@ def test_every_page_fits_a_laptop_and_a_phone(origin, browser, operator, store, 
     screenshot(browser, "readme")
 
     run, started = scene.long_names(), flag()
-    node(scene.LONG_NODE).start(export_orders, started, flag())
+    node(scene.LONG_NODE, lease=600).start(export_orders, started, flag())
     started.wait()
     node("node-2").start(wait_for, scene.LONG_KEY)
     wait_until(lambda: "node-2 (pid" in client.get(LOCKS).text)
