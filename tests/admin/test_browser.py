@@ -142,7 +142,7 @@ def test_an_operator_frees_a_held_lock(origin, browser, node):
 @single_instance(name="shop.jobs.export_orders", key=scene.LONG_KEY)
 def export_orders(started, finish):
     started.set()
-    finish.wait(600)  # longer than any walk through the pages
+    wait_until(finish.is_set, 600)  # longer than any walk through the pages
 
 
 def wait_for(name):
