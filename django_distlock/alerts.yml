@@ -54,7 +54,7 @@ groups:
           description: Jobs may not start, and the alerts about jobs need a node that can reach it.
 
       # A live scheduler or beat reports every 10 s. `for` leaves time for a deploy. The gauge is
-      # absent in a project that needs neither.
+      # 0 if a job needs one and none is on record, and absent in a project that needs neither.
       - alert: DistlockNoScheduler
         expr: time() - max by (job) (distlock_scheduler_last_seen_timestamp_seconds) > 60
         for: 2m

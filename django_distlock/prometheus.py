@@ -58,8 +58,10 @@ _BY_ALIAS: Gauges[BackendStatus] = {
 _UNLABELLED: Gauges[Status] = {
     "ledger_up": ("1 if the ledger answers.", lambda status: not status.ledger_error),
     "scheduler_last_seen_timestamp_seconds": (
-        "When a scheduler or a beat last gave a sign of life.",
-        lambda status: status.scheduler_last_seen,
+        "When a scheduler or a beat last gave a sign of life. 0 if needed, and none is on record.",
+        lambda status: (
+            status.scheduler_last_seen or (0 if status.has_job_for_a_scheduler else None)
+        ),
     ),
 }
 

@@ -29,6 +29,10 @@ class Status:
     overdue_beat_entries: list[tuple[str, datetime]] | None = None
 
     @property
+    def has_job_for_a_scheduler(self) -> bool:
+        return _any_needs_a_scheduler(self.jobs or ())
+
+    @property
     def problems(self) -> list[str]:
         """What makes `distlock status` exit with 1."""
         return [
@@ -80,6 +84,11 @@ def _scheduler_last_seen(is_alive: bool, jobs: Iterable[JobSummary]) -> datetime
         read(rows.order_by("-seen_at").values_list("seen_at", flat=True)[:1])
         for rows in (BeatEntry.objects.all(), SchedulerRow.objects.all())
     )
-    is_needed = schedules or any(j.declared.code and j.declared.code.spec.recover for j in jobs)
+    is_needed = schedules or _any_needs_a_scheduler(jobs)
     seen = [*schedules, *schedulers]
     return from_micros(max(seen)) if seen and (is_alive or is_needed) else None
+
+
+def _any_needs_a_scheduler(jobs: Iterable[JobSummary]) -> bool:
+    declared = (job.declared for job in jobs)
+    return any(each.schedule or (each.code and each.code.spec.recover) for each in declared)

@@ -144,6 +144,11 @@ def test_no_scheduler_fires_when_the_last_one_has_gone_silent(check):
     check(inputs, {4: {}, 5: NO_SCHEDULER, 7: NO_SCHEDULER, 8: {}})
 
 
+def test_no_scheduler_fires_until_the_first_one_starts(check):
+    inputs = [*UP, *on_both_nodes(SEEN, "_x10 0x4 900")]  # a schedule is deployed at minute 10
+    check(inputs, {9: {}, 11: {}, 12: NO_SCHEDULER, 14: NO_SCHEDULER, 15: {}})
+
+
 def test_a_project_with_no_schedules_needs_no_scheduler(check):
     check([*UP, *on_both_nodes("job_overdue", "0x30", name="cron-line")], {5: {}, 30: {}})
 

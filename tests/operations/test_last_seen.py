@@ -7,6 +7,7 @@ from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.status import current_status
+from django_distlock.prometheus import exposition
 from tests.scheduling.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
 
@@ -37,3 +38,13 @@ def test_a_dead_scheduler_counts_only_if_something_needs_it(store):
     job = single_instance(name="job", recover=1)(lambda: None)
     assert last_seen() == from_micros(1)
     del job  # it is declared only while it lives
+
+
+@pytest.mark.parametrize("option", [{"schedule": "1h"}, {"recover": 1}], ids=str)
+def test_the_gauge_is_0_if_a_scheduler_is_needed_and_none_is_on_record(store, option):
+    gauge = b"\ndistlock_scheduler_last_seen_timestamp_seconds "
+    assert gauge not in exposition(current_status())
+    job = single_instance(name="job", **option)(lambda: None)
+    assert last_seen() is None  # so that the admin shows no date
+    assert gauge + b"0.0\n" in exposition(current_status())
+    del job
