@@ -7,6 +7,7 @@ from pathlib import Path
 import django
 from django.conf import settings
 from django.core.management import call_command
+from django.test import Client
 
 import django_distlock
 
@@ -16,6 +17,9 @@ settings.configure(
     INSTALLED_APPS=["django_distlock", *["django_celery_beat"] * (extra == "beat")],
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "db.sqlite3"}},
     DISTLOCK=locks,
+    DISTLOCK_METRICS_TOKEN="a-token-that-only-this-test-knows" if extra == "metrics" else "",
+    ROOT_URLCONF="django_distlock.urls" if extra == "metrics" else None,
+    ALLOWED_HOSTS=["testserver"],
     TIME_ZONE="UTC",
 )
 django.setup()
@@ -40,5 +44,9 @@ if extra in ("celery", "beat"):
 else:
     results = [warm_cache() for _ in range(2)]
 assert results == ["warmed", None], results
+if extra == "metrics":
+    bearer = {"Authorization": f"Bearer {settings.DISTLOCK_METRICS_TOKEN}"}
+    scrape = Client().get("/metrics", headers=bearer).content
+    assert b'distlock_job_overdue{name="__main__.warm_cache"} 0.0' in scrape, scrape
 call_command("run_locked", "--name", "echo", "--exec", "--", "echo", "It ran.")
 call_command("distlock", "status")

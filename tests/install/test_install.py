@@ -50,7 +50,7 @@ def sources(tmp_path_factory):
     return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
 
 
-@pytest.mark.parametrize("extra", ["", "celery", "beat", "redis", "zookeeper"])
+@pytest.mark.parametrize("extra", ["", "celery", "beat", "metrics", "redis", "zookeeper"])
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_it_runs_a_job(sources, servers, tmp_path, source, extra):
     server, locks = SERVERS.get(extra, (None, database_locks))
