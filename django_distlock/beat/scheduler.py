@@ -75,7 +75,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         watch, starter = CrashWatch(), QueueStarter(logger.info, self.app)
         jobs = JobScheduler(starter, watch, SchedulerRow.Kind.BEAT)
         self._job_threads.callback(jobs.close)
-        self._job_threads.callback(watch_in_background(watch).stop)
+        self._job_threads.enter_context(watch_in_background(watch))
         self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
 
     def _current_entries(self) -> dict[str, Entry]:

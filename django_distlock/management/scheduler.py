@@ -64,7 +64,7 @@ class SchedulerProcess:
             stack.enter_context(exits.handling([signal.SIGTERM, signal.SIGINT], self._on_stop))
             stack.enter_context(exits.handling(child_ended, lambda *_: self._wakeups.put(None)))
             self._print_jobs()
-            stack.callback(watch_in_background(crash_watch).stop)
+            stack.enter_context(watch_in_background(crash_watch))
             self._schedule(crash_watch)
             self._wait_for_runs()
 

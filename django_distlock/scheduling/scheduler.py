@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 
 from django.db.models import Q
@@ -19,13 +19,13 @@ from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
 from django_distlock.models import BeatEntry, Job, OwedRun, SchedulerRow
-from django_distlock.scheduling import rows, watch
+from django_distlock.scheduling import overdue, rows, watch
 from django_distlock.scheduling.loop import CannotSend, Due, Entry, Loop
 from django_distlock.scheduling.sweep import Starter, Sweep
 from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.clock import micros, monotonic
 from django_distlock.utils.text import digest, local_time, printable
-from django_distlock.utils.threads import spawn
+from django_distlock.utils.threads import call_and_close_connections, spawn
 
 logger = logging.getLogger("django_distlock")
 
@@ -188,8 +188,8 @@ class FailureLog:
 class Repeater:
     """A thread that calls `step`, and sleeps for the seconds that it returns, until `stop`."""
 
-    def __init__(self, name: str, step: Callable[[], float]) -> None:
-        self._step = step
+    def __init__(self, name: str, step: Callable[[], float], first_sleep: float = 0) -> None:
+        self._step, self._first_sleep = step, first_sleep
         self._stopping, self._stopped = threading.Event(), threading.Event()
         spawn(name, self._repeat)
 
@@ -200,19 +200,32 @@ class Repeater:
 
     def _repeat(self) -> None:
         try:
+            self._stopping.wait(self._first_sleep)
             while not self._stopping.is_set():
                 self._stopping.wait(self._step())
         finally:
             self._stopped.set()
 
 
-def watch_in_background(crash_watch: CrashWatch) -> Repeater:
-    """Look for crashes on a thread, so that a silent backend delays no tick."""
-    failures = FailureLog("The watch for crashes")
+@contextmanager
+def watch_in_background(crash_watch: CrashWatch) -> Iterator[None]:
+    """Look for crashes and for overdue work, each on a thread, so that no tick waits for a look."""
+    crash_failures = FailureLog("The watch for crashes")
+    overdue_failures = FailureLog("The watch for overdue work")
+    overdue_watch = overdue.OverdueWatch()
 
-    def look() -> float:
-        with failures.logged():
+    def look_for_crashes() -> float:
+        with crash_failures.logged():
             crash_watch.look()
         return watch.INTERVAL
 
-    return Repeater("crash-watch", look)
+    def look_for_overdue() -> float:
+        with overdue_failures.logged():
+            call_and_close_connections(overdue_watch.look)
+        return overdue.INTERVAL
+
+    with ExitStack() as stack:
+        stack.callback(Repeater("crash-watch", look_for_crashes).stop)
+        # It sleeps first, so a new scheduler can catch up. It only reads, so no stop awaits it.
+        stack.callback(Repeater("overdue-watch", look_for_overdue, overdue.INTERVAL).stop, 0)
+        yield

@@ -1,0 +1,50 @@
+"""Logging the jobs and beat entries that `distlock status` would call overdue."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+
+from django_distlock import conf
+from django_distlock.errors import LockUnavailable
+from django_distlock.models import BeatEntry
+from django_distlock.operations.declared import Declaration
+from django_distlock.operations.jobs import known_jobs, overdue_beat_entries, summaries
+from django_distlock.operations.reading import read
+from django_distlock.operations.status import Status
+
+logger = logging.getLogger("django_distlock")
+
+INTERVAL = 60.0
+
+
+class OverdueWatch:
+    """Logs one WARNING for each job or beat entry, and each time that it has missed."""
+
+    def __init__(self) -> None:
+        self._logged: dict[str, set[str]] = {}  # by name, the lines from when it was last overdue
+
+    def look(self) -> None:
+        """Log what is newly overdue. An outage is left for the scheduler's loop to report."""
+        found = defaultdict(set)
+        try:
+            for name, line in _overdue():
+                found[name].add(line)
+        except LockUnavailable:
+            return
+        for name, lines in found.items():
+            for line in lines - self._logged.get(name, set()):
+                logger.warning("%s", line)
+            self._logged[name] = lines
+
+
+def _overdue() -> Iterator[tuple[str, str]]:
+    """The name of each thing that is overdue, and the line that `status` prints for it."""
+    # Not `declarations()`, which would import the project's modules on this thread at each look.
+    schedules = read(BeatEntry.objects.filter(schedule__isnull=False))
+    declared = {entry.name: Declaration(entry=entry) for entry in schedules}
+    # Only the ledger says what is overdue, so no backend is asked.
+    for summary in summaries(known_jobs(declared), declared, down=conf.aliases()):
+        if summary.overdue_since:
+            yield summary.job.name, summary.problems[0]
+    for name, since in overdue_beat_entries():
+        yield name, Status([], overdue_beat_entries=[(name, since)]).problems[0]
