@@ -15,6 +15,14 @@ from django_distlock.operations import by_hand
 from django_distlock.operations.jobs import JobSummary
 from django_distlock.utils.durations import brief
 
+# How a finding begins before the job's name, and how it begins without the name.
+_OPENINGS = {
+    "The job": "It",
+    "The last run of": "The last run",
+    "A call of": "A call",
+    "It is unknown whether": "It is unknown whether it",
+}
+
 
 @dataclass
 class JobRow:
@@ -42,12 +50,13 @@ class JobRow:
 
     def _reworded(self, finding: str) -> str:
         """Without the job's name, which stands above it, and without what the user may not see."""
-        name = repr(self.summary.job.name)
-        finding = finding.replace(f"The job {name}", "It", 1).replace(f" of {name}", "", 1)
-        finding = finding.replace(f"whether {name}", "whether it", 1)
         if not self.admin.has_permission(self.request, "view_run"):
             for run in filter(None, (self.summary.last_ended, self.summary.dropped)):
-                finding = finding.removesuffix(run.reason.rstrip())
+                finding = finding.rstrip().removesuffix(f" {run.reason}".rstrip())
+        name = repr(self.summary.job.name)
+        for opening, shorter in _OPENINGS.items():
+            if finding.startswith(named := f"{opening} {name}"):
+                finding = shorter + finding.removeprefix(named)
         return cells.shorten(cells.in_zone(finding), 400 if self.on_own_page else 240)
 
     def paused_by(self) -> str:

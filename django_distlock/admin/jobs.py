@@ -22,7 +22,7 @@ from django_distlock.models import Job
 from django_distlock.operations import actions, by_hand, jobs, nodes
 from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.jobs import JobSummary
-from django_distlock.operations.restarts import waiting_calls
+from django_distlock.operations.restarts import waiting_calls, why_it_waits
 
 _EFFECTS = {
     "run": "A scheduler or a beat starts the job once its lock is free, even if its tick is used.",
@@ -114,8 +114,16 @@ class JobAdmin(ReadOnlyAdmin):
         self.require_view_permission(request)
         job, now = self._job(request, pk), ledger.now()
         [summary] = jobs.summaries([job], declarations(), self.down(request))
-        runs = summary.recent[::-1] if self.has_permission(request, "view_run") else []
-        calls = waiting_calls(summary, _CALLS_SHOWN + 1)
+        sees_runs = self.has_permission(request, "view_run")
+        runs = summary.recent[::-1] if sees_runs else []
+        calls = [
+            (
+                call,
+                cells.time(from_micros(call.fired_at)),
+                cells.in_zone(why_it_waits(call, summary, with_reason=sees_runs)),
+            )
+            for call in waiting_calls(summary, _CALLS_SHOWN + 1)
+        ]
         return self.render_page(
             request,
             "job",
@@ -123,10 +131,7 @@ class JobAdmin(ReadOnlyAdmin):
             list_url=self.url("job_changelist"),
             row=JobRow(self, request, summary, actions.last_changes([job]), now, on_own_page=True),
             schedulers={(each.node, each.pid): each for each in summary.declared.schedulers},
-            calls=[
-                (call, cells.time(from_micros(call.fired_at)), cells.in_zone(call.reason))
-                for call in calls[:_CALLS_SHOWN]
-            ],
+            calls=calls[:_CALLS_SHOWN],
             more_calls=len(calls) > _CALLS_SHOWN,
             runs=[
                 (run, self.url("run_change", run.pk), cells.time(run.started_at), cells.key(run), r)

@@ -3,12 +3,13 @@
 import re
 
 import pytest
+from django.utils.timezone import localtime
 
 from django_distlock import single_instance
-from django_distlock.models import Job, Run
+from django_distlock.models import Event, Job, OwedRun, Run
 
 from . import scene
-from .pages import JOBS, RUNS, add_run, job_url, links, text
+from .pages import EVENTS, JOBS, RUNS, add_run, job_url, links, text
 
 
 @pytest.mark.stores("postgres", "mariadb", "zookeeper")
@@ -28,6 +29,22 @@ def test_jobs_that_need_attention_come_first_and_say_why(operator):
     assert re.search(r"Schedule\s*0 3 \* \* \* Next run\s*\S+ 03:00:00", text(page))
     assert "by hand The lock is held by node-2" in text(page)
     assert 'aria-label="17 of the last 20 runs succeeded. The longest took' in page.text
+
+
+@pytest.mark.stores("postgres", "mariadb", "zookeeper")
+def test_each_record_and_form_opens_with_long_names(operator):
+    client, run = operator(), scene.long_names()
+    job, event = Job.objects.get(), Event.objects.get(kind="paused")
+    year = localtime(run.started_at).year
+    for url, says in {
+        f"{RUNS}?started_at__year={year}": "failed.*KeyError",
+        f"{RUNS}{run.pk}/change/": scene.LONG_KEY,
+        f"{EVENTS}?job={job.name}": "2 events",
+        f"{EVENTS}{event.pk}/change/": event.reason,
+        f"{JOBS}{job.pk}/pin/": f"Known nodes:.*{scene.LONG_NODE}",
+        f"{JOBS}{job.pk}/resume/": "State: ?paused",
+    }.items():
+        assert re.search(says, text(client.get(url))), url
 
 
 @pytest.mark.stores("sqlite")
@@ -81,3 +98,39 @@ def test_a_job_page_keeps_to_the_users_permissions_and_its_actions_return_to_it(
         assert not re.search(f"private|{RUNS}|/pin/", page.text)
     [pause] = links(client.get(url), "Pause<")
     assert client.post(pause).url == url
+
+
+@pytest.mark.stores("sqlite")
+def test_no_reason_is_shown_without_the_permission_to_view_runs(operator):
+    Job.objects.create(name="report")
+    failure, drop = "ValueError: The job 'report' has a private key", "A private call came.\n"
+    add_run(status="failed", reason=failure)
+    add_run(status="skipped", reason=drop, error=drop)
+    scene.add_waiting_call("report", "Lock 'private' is held.", tries=1)
+    limited, full = operator("view_job"), operator("view_job", "view_run")
+    for url in (JOBS, job_url("report")):
+        assert re.search("The last run failed.*A call was dropped", text(limited.get(url)))
+        assert "private" not in limited.get(url).text
+        assert failure in text(full.get(url))
+    assert "Lock 'private' is held." in text(full.get(job_url("report")))
+
+
+@pytest.mark.stores("sqlite")
+def test_a_call_with_no_stored_reason_says_why_it_waits(operator):
+    client, job = operator(), Job.objects.create(name="report")
+
+    def why(**fields):
+        OwedRun.objects.all().delete()
+        scene.add_waiting_call("report", key="report", **fields)
+        page = text(client.get(job_url("report")))
+        return page.partition("Why it waits")[2].partition("Recent runs")[0]
+
+    assert "Nobody has started it yet" in why()
+    assert "started or sent, but no run has begun" in why(tries=1)
+    assert "Its lock is held by" in single_instance(name="report")(why)()
+    add_run(status="lost", task_id="lost", series="s")
+    assert "that its run on web-1 is dead" in why(task_id="lost", tries=1, budget=1)
+    assert why(task_id="lost", tries=1) == ""  # without `recover`, nothing is owed
+    job.paused = True
+    job.save()
+    assert "The job is paused" in why(task_id="lost", budget=1, crashes=1)
