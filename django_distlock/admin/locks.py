@@ -51,6 +51,7 @@ class LiveLockAdmin(ReadOnlyAdmin):
             "locks",
             title="Live locks",
             statuses=statuses,
+            problems=self.status(request).backend_problems,
             unread=[each.alias for each in statuses if each.error or each.switching],
             query=query,
             page=page,

@@ -1,6 +1,7 @@
 import pytest
 
 from django_distlock import Lock
+from django_distlock.backends import get_backend
 from django_distlock.models import Event
 from tests.support.waiting import wait_until
 
@@ -79,9 +80,20 @@ def test_an_alias_shows_that_it_has_fallen_back(operator, store, node):
     client, holder = operator(), node(lease=1)
     assert "healthy on its primary" in text(client.get(LOCKS))
     store.server.kill()
+    assert "unavailable on its primary" in text(client.get(LOCKS))  # as `status` says
     holder.acquire("a")
     assert "fallen back" in text(client.get(LOCKS))
     assert [event.kind for event in listed(client, EVENTS, q="default")] == ["switched"]
+
+
+@pytest.mark.stores("redis+table")
+def test_an_alias_that_the_cluster_has_left_behind_is_not_healthy(operator, store, settings):
+    client, alias = operator(), store.locks()["default"]
+    get_backend().switch.store.decide(1, "A test asked.")
+    settings.DISTLOCK = {"default": {key: alias[key] for key in alias if key != "FALLBACK"}}
+    page = text(client.get(LOCKS))
+    assert "A lock can have two holders" in page
+    assert "! unsafe no fallback" in page
 
 
 @pytest.mark.stores("sqlite")
