@@ -31,7 +31,7 @@ MARKS = {
 }
 # A time in the package's own sentences, which give it in UTC or in TIME_ZONE.
 _WRITTEN_TIME = re.compile(
-    r"(fired at|started at|dropped at|overdue since|for the tick) "
+    r"(fired at|started at|dropped at|overdue since|[Tt]he tick) "
     r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) ([-+\w]+)"
 )
 

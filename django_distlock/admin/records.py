@@ -14,9 +14,10 @@ from django.utils.html import format_html, format_html_join
 from django_distlock.admin import cells
 from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger
 from django_distlock.admin.changelist import KeysetChangeList, has_words, search_words
-from django_distlock.models import Event, Run
+from django_distlock.models import Event, Job, Run
 from django_distlock.operations import actions, jobs
 from django_distlock.operations.locks import UNKNOWN, show_crashes
+from django_distlock.operations.reading import check_readable
 from django_distlock.operations.restarts import recoveries
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import digest
@@ -123,6 +124,7 @@ class _RecordAdmin(ReadOnlyAdmin):
     def _context(self, request: HttpRequest) -> dict[str, object]:
         self.require_view_permission(request)
         self.require_ledger(request)
+        check_readable(Run, Event, Job)  # the filters of each page read the other tables too
         return self.shared_context(request)
 
 

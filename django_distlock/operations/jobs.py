@@ -21,7 +21,7 @@ from django_distlock.models import BeatEntry, Job, OwedRun, Run
 from django_distlock.operations import nodes, overdue
 from django_distlock.operations.declared import Declaration, declarations, live_schedulers
 from django_distlock.operations.locks import UNKNOWN, show_crashes, status_text
-from django_distlock.operations.reading import read
+from django_distlock.operations.reading import check_readable, read
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
 from django_distlock.utils.durations import brief
@@ -135,6 +135,7 @@ def duration(run: Run) -> float | None:
 
 def history(job: Job | None, limit: int) -> list[Run]:
     """The latest runs and skips, newest first."""
+    check_readable(Run)
     rows = runs_of(job.name) if job else all_runs()
     runs = list(rows.order_by("-started_at", "-pk")[:limit])
     show_crashes(runs)

@@ -21,5 +21,14 @@ def read(rows: "QuerySet[Any, T]") -> list[T]:
     return found
 
 
+def check_readable(*models: type[Model]) -> None:
+    """Raise LockUnavailable if one of these tables does not answer, as when a migration locks it.
+
+    Call it before a query that may rightly outlast the time limit, and so cannot use `read`.
+    """
+    for model in models:
+        read(QuerySet(model).values_list("pk")[:1])
+
+
 def ledger_is_down(error: Exception) -> str:
     return printable(f"The ledger is unavailable: {describe(error)}")

@@ -1,9 +1,11 @@
 """What somebody who is woken at night needs the pages to say."""
 
 import re
+from contextlib import closing
 from datetime import datetime, timezone
 
 import pytest
+from django.db import connection
 from django.utils import timezone as django_timezone
 
 from django_distlock import Lock, single_instance
@@ -106,6 +108,15 @@ def test_every_page_says_that_the_ledger_is_down(operator, settings):
     assert "The ledger is unavailable" in text(client.get(LOCKS))
 
 
+@pytest.mark.stores("postgres")
+def test_a_locked_table_does_not_hang_the_records(operator, store, settings):
+    client, settings.DISTLOCK = operator(), store.locks(TIMEOUT=1)
+    with closing(connection.copy()) as migration, migration.cursor() as cursor:
+        cursor.execute("SET idle_in_transaction_session_timeout = '20s'")  # so that a hang ends
+        cursor.execute("BEGIN; LOCK TABLE django_distlock_run")
+        assert [client.get(url).status_code for url in (RUNS, EVENTS)] == [503, 503]
+
+
 @pytest.mark.stores("sqlite")
 def test_the_pin_form_knows_the_nodes(operator):
     client, job = operator(), Job.objects.create(name="report")
@@ -169,6 +180,7 @@ def test_each_page_gives_its_times_in_one_named_zone(operator, settings):
     at = datetime(2024, 1, 1, tzinfo=timezone.utc)
     add_run(status="failed", started_at=at)
     skip = add_run(status="skipped", reason="It fired at 2024-01-01 00:00:00 UTC, too long ago.")
+    add_run(status="skipped", reason="The tick 2024-01-01 01:00:00 CET was taken by web-2.")
     with django_timezone.override("Asia/Tokyo"):
         for url in (RUNS, f"{RUNS}{skip.pk}/change/", JOBS, job_url("report"), EVENTS):
             page = text(client.get(url))

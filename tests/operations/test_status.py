@@ -4,6 +4,7 @@ import io
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 
@@ -18,6 +19,7 @@ from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import Job, OwedRun, Run, SchedulerRow
 from django_distlock.testing import held
 from tests.operations.test_command import age_runs
+from tests.operations.test_views import behind_a_relay
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.waiting import wait_until
@@ -166,6 +168,16 @@ def test_a_forced_release_is_lost_with_no_scheduler(distlock, sleeper, caplog, r
         call()
     run = wait_until(lambda: Run.objects.filter(status="lost").first())
     assert ("released by" in run.reason, "crashed" in caplog.text) == (True, False)
+
+
+@pytest.mark.stores("postgres")
+def test_history_gives_up_on_a_silent_ledger(distlock, store):
+    with behind_a_relay(store) as relay, ThreadPoolExecutor(1) as thread:
+        relay.silence()
+        try:
+            assert thread.submit(distlock, "history").exception(timeout=20).returncode == 69
+        finally:
+            relay.cut()
 
 
 @pytest.mark.each_vendor
