@@ -5,7 +5,9 @@ from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailabl
 from django_distlock.jobs.calls import current_run
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import Lock, current_lease
+from django_distlock.locks.multi import MultiLock
 from django_distlock.locks.row_lock import transaction_lock
+from django_distlock.locks.semaphore import Semaphore
 
 __all__ = [
     "Lease",
@@ -14,6 +16,8 @@ __all__ = [
     "LockError",
     "LockLost",
     "LockUnavailable",
+    "MultiLock",
+    "Semaphore",
     "current_lease",
     "current_run",
     "single_instance",

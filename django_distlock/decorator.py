@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 from django_distlock.jobs import origins
 from django_distlock.jobs.calls import expected_call
 from django_distlock.jobs.decisions import Skipped
-from django_distlock.jobs.keys import Key
+from django_distlock.jobs.keys import Key, Keys
 from django_distlock.jobs.registry import DeclaredJob, register
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.ticks import UTC
@@ -69,6 +69,8 @@ def single_instance(
     backend: str = ...,
     schedule: Duration | None = ...,
     recover: int = ...,
+    limit: int | None = ...,
+    keys: Iterable[str] | Callable[..., object] | None = ...,
 ) -> _Decorator: ...
 
 
@@ -90,6 +92,8 @@ def single_instance(
     backend: str = "default",
     schedule: Duration | None = None,
     recover: int = 0,
+    limit: int | None = None,
+    keys: Iterable[str] | Callable[..., object] | None = None,
 ) -> Any:
     """Make a function a job, which runs on one node at a time.
 
@@ -135,6 +139,12 @@ def single_instance(
         recover: How often a run that crashed is started again, from 0 to 100. It applies to
             Celery tasks and scheduled jobs, and needs a live scheduler or beat. With ``atomic``,
             the writes land exactly once. Without it, the function runs at least once.
+        limit: Let up to this many runs of one key go on at once, from 1 to 100. The key then names
+            a ``Semaphore``, which a run without ``limit`` does not see. So pause the job while
+            you deploy this change.
+        keys: In place of ``key``, take several locks as a ``MultiLock`` does. Give a list of
+            templates, such as ``["account:{payer}", "account:{payee}"]``, or a callable that
+            returns names.
 
     Returns:
         The decorated function. It returns the function's result, or ``None`` if it was skipped.
@@ -170,6 +180,8 @@ def single_instance(
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         _check_target(function)
+        if key is not None and keys is not None:
+            raise TypeError("Give key or keys, not both. Put every lock's name in keys.")
         spec = JobSpec.parse(
             _dotted_path(function) if name is None else name,
             LockOptions.parse(wait, lease, max_hold, backend),
@@ -181,6 +193,8 @@ def single_instance(
             atomic=atomic,
             audit=audit,
             nodes=nodes,
+            limit=limit,
+            has_keys=keys is not None,
         )
         signature = _signature(function)
         required = required_arguments(signature)
@@ -192,13 +206,16 @@ def single_instance(
                 f"{', '.join(required)}. Give defaults, or schedule a function that calls it."
             )
         literal_name = spec.name.replace("{", "{{").replace("}", "}}")
-        key_of = Key(literal_name if key is None else key, signature)
+        has_default_key = key is None and keys is None
+        key_of: Key | Keys = Key(literal_name if key is None else key, signature)
+        if keys is not None:
+            key_of = Keys(keys, signature)
         if on_busy is None and key_of.constant is None:
             raise TypeError(
                 f"The key of {spec.name} depends on its arguments, so a skipped call would drop "
                 "work. Choose on_busy='raise', 'requeue', 'coalesce' or 'skip'."
             )
-        if name is None and key is None:
+        if name is None and has_default_key:
             origins.warn_if_name_is_taken(spec.name, function)
 
         def job_run(args: Any, kwargs: Any, trigger: Trigger) -> "JobRun":
@@ -208,7 +225,7 @@ def single_instance(
                 lock_name = key_of(args, kwargs)
             except Exception as error:  # the run records it, and raises it again
                 return JobRun(spec, "", replace(trigger, error=error))
-            if key is None:
+            if has_default_key:
                 origin = origins.of_call(spec, function, args, kwargs, default_name=name is None)
                 trigger = replace(trigger, origin=origin) if origin else trigger
             return JobRun(spec, lock_name, trigger)

@@ -84,7 +84,8 @@ class Run(models.Model):
     tick_claim = CharField(max_length=40, null=True, editable=False)
     # The hash of (job, key), on runs that started.
     series = CharField(max_length=40, null=True, editable=False)
-    # The hash of (backend, key), until the run's end is recorded.
+    # The hash of (backend, key), until the run's end is recorded. With `limit` or `keys` it is ""
+    # instead, since the key is not the name of a lock.
     running_under = CharField(max_length=40, null=True, editable=False)
     # `prune` keeps the row until then, since `once_per` or `min_interval` still needs it.
     keep_until = models.DateTimeField(null=True, editable=False)

@@ -166,7 +166,8 @@ def _decide(facts: Facts) -> Decision:
         if unfinished or not refusal:
             return _RUN
     # A duplicate is dropped rather than skipped, or its None would replace the original's result.
-    return check_duplicate(facts, holds_lock=not refusal) or refusal or _RUN
+    excludes_others = not (refusal or facts.spec.limit)  # a copy may hold another permit
+    return check_duplicate(facts, holds_lock=excludes_others) or refusal or _RUN
 
 
 def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | None:

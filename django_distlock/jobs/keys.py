@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from inspect import BoundArguments, Parameter, Signature, signature
 from string import Formatter
 from typing import Any
 
+from django_distlock.locks.multi import checked_names
 from django_distlock.utils.text import checked_name, suggestion
 
 _ADDRESS = re.compile(r"<.* at 0x[0-9a-fA-F]+")
@@ -34,6 +35,29 @@ class Key:
         bound = self._function.bind(*args, **kwargs)
         bound.apply_defaults()
         return checked_name(self._render(bound), "The key of this call")
+
+
+class Keys:
+    """The `keys` option. Call it with a job's arguments to get the sorted names, as a JSON list."""
+
+    def __init__(self, keys: Iterable[str] | Callable[..., object], function: Signature) -> None:
+        self._function = function
+        self.constant: str | None = None  # the list, if it does not depend on the arguments
+        self._call = _caller(keys, function) if callable(keys) else None
+        templates = () if callable(keys) else checked_names(keys, "keys")
+        self._each = [Key(template, function) for template in templates]
+        if self._each and all(key.constant for key in self._each):
+            self.constant = self((), {})
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        names: object = (key(args, kwargs) for key in self._each)
+        if self._call:
+            bound = self._function.bind(*args, **kwargs)
+            bound.apply_defaults()
+            names = self._call(bound)
+            if isinstance(names, Iterable) and not isinstance(names, (str, bytes)):
+                names = (_as_name(name, bound) for name in names)
+        return json.dumps(checked_names(names, "The keys of this call"), ensure_ascii=False)
 
 
 class _KeyFormatter(Formatter):
@@ -113,21 +137,19 @@ def _from_callable(
     key: Callable[..., object], function: Signature
 ) -> Callable[[BoundArguments], str]:
     call = _caller(key, function)
+    return lambda bound: _as_name(call(bound), bound)
 
-    def render(bound: BoundArguments) -> str:
-        result = call(bound)
-        if result is None:
-            raise TypeError("The key callable returned None. Return the lock's name.")
-        text = str(_stable(result, "the result", str))
-        # What looks like an address may just be text that the caller passed in.
-        given = [
-            str(value) for value in (*bound.args, *bound.kwargs.values()) if type(value) is str
-        ]
-        if _ADDRESS.search(text) and not any(map(_ADDRESS.search, given)):
-            raise _address_error("the result")
-        return text
 
-    return render
+def _as_name(result: object, bound: BoundArguments) -> str:
+    """What a callable gave for these arguments, as a lock's name."""
+    if result is None:
+        raise TypeError("The key callable returned None. Return the lock's name.")
+    text = str(_stable(result, "the result", str))
+    # What looks like an address may just be text that the caller passed in.
+    given = [str(value) for value in (*bound.args, *bound.kwargs.values()) if type(value) is str]
+    if _ADDRESS.search(text) and not any(map(_ADDRESS.search, given)):
+        raise _address_error("the result")
+    return text
 
 
 def _caller(key: Callable[..., object], function: Signature) -> Callable[[BoundArguments], object]:

@@ -110,14 +110,32 @@ class Record:
 
     def mark_earlier_holders_crashed(self, lease: Lease) -> None:
         row = self.row
-        row.running_under = digest(row.backend, row.key)
-        unfinished = ledger.unfinished_runs(row.running_under)
+        is_one_lock = not (self._spec.limit or self._spec.has_keys)
+        # Version 0.1 looks for one lock named by the key, and would take other runs for crashed.
+        row.running_under = digest(row.backend, row.key) if is_one_lock else ""
+        if is_one_lock:
+            unfinished = ledger.unfinished_runs(row.running_under)
+        elif self._spec.has_keys:
+            same_keys = {"series": self.job_key_hash, "running_under": "", "status": "running"}
+            unfinished = ledger.runs(
+                lambda rows: list(rows.filter(**same_keys).values_list("pk", "claim"))
+            )
+        else:
+            unfinished = self._copy_without_a_permit(lease)
         # If we still hold the lock after that read, the other rows are those of earlier holders.
         if (crashed := [pk for pk, claim in unfinished if claim != row.claim]) and not lease.lost:
             try:
                 crashes.record_crashes(crashed, "Its lock passed on before it recorded an end.")
             except LockUnavailable as error:  # a frozen holder's transaction may lock its row
                 logger.warning("Cannot mark the last run of %r as crashed: %s", row.key, error)
+
+    def _copy_without_a_permit(self, lease: Lease) -> list[tuple[int, str]]:
+        """The unfinished run of this message, if its claim is gone. Sweeps find other deaths."""
+        copy = self._facts.same_attempt
+        if not (copy and copy.status == Run.Status.RUNNING):
+            return []
+        claims = {lock.claim_id for lock in held_lock(lease).claim.backend.inspect()}
+        return [] if copy.claim in claims else [(copy.pk, copy.claim)]
 
     def store_start(
         self, now: datetime, tick_claim: str | None, keep_until: datetime | None

@@ -36,7 +36,8 @@ from django_distlock.jobs.record import Record
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks import transactions
 from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acquire, holder_of
-from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.lease import Lease, durable_atomic, held_lock
+from django_distlock.locks.row_lock import guarded_transaction
 from django_distlock.models import Run
 from django_distlock.utils.aio import in_thread
 from django_distlock.utils.text import describe, digest, printable
@@ -189,29 +190,29 @@ class JobRun:
     # Lock. If this JobRun is collected without a release, the renewer releases its leases.
 
     def _lock(self) -> Lease:
-        options, block = self._lock_options, weakref.ref(self)
+        wanted, options, block = self.spec.lock_for(self.key), self._lock_options, weakref.ref(self)
         try:
-            self._lease = acquire(self.key, options, block)
+            self._lease = acquire(wanted, options, block)
             return self._lease
         except LockBusy as busy:
             with self._coalescing(busy) as next_lock:
                 next_lease = acquire(*next_lock, block)
         try:
-            self._lease = acquire(self.key, options._replace(wait=None), block)
+            self._lease = acquire(wanted, options._replace(wait=None), block)
             return self._lease
         finally:
             next_lease.release()
 
     async def _alock(self) -> Lease:
-        options, block = self._lock_options, weakref.ref(self)
+        wanted, options, block = self.spec.lock_for(self.key), self._lock_options, weakref.ref(self)
         try:
-            self._lease = await aacquire(self.key, options, block)
+            self._lease = await aacquire(wanted, options, block)
             return self._lease
         except LockBusy as busy:
             with self._coalescing(busy) as next_lock:
                 next_lease = await aacquire(*next_lock, block)
         try:
-            self._lease = await aacquire(self.key, options._replace(wait=None), block)
+            self._lease = await aacquire(wanted, options._replace(wait=None), block)
             return self._lease
         finally:
             await in_thread(next_lease.release)
@@ -293,13 +294,17 @@ class JobRun:
     @contextmanager
     def _guard(self, lease: Lease) -> Iterator[None]:
         """Wrap the body. Raise LockLost unless it had the lock from start to end."""
-        held, facts = held_lock(lease), self._facts
+        facts = self._facts
         with ExitStack() as stack:
             try:
                 lease.check()
                 if self.spec.atomic:
                     using = conf.ledger_database()
-                    stack.enter_context(held.atomic(using, _ROW_LOCK_WAIT, durable=True))
+                    stack.enter_context(durable_atomic(lease, using, _ROW_LOCK_WAIT))
+                    if self.spec.limit and self.trigger.message:
+                        # A copy of this message may hold another permit, and so another row lock.
+                        task = f"distlock:task:{self._record.message_hash}"
+                        stack.enter_context(guarded_transaction(task, using, _ROW_LOCK_WAIT))
                     if not testcases.current_test(using):  # a test may count the hooks
                         transaction.on_commit(self._note_commit, using)
                     self._check_earlier_commits()
@@ -313,7 +318,7 @@ class JobRun:
             yield
             if self.spec.atomic:
                 self._rolled_back = not self._record.store_success_in_transaction(lease)
-            elif lease.lost and not held.is_inherited:
+            elif lease.lost and not (held := held_lock(lease)).is_inherited:
                 raise held.error()
 
     def _check_earlier_commits(self) -> None:

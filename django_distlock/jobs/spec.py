@@ -1,5 +1,6 @@
 """A job's options, its operator's controls, and the trigger of a call."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -7,7 +8,9 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per
-from django_distlock.locks.acquisition import LockOptions
+from django_distlock.locks.acquisition import LockOptions, Wanted
+from django_distlock.locks.multi import AllOf
+from django_distlock.locks.semaphore import Permit, checked_limit
 from django_distlock.utils.durations import Duration, optional_seconds
 from django_distlock.utils.text import checked_name, suggestion, whole_number
 
@@ -33,6 +36,8 @@ class JobSpec:
     is_scheduled: bool = False  # if so, `once_per` is the schedule
     skips_busy_ticks: bool = False  # only if on_busy="skip" was asked for, and not by default
     recover: int = 0
+    limit: int | None = None  # if given, the key names a semaphore
+    has_keys: bool = False  # if so, the key is a JSON list of names
 
     @classmethod
     def parse(
@@ -48,7 +53,11 @@ class JobSpec:
         atomic: bool = False,
         audit: bool = True,
         nodes: Iterable[str] | None = None,
+        limit: int | str | None = None,
+        has_keys: bool = False,
     ) -> "JobSpec":
+        if limit is not None and has_keys:
+            raise TypeError("Give limit or keys, not both: a semaphore has one name.")
         if schedule is not None and once_per is not None:
             raise TypeError("Give schedule or once_per, not both: schedule implies that once_per.")
         policy = "skip" if on_busy is None else str(on_busy).strip().lower()
@@ -69,7 +78,14 @@ class JobSpec:
             is_scheduled=schedule is not None,
             skips_busy_ticks=on_busy is not None and policy == "skip",
             recover=whole_number(recover, "recover", 0, _MAX_RECOVER),
+            limit=None if limit is None else checked_limit(limit),
+            has_keys=has_keys,
         )
+        if spec.min_interval and (spec.limit or 1) > 1:
+            raise ValueError(
+                "min_interval needs one run at a time, or two could start together. "
+                "Leave out limit, or use once_per."
+            )
         if nodes is not None and not spec.nodes:
             raise ValueError("nodes is empty. Name a node, or pass None to run on any.")
         if (spec.needs_ledger or spec.recover) and not audit:
@@ -82,6 +98,12 @@ class JobSpec:
     @property
     def needs_ledger(self) -> bool:
         return bool(self.once_per or self.min_interval)
+
+    def lock_for(self, key: str) -> Wanted:
+        """What a call with this key must acquire."""
+        if self.limit:
+            return Permit(key, self.limit)
+        return AllOf(tuple(json.loads(key))) if self.has_keys else key
 
 
 class Controls(NamedTuple):

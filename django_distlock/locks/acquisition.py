@@ -4,8 +4,9 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from queue import Empty
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from django_distlock import backends, conf
 from django_distlock.backends.base import Busy, Claim, Grant, RetryLater
@@ -54,16 +55,29 @@ class Paused(LockUnavailable):
     """An alias with a FALLBACK grants nothing for now, and that will end by itself."""
 
 
+class Waiting(Protocol):
+    """An attempt to get a lease, as `acquire` drives it. `Acquisition` explains the methods."""
+
+    def reenter(self) -> Lease | None: ...
+    def step(self, woken: bool) -> Lease | None: ...
+    def time_to_sleep(self) -> float: ...
+    def withdraw(self, error: BaseException) -> None: ...
+
+
+# A lock's name, or something that begins an attempt on several locks: a permit, or all of a list.
+Wanted = str | Callable[[LockOptions, Callable[[], object], Block | None], Waiting]
+
+
 def holder_of(busy: LockBusy) -> Holder | None:
     """Who held the lock. None if it was a row lock, whose holder is not known."""
     fields = vars(busy).get("_holder")
     return Holder(*fields) if fields else None
 
 
-def acquire(name: str, options: LockOptions, block: Block | None = None) -> Lease:
+def acquire(wanted: Wanted, options: LockOptions, block: Block | None = None) -> Lease:
     """Wait for the lock on this thread. If `block` ends before the release, so does the lease."""
     wakeups: SignalSafeQueue[bool] = SignalSafeQueue()
-    acquisition = Acquisition(name, options, lambda: wakeups.put(True), block)
+    acquisition = _begin(wanted, options, lambda: wakeups.put(True), block)
     try:
         lease = acquisition.reenter() or acquisition.step(woken=True)
         while lease is None:
@@ -81,7 +95,7 @@ def acquire(name: str, options: LockOptions, block: Block | None = None) -> Leas
         raise
 
 
-async def aacquire(name: str, options: LockOptions, block: Block | None = None) -> Lease:
+async def aacquire(wanted: Wanted, options: LockOptions, block: Block | None = None) -> Lease:
     """Like `acquire`, in an asyncio task. It uses a thread only while it asks the backend."""
     loop, executor = asyncio.get_running_loop(), f"waiters-{options.backend}"
     wakeups: asyncio.Queue[bool] = asyncio.Queue()
@@ -92,7 +106,7 @@ async def aacquire(name: str, options: LockOptions, block: Block | None = None) 
 
     if not backends.is_loaded(options.backend):
         await in_thread(backends.get_backend, options.backend)  # it imports a client library
-    acquisition = Acquisition(name, options, wake, block)
+    acquisition = _begin(wanted, options, wake, block)
     try:
         lease = acquisition.reenter() or await in_thread(acquisition.step, True, executor=executor)
         while lease is None:
@@ -109,21 +123,43 @@ async def aacquire(name: str, options: LockOptions, block: Block | None = None) 
         raise
 
 
+def _begin(
+    wanted: Wanted, options: LockOptions, wake: Callable[[], object], block: Block | None
+) -> Waiting:
+    if isinstance(wanted, str):
+        return Acquisition(wanted, options, wake, block)
+    return wanted(options, wake, block)
+
+
 class Acquisition:
     """One attempt to get a lock. It never sleeps, so threads and tasks can both drive it."""
 
     def __init__(
         self, name: str, options: LockOptions, wake: Callable[[], object], block: Block | None
     ) -> None:
+        self._caller = current_owner()  # in any case: it also releases an earlier test's leases
+        self._block = block
+        self._give_up_at = math.inf if options.wait is None else monotonic() + options.wait
+        self._prepare(name, options, wake)
+
+    def for_another_lock(
+        self, name: str, wake: Callable[[], object], *, options: LockOptions, waits: bool = True
+    ) -> "Acquisition":
+        """An attempt for the same caller, with the same deadline. Any thread may make it."""
+        other = copy(self)
+        other._prepare(name, options if waits else options._replace(wait=0), wake)
+        if not waits:
+            other._give_up_at = monotonic()
+        return other
+
+    def _prepare(self, name: str, options: LockOptions, wake: Callable[[], object]) -> None:
         self._options = options
-        owner = current_owner()  # called in any case: it also releases an earlier test's leases
-        self._owner = owner if options.reentrant else Owner()
-        self._lifetime = Lifetime(block, self._owner.test)
+        self._owner = self._caller if options.reentrant else Owner()
+        self._lifetime = Lifetime(self._block, self._owner.test)
         backend = backends.get_backend(options.backend)
         label = write_label(name, options.holder or this_process())
         self._claim = backend.claim(name, label, options.lease or backend.config.lease, wake)
-        self._lease: Lease | None = None
-        self._give_up_at = math.inf if options.wait is None else monotonic() + options.wait
+        self.lease: Lease | None = None
         self._queue = options.wait != 0
         self._polls, self._poll_at = 0, 0.0
         self._failing_since = math.inf
@@ -167,9 +203,9 @@ class Acquisition:
 
     def withdraw(self, error: BaseException) -> None:
         """Leave no claim behind, now that `error` has ended the wait. Safe to repeat."""
-        if self._lease:
-            held = held_lock(self._lease)
-            held.remove(self._lease, wait=not isinstance(error, GeneratorExit))
+        if self.lease:
+            held = held_lock(self.lease)
+            held.remove(self.lease, wait=not isinstance(error, (LockUnavailable, GeneratorExit)))
             if held.claim is not self._claim:  # we had reentered, so our own claim was never sent
                 return
         # A backend that has just timed out would do so again, and a dying task cannot wait.
@@ -201,10 +237,10 @@ class Acquisition:
         raise LockUnavailable(f"The lease on {self._claim.name!r} ran out as it was granted.")
 
     def _open_lease(self, held: HeldLock) -> Lease | None:
-        self._lease = Lease(held, self._lifetime)  # stored first, so that `withdraw` finds it
-        if not held.add(self._lease):
-            self._lease = None
-        return self._lease
+        self.lease = Lease(held, self._lifetime)  # stored first, so that `withdraw` finds it
+        if not held.add(self.lease):
+            self.lease = None
+        return self.lease
 
     def _when_busy(self, busy: Busy) -> float:
         """Return when to ask again, or raise LockBusy."""

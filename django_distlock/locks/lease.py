@@ -6,7 +6,7 @@ acquisition adds another `Lease` to the same `HeldLock`, and the last one to go 
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import Enum
 from threading import RLock, current_thread
@@ -61,6 +61,9 @@ class Lease:
                     upload(batch, fencing_token=(lease.epoch, lease.token))
     """
 
+    _name = ""  # a semaphore's, which is not that of the lock behind its permit
+    _whole: "Lease | None" = None  # the `MultiLock`'s lease that this one is a part of
+
     def __init__(self, held: "HeldLock", lifetime: Lifetime) -> None:
         self._held, self._lifetime = held, lifetime
         self._callbacks: list[Callable[[Lease], object]] = []
@@ -68,7 +71,17 @@ class Lease:
         self._own_state = State.HELD
 
     def __repr__(self) -> str:
-        return f"<Lease on {self._held.claim.name!r}, token {self.token}>"
+        return f"<Lease on {self.name!r}, token {self.token}>"
+
+    @property
+    def name(self) -> str:
+        """The name of the lock or the semaphore. For a `MultiLock`, the first in sorted order."""
+        return self._name or self._held.claim.name
+
+    @property
+    def tokens(self) -> Mapping[str, int]:
+        """The token of each name. Only a `MultiLock` has more than one."""
+        return {self.name: self.token}
 
     @property
     def token(self) -> int:
@@ -141,7 +154,7 @@ class Lease:
                     event.seats_left -= 1
                     event.save()
         """
-        return self._atomic(using, optional_seconds(wait, "wait"))
+        return self._atomic(using, optional_seconds(wait, "wait"), False)
 
     def release(self) -> None:
         """Let go of the lock. Inside `transaction.atomic()`, that happens when it ends.
@@ -161,13 +174,13 @@ class Lease:
         await in_transactions_thread(self.release, executor=executor)
 
     @contextmanager
-    def _atomic(self, using: str | None, wait: float | None) -> Iterator[None]:
+    def _atomic(self, using: str | None, wait: float | None, durable: bool) -> Iterator[None]:
         self.check()
-        with self._held.atomic(using, wait):
+        with self._held.atomic(using, wait, durable=durable):
             self.check()  # this lease may have been released while it waited for the row
             yield
 
-    def _release(self) -> None:
+    def _release(self, *, wait: bool = True) -> None:
         held = self._held
         if self._own_state is not State.HELD or held.is_inherited:
             return
@@ -181,8 +194,11 @@ class Lease:
             if len(commits) == 1 and held.claim.backend.is_blocked_by(commits[0]):
                 transactions.before_commit(commits[0], lambda: held.release_in_commit(commits[0]))
         else:
-            held.remove(self)
+            held.remove(self, wait=wait)
         self._own_state = State.LOST if was_lost else State.RELEASED
+
+    def _deciding_lock(self) -> "HeldLock":
+        return self._held
 
     def _run_callbacks(self) -> None:
         with suppress(IndexError):  # popping gives each callback to one thread only
@@ -195,8 +211,13 @@ class Lease:
 
 
 def held_lock(lease: Lease) -> "HeldLock":
-    """The package's own view of a lease."""
-    return lease._held
+    """The package's own view of a lease. For a `MultiLock`, a lock that is lost, if any is."""
+    return lease._deciding_lock()
+
+
+def durable_atomic(lease: Lease, using: str, wait: float) -> AbstractContextManager[None]:
+    """Like `lease.atomic()`, for a block that must be the outermost transaction."""
+    return lease._atomic(using, wait, True)
 
 
 class HeldLock:
@@ -240,6 +261,10 @@ class HeldLock:
     @property
     def reached_max_hold(self) -> bool:
         return self.cause == _MAX_HOLD
+
+    def limit_hold(self, max_hold: float) -> None:
+        """Count `max_hold` from now. The caller must then wake the renewer."""
+        self._max_hold_at = monotonic() + max_hold
 
     def note_thread(self) -> None:
         """Remember that this thread relies on the lock, and forget the threads that have ended."""

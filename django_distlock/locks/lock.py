@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from django_distlock.errors import LockBusy
 from django_distlock.locks.abandoned import ExitPerStatement, WithBlocks
-from django_distlock.locks.acquisition import LockOptions, aacquire, acquire
+from django_distlock.locks.acquisition import LockOptions, Wanted, aacquire, acquire
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.locks.owner import current_owner
 from django_distlock.utils.durations import Duration
@@ -50,12 +50,12 @@ class Lock:
         max_hold: Duration | None = None,
         backend: str = "default",
     ) -> None:
-        self._name = checked_name(name)
+        self._wanted: Wanted = checked_name(name)
         self._options = LockOptions.parse(wait, lease, max_hold, backend)
         self._blocks = WithBlocks()
 
     def __repr__(self) -> str:
-        return f"<Lock {self._name!r}>"
+        return f"<{type(self).__name__} {self._wanted!r}>"
 
     def acquire(self) -> Lease:
         """Wait for the lock. The caller must release the lease.
@@ -73,7 +73,7 @@ class Lock:
                 finally:
                     lease.release()
         """
-        return acquire(self._name, self._options)
+        return acquire(self._wanted, self._options)
 
     async def aacquire(self) -> Lease:
         """Like `acquire`, without blocking the event loop. A cancelled task leaves no claim.
@@ -83,7 +83,7 @@ class Lock:
 
                 lease = await Lock("report").aacquire()
         """
-        return await aacquire(self._name, self._options)
+        return await aacquire(self._wanted, self._options)
 
     def try_acquire(self) -> Lease | None:
         """Take the lock without waiting, or return None if someone else holds it.
@@ -99,7 +99,7 @@ class Lock:
                     lease.release()
         """
         try:
-            return acquire(self._name, self._options._replace(wait=0))
+            return acquire(self._wanted, self._options._replace(wait=0))
         except LockBusy:
             return None
 
@@ -109,7 +109,7 @@ class Lock:
         lease = None
         try:
             block = self._blocks.starting_block() or weakref.ref(self)
-            lease = acquire(self._name, self._options, block)
+            lease = acquire(self._wanted, self._options, block)
             self._blocks.add(lease, block)
             return lease
         except BaseException:
@@ -138,7 +138,7 @@ class Lock:
 
     async def __aenter__(self) -> Lease:
         block = weakref.ref(self)
-        lease = await aacquire(self._name, self._options, block)
+        lease = await aacquire(self._wanted, self._options, block)
         self._blocks.add(lease, block)
         return lease
 
@@ -181,4 +181,5 @@ def current_lease() -> Lease | None:
                     current_lease().check()
                     upload(batch)
     """
-    return next(reversed(current_owner().leases.copy()), None)
+    lease = next(reversed(current_owner().leases.copy()), None)
+    return lease and (lease._whole or lease)

@@ -1,7 +1,6 @@
 """Noticing that a run's process has died, whether or not its job is called again."""
 
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,7 +9,6 @@ from django.db.models import Q
 from django_distlock import conf
 from django_distlock.backends import get_backend
 from django_distlock.backends.base import LockState
-from django_distlock.backends.holder import Holder
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes, ledger
 from django_distlock.jobs.spec import JobSpec
@@ -32,7 +30,7 @@ class _Sighting:
 
     seen_at: float  # when it last showed that it is alive, or when we began to look for it
     dead_at: float  # from when its silence means death
-    holder: Holder | None = None
+    lock: LockState | None = None
     heartbeat: datetime | None = None
     missing: bool = False
     looked_at: float = 0
@@ -78,7 +76,7 @@ class CrashWatch:
             raise
         runs = [run for run in runs if run.backend in conf.aliases()]
         claims = {
-            alias: _claims(alias, {run.key for run in runs if run.backend == alias})
+            alias: _claims(alias, [run for run in runs if run.backend == alias])
             for alias in {run.backend for run in runs}
         }
         dead = []
@@ -102,7 +100,7 @@ class CrashWatch:
         known = self._sightings.setdefault(run.pk, _Sighting(-_FORGET_AFTER, 0))
         known.looked_at = now
         if lock:
-            known.seen_at, known.holder, known.missing = now, lock.holder, False
+            known.seen_at, known.lock, known.missing = now, lock, False
             known.dead_at = now + (lock.expires_in or 0) + _TIME_TO_STORE
         elif run.status == Run.Status.LOST and run.finished_at != known.heartbeat:
             known.seen_at, known.heartbeat, known.missing = now, run.finished_at, False
@@ -113,7 +111,7 @@ class CrashWatch:
             if now > known.seen_at + _RECENT:  # we do not know when its claim would have expired
                 patience += renewal_interval(run, self._only) + _TIME_TO_STORE
             known.dead_at = max(known.dead_at, now + patience)
-        if known.holder and known.holder.is_dead:  # it ran on this host
+        if known.lock and known.lock.holder.is_dead:  # it ran on this host
             return True
         return known.missing and now >= known.dead_at
 
@@ -125,8 +123,8 @@ class CrashWatch:
         sighting = self._sightings.pop(run.pk)
         with self._mutex:
             self._dead[run.pk] = monotonic()
-        if not sighting.missing:
-            get_backend(run.backend).evict(run.key, run.claim)
+        if sighting.lock and not sighting.missing:
+            get_backend(run.backend).evict(sighting.lock.name, run.claim)
 
     def _forget_old(self) -> None:
         before = monotonic() - _FORGET_AFTER
@@ -135,11 +133,12 @@ class CrashWatch:
             self._dead = {pk: at for pk, at in self._dead.items() if at > before}
 
 
-def _claims(alias: str, names: set[str]) -> dict[str, LockState] | None:
+def _claims(alias: str, runs: list[Run]) -> dict[str, LockState] | None:
     """The held locks by claim. None if the backend is failing, or a fallback is pausing."""
     found = {}
-    asked: Iterable[str | None] = names if len(names) <= _MOST_BY_NAME else [None]
-    for name in asked:
+    # With `limit` or `keys`, a run's key is no lock's name. Nor do we know that of a crashed run.
+    names = {run.key if run.running_under else None for run in runs}
+    for name in {None} if None in names or len(names) > _MOST_BY_NAME else names:
         status = backend_status(name, alias)
         if status.error or status.switching:
             return None

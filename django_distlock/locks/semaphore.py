@@ -1,0 +1,190 @@
+"""`Semaphore`, built from exclusive locks: one for each permit, and one for the queue.
+
+Callers line up on the queue's lock, which keeps them in arrival order. Its holder waits on every
+permit at once, keeps the first that it is granted, and lets the next caller in.
+"""
+
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from django_distlock.errors import LockBusy, LockUnavailable
+from django_distlock.locks.abandoned import Block
+from django_distlock.locks.acquisition import Acquisition, LockOptions, Paused, holder_of
+from django_distlock.locks.lease import Lease
+from django_distlock.locks.lock import Lock
+from django_distlock.utils.durations import Duration
+from django_distlock.utils.text import whole_number
+
+MAX_LIMIT = 100
+_INNER_NAME = re.compile(r"distlock:(?:permit:(\d+)|queue):(.*)", re.DOTALL)
+
+
+class Semaphore(Lock):
+    """A lock that up to `limit` holders can have at once, across processes and hosts.
+
+    It has the methods of `Lock`, and serves waiters in the order in which they arrived. Each
+    acquisition takes a permit of its own, so it is not reentrant. Each permit has its own rising
+    tokens, and the holders' `lease.atomic()` blocks run side by side.
+
+    Args:
+        name: 1 to 1,000 characters. It does not meet a `Lock` of the same name.
+        limit: From 1 to 100. While callers disagree on it, the largest bounds them.
+        wait: As for `Lock`. With `0`, it is busy only if no permit is free or others are queued.
+        lease: As for `Lock`.
+        max_hold: As for `Lock`.
+        backend: As for `Lock`.
+
+    Raises:
+        ValueError: `limit` is out of range, or an argument is not valid for `Lock`.
+        TypeError: `limit` is not a whole number.
+
+    Example:
+        ::
+
+            with Semaphore("payment-api", 3, wait=10):
+                charge_card()
+    """
+
+    def __init__(
+        self,
+        name: str,
+        limit: int,
+        *,
+        wait: Duration | None = 60,
+        lease: Duration | None = None,
+        max_hold: Duration | None = None,
+        backend: str = "default",
+    ) -> None:
+        super().__init__(name, wait=wait, lease=lease, max_hold=max_hold, backend=backend)
+        self._wanted = Permit(name, checked_limit(limit))
+
+
+def checked_limit(limit: object) -> int:
+    return whole_number(limit, "limit", 1, MAX_LIMIT)
+
+
+def semaphore_of(lock_name: str) -> tuple[str, int | None] | None:
+    """For one of a semaphore's locks, its name and the permit's number. The queue has no number."""
+    match = _INNER_NAME.fullmatch(lock_name)
+    return (match[2], int(match[1]) if match[1] else None) if match else None
+
+
+@dataclass(frozen=True)
+class Permit:
+    """Any one permit of a semaphore, as `acquire` is asked for it."""
+
+    name: str
+    limit: int
+
+    def __repr__(self) -> str:
+        return f"{self.name!r}, limit {self.limit}"
+
+    def __call__(
+        self, options: LockOptions, wake: Callable[[], object], block: Block | None
+    ) -> "PermitAcquisition":
+        return PermitAcquisition(self, options, wake, block)
+
+
+class PermitAcquisition:
+    """One attempt to get a permit. Like `Acquisition`, it never sleeps."""
+
+    def __init__(
+        self, wanted: Permit, options: LockOptions, wake: Callable[[], object], block: Block | None
+    ) -> None:
+        self._wanted, self._wake = wanted, wake
+        self._woken: set[str] = set()
+        self._permits = [f"distlock:permit:{n + 1}:{wanted.name}" for n in range(wanted.limit)]
+        random.shuffle(self._permits)  # so that the first try is likely to find one free
+        in_line = options._replace(max_hold=None, reentrant=False, release_after_commit=False)
+        self._queue = Acquisition(f"distlock:queue:{wanted.name}", in_line, wake, block)
+        self._waits = options.wait != 0
+        # Made from the queue's, which was made on the caller's thread and has the deadline.
+        self._for_permit = partial(self._queue.for_another_lock, options=options)
+        self._turn: Lease | None = None
+        self._asking: dict[str, Acquisition] = {}
+
+    def reenter(self) -> None:
+        """A permit is never reentered."""
+
+    def step(self, woken: bool) -> Lease | None:
+        try:
+            if self._waits and not self._turn:
+                self._turn = self._queue.step(woken)
+                if not self._turn:
+                    return None
+            lease = self._wait_on_each() if self._asking else self._try_each()
+        except LockBusy as busy:
+            name, limit, rival = self._wanted.name, self._wanted.limit, holder_of(busy)
+            who = "is first in the queue" if self._waits and not self._turn else "holds one"
+            busy.args = (f"Semaphore {name!r} has no free permit of {limit}. {rival} {who}.",)
+            raise
+        if lease:
+            lease._name = self._wanted.name
+            self._leave(LockBusy(), keep=lease)
+        return lease
+
+    def time_to_sleep(self) -> float:
+        return min(each.time_to_sleep() for each in self._asking.values() or [self._queue])
+
+    def withdraw(self, error: BaseException) -> None:
+        self._leave(error, keep=None)
+
+    def _try_each(self) -> Lease | None:
+        """Take a free permit. If there is none, begin to wait on all of them, or raise LockBusy."""
+        for name in self._permits:
+            attempt = self._for_permit(name, partial(self._wake_for, name), waits=False)
+            self._asking = {name: attempt}
+            try:
+                while not (lease := attempt.step(True)):
+                    if attempt.time_to_sleep():  # a fallback is pausing, and so for every permit
+                        return self._begin_to_wait()
+                return lease
+            except LockBusy as busy:
+                attempt.withdraw(busy)
+                self._asking = {}
+                if name == self._permits[-1] and not self._waits:
+                    raise
+            except LockUnavailable as error:
+                if isinstance(error, Paused) or not self._waits:
+                    raise
+                attempt.withdraw(error)  # a caller that may wait can sit out a fallback's pause
+                self._asking = {}
+                break
+        return self._begin_to_wait()
+
+    def _begin_to_wait(self) -> Lease | None:
+        for attempt in self._asking.values():
+            attempt.withdraw(LockBusy())
+        self._asking = {n: self._for_permit(n, partial(self._wake_for, n)) for n in self._permits}
+        return self._wait_on_each()
+
+    def _wait_on_each(self) -> Lease | None:
+        for name, attempt in list(self._asking.items()):
+            woken = name in self._woken
+            self._woken.discard(name)
+            try:
+                if lease := attempt.step(woken):
+                    return lease
+            except LockBusy as busy:  # its wait is over, but the others get their last try too
+                attempt.withdraw(busy)
+                del self._asking[name]
+                if not self._asking:
+                    raise
+        return None
+
+    def _wake_for(self, name: str) -> None:
+        self._woken.add(name)
+        self._wake()
+
+    def _leave(self, error: BaseException, keep: Lease | None) -> None:
+        """Withdraw every claim but that of `keep`. The queue's goes last, to keep the order."""
+        for attempt in self._asking.values():
+            if keep is None or attempt.lease is not keep:
+                attempt.withdraw(error)
+        if self._turn and keep:
+            self._turn.release()
+        elif self._waits:
+            self._queue.withdraw(error)
