@@ -8,6 +8,7 @@ from django_distlock.locks.lock import Lock, current_lease
 from django_distlock.locks.multi import MultiLock
 from django_distlock.locks.row_lock import transaction_lock
 from django_distlock.locks.semaphore import Semaphore
+from django_distlock.sending import send_once
 
 __all__ = [
     "Lease",
@@ -20,6 +21,7 @@ __all__ = [
     "Semaphore",
     "current_lease",
     "current_run",
+    "send_once",
     "single_instance",
     "transaction_lock",
 ]

@@ -232,7 +232,7 @@ def single_instance(
 
         wrapper: Any = wraps(function)(_wrap(function, spec, job_run))
         wrapper.__signature__ = signature  # Celery checks a task's arguments against it
-        register(DeclaredJob(spec, wrapper, key_of.constant or "", required))
+        register(DeclaredJob(spec, wrapper, key_of, required))
         return wrapper  # type: ignore[no-any-return]
 
     return decorate if function is None else decorate(function)

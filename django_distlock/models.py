@@ -266,6 +266,20 @@ class OwedRun(models.Model):
         return f"{self.job}: {self.kind}"
 
 
+class WaitingMessage(models.Model):
+    """The last message that `send_once` sent for a job and key. It waits until a run has its id."""
+
+    id = CharField(max_length=40, primary_key=True)  # the hash of (job, key)
+    task_id = CharField(max_length=255)
+    expires = models.BigIntegerField()  # microseconds since 1970
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.task_id
+
+
 class SchedulerRow(models.Model):
     """A scheduler or a beat that is alive, or lately was. Times are microseconds since 1970."""
 

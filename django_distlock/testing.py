@@ -1,13 +1,20 @@
 """Help for the tests of projects that use django-distlock."""
 
+import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any, TypeVar
+from unittest import TestCase
 
+from django_distlock.backends import memory
 from django_distlock.backends.holder import Holder
 from django_distlock.locks.acquisition import LockOptions, acquire
 from django_distlock.utils.text import checked_name
 
-__all__ = ["held"]
+__all__ = ["held", "in_memory"]
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -40,3 +47,51 @@ def held(name: str, *, backend: str = "default") -> Iterator[None]:
         yield
     finally:
         lease.release()
+
+
+def in_memory() -> "_InMemory":
+    """Keep locks in this process, whatever the settings say, and touch no server or database.
+
+    Use it in a `with` block, or to decorate a test function or a `TestCase` class. It applies to
+    all threads, and starts with every lock free. Nothing is recorded, and every call of a job is
+    its own tick. `held` works inside it. An `atomic` block is a savepoint if the test runs in a
+    transaction, as in `TestCase`. Otherwise it opens none, and so rolls nothing back.
+
+    Example:
+        Test a job, although the settings name a Redis that is not running::
+
+            @in_memory()
+            def test_warm_cache():
+                warm_cache()
+                assert cache.get("home")
+    """
+    return _InMemory()
+
+
+class _InMemory(AbstractContextManager[None]):
+    def __enter__(self) -> None:
+        memory.blocks.append(memory.Memory())
+
+    def __exit__(self, *error: object) -> None:
+        memory.blocks.pop()
+
+    def __call__(self, test: T) -> T:
+        target: Any = test
+        if inspect.isclass(target) and issubclass(target, TestCase):
+            target.run = self(target.run)  # type: ignore[method-assign]
+            return test
+        if inspect.isclass(target) or inspect.isgeneratorfunction(target):
+            raise TypeError(
+                "in_memory() decorates a test function or a TestCase class. "
+                "In a pytest fixture, write `with in_memory(): yield`."
+            )
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return target(*args, **kwargs)
+
+        async def acall(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await target(*args, **kwargs)
+
+        return wraps(target)(acall if inspect.iscoroutinefunction(target) else call)  # type: ignore[return-value]

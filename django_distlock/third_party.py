@@ -104,6 +104,8 @@ def for_run_locked(words: Sequence[str], options: dict[str, Any]) -> dict[str, A
     backend = entry.job.spec.lock_options.backend
     # `run_locked` has one name for its job and its lock. If the entry has two, the lock's matters.
     taken: dict[str, Any] = {"name": entry.job.key or entry.name}
+    taken["limit"] = entry.job.spec.limit
+    options = options | {"has_keys": bool(entry.job.key and entry.job.spec.has_keys)}
     if taken["name"] == entry.name and not options["standby"]:  # a standby is never skipped
         taken["once_per"] = entry.options.get("schedule") or entry.options.get("once_per")
         taken["min_interval"] = entry.options.get("min_interval")

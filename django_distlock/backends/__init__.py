@@ -8,6 +8,7 @@ from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
 from django_distlock import conf
+from django_distlock.backends import memory
 from django_distlock.backends.base import Backend
 from django_distlock.db import private
 from django_distlock.utils.aio import stop_threads
@@ -18,12 +19,14 @@ _backends: Callable[[], dict[str, Backend]] = per_process(dict)
 
 
 def get_backend(alias: str = "default") -> Backend:
+    if memory.blocks:
+        return memory.blocks[-1].backend(alias)
     backends = _backends()
     return backends.get(alias) or backends.setdefault(alias, _build(conf.alias_config(alias)))
 
 
 def is_loaded(alias: str) -> bool:
-    return alias in _backends()
+    return bool(memory.blocks) or alias in _backends()
 
 
 def is_retired(backend: Backend) -> bool:
@@ -73,6 +76,9 @@ def _backend_class(config: conf.AliasConfig) -> type[Backend]:
         raise conf.SettingError("E002", problem, hint) from error
     if not (isinstance(cls, type) and issubclass(cls, Backend)):
         raise conf.SettingError("E002", f"{config}['BACKEND'] is not a lock backend.", hint)
+    if issubclass(cls, memory.MemoryBackend):
+        problem = f"{config}['BACKEND'] would let every process hold the same lock."
+        raise conf.SettingError("E002", problem, "In a test, use testing.in_memory().")
     return cls
 
 

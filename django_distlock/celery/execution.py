@@ -31,6 +31,7 @@ if TYPE_CHECKING:  # the decorator may import this module before Django has load
 logger = logging.getLogger("django_distlock")
 
 FIRED_AT = "distlock_fired_at"
+SENT_ONCE = "distlock_sent_once"
 _REQUEUED = "distlock_requeued"
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 0.5, 1.5, 15
 _MAX_WRONG_NODE_REQUEUES = 160  # about a minute
@@ -157,6 +158,7 @@ def _trigger(task: Any) -> Trigger:
         was_requeued=requeues.backoffs > 0,
         may_try_another_node=requeues.wrong_nodes < _MAX_WRONG_NODE_REQUEUES,
         unused_claims=requeues.unused_claims,
+        is_sent_once=bool((request.headers or {}).get(SENT_ONCE)),
     )
     trigger = Trigger(fired_at, task_id, retries, message, status_after=_status_after)
     if not ((job := job_of(task)) and job.spec.recover):

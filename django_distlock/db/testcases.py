@@ -56,6 +56,15 @@ def current_test(alias: str | None = None) -> object | None:
     return None
 
 
+def own_transactions() -> list[Connection]:
+    """This thread's connections that are inside an `atomic()` block other than a test case's."""
+    return [
+        connection
+        for connection in compat.thread_connections()
+        if not all(map(compat.is_from_testcase, compat.atomic_blocks(connection)))
+    ]
+
+
 def is_running(test: object) -> bool:
     """Whether a transaction that `current_test` returned is still open."""
     return any(test in compat.atomic_blocks(each) for each in _main_connections.copy().values())

@@ -4,6 +4,7 @@ A missing claim proves no death, since a flush of Redis removes every claim. So 
 its lease says so at once, and then shows once a second that it is still alive.
 """
 
+import json
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger, origins, owed
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.semaphore import lock_of_permit
 from django_distlock.models import Event, OwedRun, Run
 from django_distlock.utils.text import printable
 from django_distlock.utils.threads import spawn
@@ -64,6 +66,16 @@ def report_crash(run: Run) -> None:
     _report_crash(run, outlook)
 
 
+def lock_names(run: Run) -> set[str]:
+    """The locks that a run may have held. Its row does not say whether it had `limit` or `keys`."""
+    if run.running_under:
+        return {run.key}
+    names = {run.key, lock_of_permit(run.key, run.claim)}
+    with suppress(ValueError, TypeError):
+        names.update(json.loads(run.key) if run.key.startswith('["') else ())
+    return names
+
+
 def forced_release(run: Run) -> str:
     """The reason to store if somebody released the run's lock by force. Otherwise empty."""
     return forced_releases([run]).get(run.pk, "")
@@ -79,7 +91,7 @@ def forced_releases(runs: Sequence[Run]) -> dict[int, str]:
         run.pk: f"Its lock was released by {event.actor}. {_MAY_GO_ON}"
         for event in events
         for run in runs
-        if event.subject == run.key
+        if event.subject in lock_names(run)
         and event.created_at >= run.started_at
         and event.detail.startswith(f"from {run.node} (pid {run.pid})")
     }

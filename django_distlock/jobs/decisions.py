@@ -100,13 +100,15 @@ class Facts:
         spec, message = self.spec, self.trigger.message
         # Only the ledger can tell a redelivered message that its writes are already committed.
         exactly_once = spec.atomic and spec.audit and message and message.reruns_after_crash
-        return bool(spec.needs_ledger or exactly_once or self.may_be_owed)
+        is_awaited = spec.audit and message and message.is_sent_once
+        return bool(spec.needs_ledger or exactly_once or is_awaited or self.may_be_owed)
 
     @property
     def may_be_owed(self) -> bool:
         """Whether the call may have an `OwedRun` row."""
         spec, trigger = self.spec, self.trigger
-        return bool(trigger.message and (spec.recover or spec.is_scheduled or trigger.is_by_hand))
+        is_started_by_us = spec.recover or spec.is_scheduled or trigger.is_by_hand
+        return bool(trigger.message and spec.audit and is_started_by_us)
 
     @property
     def sweep_will_try_again(self) -> bool:
@@ -274,7 +276,9 @@ def _should_requeue(facts: Facts) -> bool:
     spec, message = facts.spec, facts.trigger.message
     if not message or facts.lock is LockAnswer.BAD_VALUE:
         return False
-    if spec.on_busy == "requeue" or facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK):
+    if spec.on_busy == "requeue" or message.is_sent_once:
+        return True
+    if facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK):
         return True
     if facts.lock is LockAnswer.UNAVAILABLE and facts.needs_ledger:
         return True

@@ -23,6 +23,7 @@ from django_distlock.jobs.decisions import Decision, Facts, Outcome
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.semaphore import lock_of_permit
 from django_distlock.models import Run
 from django_distlock.utils.text import describe, digest, scrub
 
@@ -113,15 +114,9 @@ class Record:
         is_one_lock = not (self._spec.limit or self._spec.has_keys)
         # Version 0.1 looks for one lock named by the key, and would take other runs for crashed.
         row.running_under = digest(row.backend, row.key) if is_one_lock else ""
-        if is_one_lock:
-            unfinished = ledger.unfinished_runs(row.running_under)
-        elif self._spec.has_keys:
-            same_keys = {"series": self.job_key_hash, "running_under": "", "status": "running"}
-            unfinished = ledger.runs(
-                lambda rows: list(rows.filter(**same_keys).values_list("pk", "claim"))
-            )
-        else:
-            unfinished = self._copy_without_a_permit(lease)
+        unfinished = (
+            ledger.unfinished_runs(row.running_under) if is_one_lock else self._unfinished(lease)
+        )
         # If we still hold the lock after that read, the other rows are those of earlier holders.
         if (crashed := [pk for pk, claim in unfinished if claim != row.claim]) and not lease.lost:
             try:
@@ -129,13 +124,21 @@ class Record:
             except LockUnavailable as error:  # a frozen holder's transaction may lock its row
                 logger.warning("Cannot mark the last run of %r as crashed: %s", row.key, error)
 
-    def _copy_without_a_permit(self, lease: Lease) -> list[tuple[int, str]]:
-        """The unfinished run of this message, if its claim is gone. Sweeps find other deaths."""
-        copy = self._facts.same_attempt
-        if not (copy and copy.status == Run.Status.RUNNING):
-            return []
-        claims = {lock.claim_id for lock in held_lock(lease).claim.backend.inspect()}
-        return [] if copy.claim in claims else [(copy.pk, copy.claim)]
+    def _unfinished(self, lease: Lease) -> list[tuple[int, str]]:
+        """The id and claim of each run of this job that had our keys, or our permit."""
+        same_key = {"series": self.job_key_hash, "running_under": "", "status": "running"}
+        runs = ledger.runs(lambda rows: list(rows.filter(**same_key).values_list("pk", "claim")))
+        if not self._spec.limit:
+            return runs
+        ours, copy = held_lock(lease).claim, self._facts.same_attempt
+
+        def has_lost_its_permit(claim: str) -> bool:
+            name = lock_of_permit(self.row.key, claim)
+            if name != ours.name and copy and claim == copy.claim:  # this message waits for it
+                return all(lock.claim_id != claim for lock in ours.backend.inspect(name))
+            return name == ours.name
+
+        return [(pk, claim) for pk, claim in runs if has_lost_its_permit(claim)]
 
     def store_start(
         self, now: datetime, tick_claim: str | None, keep_until: datetime | None

@@ -14,6 +14,7 @@ from django.apps import apps
 from django.utils.module_loading import module_has_submodule
 
 from django_distlock.jobs.calls import DirectCall, expecting
+from django_distlock.jobs.keys import Key, Keys
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.jobs.wrappers import is_queue_task
 
@@ -27,8 +28,13 @@ class DeclaredJob:
 
     spec: JobSpec
     function: Callable[..., Any]
-    key: str = ""  # the lock's name, or "" if that depends on the call
+    key_of: Key | Keys  # gives the key of a call, from its arguments
     required_arguments: tuple[str, ...] = ()  # a bound Celery task's `self` is among them
+
+    @property
+    def key(self) -> str:
+        """The key of every call, or "" if it depends on the arguments."""
+        return self.key_of.constant or ""
 
     def outermost(self) -> Callable[..., Any]:
         """The function with the decorators above ours, unless one of them makes it a task."""

@@ -16,6 +16,7 @@ from django.db import connections, transaction
 from django.utils import timezone
 
 from django_distlock import conf, signals
+from django_distlock.backends import memory
 from django_distlock.backends.holder import this_process
 from django_distlock.db import orm, testcases
 from django_distlock.db.failures import BadValue
@@ -66,15 +67,24 @@ class JobRun:
     `run` and `arun` list the steps. The other methods follow in the order in which they are used.
     """
 
-    def __init__(self, spec: JobSpec, key: str, trigger: Trigger) -> None:
-        if trigger.is_by_hand:  # the operator needs a record, and the sweep does too
+    def __init__(
+        self, spec: JobSpec, key: str, trigger: Trigger, lease: Lease | None = None
+    ) -> None:
+        """`lease` is one that the caller has acquired for this call, which then releases it."""
+        self._in_memory, ticks = bool(memory.blocks), spec.once_per
+        if self._in_memory:
+            spec = spec.unrecorded()
+        elif trigger.is_by_hand:  # the operator needs a record, and the sweep does too
             spec = replace(spec, audit=True)
         self.spec, self.key, self.trigger = spec, key, trigger
         self.state = State.WAITING
         self._facts = Facts(spec, trigger, conf.node(), has_ledger=spec.audit)
         self._record = Record(self._facts, key)
         self.row = self._record.row
-        self._lease: Lease | None = None
+        if self._in_memory and ticks:  # so that the job can read `current_run().tick`
+            tick = ticks.tick_at(trigger.fired_at, timezone.get_default_timezone())
+            self.row.tick = orm.stored(tick.start)
+        self._lease = lease
         holder = spec.lock_options.holder or this_process(trigger.task_id)
         self._lock_options = spec.lock_options._replace(
             holder=holder._replace(origin=trigger.origin),
@@ -104,7 +114,7 @@ class JobRun:
         try:
             try:
                 self._admit()
-                lease = self._lock()
+                lease = self._lease or self._lock()
                 self._start(lease)
             except _REFUSALS as refusal:
                 return self._end_unstarted(refusal)
@@ -305,7 +315,8 @@ class JobRun:
                         # A copy of this message may hold another permit, and so another row lock.
                         task = f"distlock:task:{self._record.message_hash}"
                         stack.enter_context(guarded_transaction(task, using, _ROW_LOCK_WAIT))
-                    if not testcases.current_test(using):  # a test may count the hooks
+                    # A test may count the hooks, or have no database.
+                    if not (testcases.current_test(using) or self._in_memory):
                         transaction.on_commit(self._note_commit, using)
                     self._check_earlier_commits()
             except LockError as error:
@@ -316,7 +327,7 @@ class JobRun:
             self.state, self._began = State.RUNNING, True
             stack.callback(calls.running.reset, calls.running.set(self.row))
             yield
-            if self.spec.atomic:
+            if self.spec.atomic and not self._in_memory:
                 self._rolled_back = not self._record.store_success_in_transaction(lease)
             elif lease.lost and not (held := held_lock(lease)).is_inherited:
                 raise held.error()
@@ -423,7 +434,8 @@ class JobRun:
             self._log_failure_to_start()
         else:
             level = logging.WARNING if decision.warns else logging.INFO
-            logger.log(level, "Skipped %s (key %r): %s", row.job, row.key, printable(row.reason))
+            line = "Skipped %s (key %r): %s"
+            logger.log(level, line, printable(row.job), row.key, printable(row.reason))
             signals.run_skipped.send_robust(Run, run=row)
         if decision.outcome is Outcome.DROP:
             raise self._not_run(decision) from None

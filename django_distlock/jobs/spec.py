@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -99,6 +99,11 @@ class JobSpec:
     def needs_ledger(self) -> bool:
         return bool(self.once_per or self.min_interval)
 
+    def unrecorded(self) -> "JobSpec":
+        """The same job, with none of the options that need the ledger."""
+        untimed = replace(self, once_per=None, is_scheduled=False, min_interval=timedelta())
+        return replace(untimed, audit=False, recover=0)
+
     def lock_for(self, key: str) -> Wanted:
         """What a call with this key must acquire."""
         if self.limit:
@@ -124,6 +129,7 @@ class Message:
     may_try_another_node: bool = True
     # Claims under which an earlier delivery may have recorded a start, but never ran the body.
     unused_claims: tuple[str, ...] = ()
+    is_sent_once: bool = False  # later calls of `send_once` rely on it to run, and to say so
     # For `recover`: the `OwedRun.Route` by which it is started again, and what that needs.
     route: str = "message"
     as_json: Callable[[], str] = str

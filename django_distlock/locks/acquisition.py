@@ -143,22 +143,25 @@ class Acquisition:
         self._prepare(name, options, wake)
 
     def for_another_lock(
-        self, name: str, wake: Callable[[], object], *, options: LockOptions, waits: bool = True
+        self, name: str, wake: Callable[[], object], options: LockOptions, claim_id: str
     ) -> "Acquisition":
         """An attempt for the same caller, with the same deadline. Any thread may make it."""
         other = copy(self)
-        other._prepare(name, options if waits else options._replace(wait=0), wake)
-        if not waits:
+        other._prepare(name, options, wake, claim_id)
+        if options.wait == 0:
             other._give_up_at = monotonic()
         return other
 
-    def _prepare(self, name: str, options: LockOptions, wake: Callable[[], object]) -> None:
+    def _prepare(
+        self, name: str, options: LockOptions, wake: Callable[[], object], claim_id: str = ""
+    ) -> None:
         self._options = options
         self._owner = self._caller if options.reentrant else Owner()
         self._lifetime = Lifetime(self._block, self._owner.test)
         backend = backends.get_backend(options.backend)
         label = write_label(name, options.holder or this_process())
-        self._claim = backend.claim(name, label, options.lease or backend.config.lease, wake)
+        lease = options.lease or backend.config.lease
+        self._claim = backend.claim(name, label, lease, wake, claim_id)
         self.lease: Lease | None = None
         self._queue = options.wait != 0
         self._polls, self._poll_at = 0, 0.0

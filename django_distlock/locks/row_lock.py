@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from django.db import (
     DEFAULT_DB_ALIAS,
@@ -16,6 +16,7 @@ from django.db import (
 )
 
 from django_distlock import conf
+from django_distlock.backends import memory
 from django_distlock.db import compat
 from django_distlock.db.checks import check_supported
 from django_distlock.db.failures import error_code
@@ -84,6 +85,10 @@ def guarded_transaction(
         connection = connections[check_supported(conf.database(using or DEFAULT_DB_ALIAS, "using"))]
     except conf.SettingError as error:
         raise ValueError(str(error)) from None
+    if memory.blocks:
+        with memory.blocks[-1].row_lock(name, wait), _savepoint_if_in_transaction(connection):
+            yield
+        return
     give_up_at = monotonic() + (_LONGEST_WAIT if wait is None else min(wait, _LONGEST_WAIT))
     while True:
         this_wait = min(max(give_up_at - monotonic(), 0), _longest_statement_wait(connection))
@@ -97,6 +102,12 @@ def guarded_transaction(
                 time.sleep(_POLL)
     with opened:
         yield
+
+
+def _savepoint_if_in_transaction(connection: Connection) -> AbstractContextManager[None]:
+    """For `testing.in_memory()`, whose test may have no database."""
+    is_open = compat.in_atomic_block(connection)
+    return transaction.atomic(using=connection.alias) if is_open else nullcontext()
 
 
 def _begin(connection: Connection, row: str, wait: float, durable: bool) -> ExitStack:

@@ -4,12 +4,13 @@ Callers line up on the queue's lock, which keeps them in arrival order. Its hold
 permit at once, keeps the first that it is granted, and lets the next caller in.
 """
 
+import os
 import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
+from django_distlock.backends.base import CLAIM_ID_LENGTH
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.abandoned import Block
 from django_distlock.locks.acquisition import Acquisition, LockOptions, Paused, holder_of
@@ -72,6 +73,16 @@ def semaphore_of(lock_name: str) -> tuple[str, int | None] | None:
     return (match[2], int(match[1]) if match[1] else None) if match else None
 
 
+def lock_of_permit(semaphore: str, claim_id: str) -> str:
+    """The name of the lock behind a permit, from the id of a claim on it."""
+    return f"distlock:permit:{claim_id[:3].lstrip('0')}:{semaphore}"
+
+
+def _new_claim_id(permit: int) -> str:
+    """It begins with the permit's number, so that the ledger knows which one a run holds."""
+    return f"{permit:03}{os.urandom(CLAIM_ID_LENGTH // 2).hex()[3:]}"
+
+
 @dataclass(frozen=True)
 class Permit:
     """Any one permit of a semaphore, as `acquire` is asked for it."""
@@ -94,17 +105,15 @@ class PermitAcquisition:
     def __init__(
         self, wanted: Permit, options: LockOptions, wake: Callable[[], object], block: Block | None
     ) -> None:
-        self._wanted, self._wake = wanted, wake
-        self._woken: set[str] = set()
-        self._permits = [f"distlock:permit:{n + 1}:{wanted.name}" for n in range(wanted.limit)]
-        random.shuffle(self._permits)  # so that the first try is likely to find one free
+        self._wanted, self._options, self._wake = wanted, options, wake
+        self._woken: set[int] = set()
+        # In random order, so that the first try is likely to find one free.
+        self._permits = random.sample(range(1, wanted.limit + 1), wanted.limit)
         in_line = options._replace(max_hold=None, reentrant=False, release_after_commit=False)
         self._queue = Acquisition(f"distlock:queue:{wanted.name}", in_line, wake, block)
         self._waits = options.wait != 0
-        # Made from the queue's, which was made on the caller's thread and has the deadline.
-        self._for_permit = partial(self._queue.for_another_lock, options=options)
-        self._turn: Lease | None = None
-        self._asking: dict[str, Acquisition] = {}
+        self._turn: Lease | None = None  # on the queue's lock
+        self._asking: dict[int, Acquisition] = {}  # by permit
 
     def reenter(self) -> None:
         """A permit is never reentered."""
@@ -134,9 +143,9 @@ class PermitAcquisition:
 
     def _try_each(self) -> Lease | None:
         """Take a free permit. If there is none, begin to wait on all of them, or raise LockBusy."""
-        for name in self._permits:
-            attempt = self._for_permit(name, partial(self._wake_for, name), waits=False)
-            self._asking = {name: attempt}
+        for permit in self._permits:
+            attempt = self._attempt(permit, self._options._replace(wait=0))
+            self._asking = {permit: attempt}
             try:
                 while not (lease := attempt.step(True)):
                     if attempt.time_to_sleep():  # a fallback is pausing, and so for every permit
@@ -145,7 +154,7 @@ class PermitAcquisition:
             except LockBusy as busy:
                 attempt.withdraw(busy)
                 self._asking = {}
-                if name == self._permits[-1] and not self._waits:
+                if permit == self._permits[-1] and not self._waits:
                     raise
             except LockUnavailable as error:
                 if isinstance(error, Paused) or not self._waits:
@@ -158,26 +167,32 @@ class PermitAcquisition:
     def _begin_to_wait(self) -> Lease | None:
         for attempt in self._asking.values():
             attempt.withdraw(LockBusy())
-        self._asking = {n: self._for_permit(n, partial(self._wake_for, n)) for n in self._permits}
+        self._asking = {permit: self._attempt(permit, self._options) for permit in self._permits}
         return self._wait_on_each()
 
     def _wait_on_each(self) -> Lease | None:
-        for name, attempt in list(self._asking.items()):
-            woken = name in self._woken
-            self._woken.discard(name)
+        for permit, attempt in list(self._asking.items()):
+            woken = permit in self._woken
+            self._woken.discard(permit)
             try:
                 if lease := attempt.step(woken):
                     return lease
             except LockBusy as busy:  # its wait is over, but the others get their last try too
                 attempt.withdraw(busy)
-                del self._asking[name]
+                del self._asking[permit]
                 if not self._asking:
                     raise
         return None
 
-    def _wake_for(self, name: str) -> None:
-        self._woken.add(name)
-        self._wake()
+    def _attempt(self, permit: int, options: LockOptions) -> Acquisition:
+        def wake() -> None:
+            self._woken.add(permit)
+            self._wake()
+
+        claim_id = _new_claim_id(permit)
+        name = lock_of_permit(self._wanted.name, claim_id)
+        # The queue's attempt was made on the caller's thread, so it knows the owner.
+        return self._queue.for_another_lock(name, wake, options, claim_id)
 
     def _leave(self, error: BaseException, keep: Lease | None) -> None:
         """Withdraw every claim but that of `keep`. The queue's goes last, to keep the order."""

@@ -68,6 +68,17 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
+        migrations.CreateModel(
+            name="WaitingMessage",
+            fields=[
+                ("id", models.CharField(max_length=40, primary_key=True, serialize=False)),
+                ("task_id", models.CharField(max_length=255)),
+                ("expires", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
         migrations.AlterModelOptions(
             name="job",
             options={

@@ -17,7 +17,15 @@ from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes, ledger, owed
 from django_distlock.jobs.ticks import from_micros, to_micros
-from django_distlock.models import BeatEntry, Event, Guard, OwedRun, Run, SchedulerRow
+from django_distlock.models import (
+    BeatEntry,
+    Event,
+    Guard,
+    OwedRun,
+    Run,
+    SchedulerRow,
+    WaitingMessage,
+)
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.operations.locks import renewal_interval, show_crashes
 from django_distlock.utils.text import local_time, printable
@@ -36,6 +44,7 @@ def prune() -> Iterator[tuple[str, int]]:
     now, using = ledger.now(), conf.ledger_database()
     cutoff = now - timedelta(seconds=conf.retention())
     steps = {
+        "markers of send_once": _waiting_messages(using, now),  # before the runs that spent them
         "runs": _runs(now, cutoff),
         "owed runs": _owed_runs(using, now),
         "schedulers": _schedulers(using, now - timedelta(days=1)),
@@ -65,7 +74,7 @@ def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
 
 def _record_crashes() -> None:
     """With no scheduler, the key's next holder stores a crash. A key may never have one."""
-    running = all_runs().filter(running_under__gt="", status=Run.Status.RUNNING)
+    running = all_runs().filter(running_under__gte="", status=Run.Status.RUNNING)
     runs = list(running.all())
     if presumed := show_crashes(runs):
         # A missing claim proves no death, so give a live run the time to store `lost`.
@@ -78,7 +87,7 @@ def _record_crashes() -> None:
 
 def _finish_lost_runs(silent_since: datetime) -> None:
     """End the runs that went on without their lock, and then gave no more signs of life."""
-    lost = all_runs().filter(running_under__gt="", status=Run.Status.LOST)
+    lost = all_runs().filter(running_under__gte="", status=Run.Status.LOST)
     for run in lost.filter(finished_at__lt=orm.stored(silent_since)):
         if cause := crashes.forced_release(run):
             crashes.record_given_up(run, cause)
@@ -110,6 +119,12 @@ def _owed_runs(using: str, now: datetime) -> Iterator[int]:
                 *(printable(row.job), row.kind, local_time(from_micros(row.fired_at))),
             )
     yield removed
+
+
+def _waiting_messages(using: str, now: datetime) -> Iterator[int]:
+    has_run = Exists(all_runs().filter(task_id=OuterRef("task_id")))
+    rows = WaitingMessage.objects.using(using)
+    yield from _delete(rows.filter(Q(expires__lt=to_micros(now)) | has_run))
 
 
 def _schedulers(using: str, cutoff: datetime) -> Iterator[int]:

@@ -136,9 +136,8 @@ class CrashWatch:
 def _claims(alias: str, runs: list[Run]) -> dict[str, LockState] | None:
     """The held locks by claim. None if the backend is failing, or a fallback is pausing."""
     found = {}
-    # With `limit` or `keys`, a run's key is no lock's name. Nor do we know that of a crashed run.
-    names = {run.key if run.running_under else None for run in runs}
-    for name in {None} if None in names or len(names) > _MOST_BY_NAME else names:
+    names = {name for run in runs for name in crashes.lock_names(run)}
+    for name in [None] if len(names) > _MOST_BY_NAME else names:
         status = backend_status(name, alias)
         if status.error or status.switching:
             return None

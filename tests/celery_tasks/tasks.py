@@ -205,3 +205,9 @@ def coalescing(key):
 @per_scene(once_per=CENTURY, on_busy="requeue")
 def patient(key):
     return "done"
+
+
+@shared_task(**REDELIVERED)
+@per_scene(on_busy="requeue", limit=3, atomic=True)
+def limited(key):
+    return Scene(key).work()

@@ -7,7 +7,7 @@ import pytest
 from celery import chord
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
-from django_distlock import Lock
+from django_distlock import Lock, send_once
 from django_distlock.celery import FIRED_AT
 from django_distlock.models import Job, Run
 from tests.support.app.models import Counter
@@ -424,3 +424,32 @@ def test_a_coalescing_waiter_that_meets_its_time_limit_is_a_failed_run(cluster, 
     assert any("WARNING" in line and run.reason in line for line in cluster.log().splitlines())
     scene.gate.set()
     assert outcome(cluster.send(tasks.coalescing, scene.key)) == "done"
+
+
+def test_send_once_during_a_run_starts_one_more_although_the_job_skips(cluster, scene):
+    first = send_once(cluster.signature(tasks.skipping, scene.key))
+    scene.wait_for("start")
+    later = [send_once(cluster.signature(tasks.skipping, scene.key)) for _ in range(3)]
+    cluster.wait_for_requeues(later[0].id)
+    later.append(send_once(cluster.signature(tasks.skipping, scene.key)))
+    scene.gate.set()
+
+    assert len({result.id for result in later} - {first.id}) == 1
+    assert outcome(later[0]) == "done"
+    assert scene.statuses() == ["succeeded", "succeeded"]
+
+
+def test_with_limit_a_copy_waits_for_its_original_and_a_death_is_redelivered(cluster, scene):
+    signature = message(cluster, tasks.limited, scene)
+    result = signature.apply_async()
+    pid = scene.wait_for("start")
+    signature.apply_async()
+    cluster.wait_for_requeues(result.id)
+    assert scene.events() == ["start"]
+
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: scene.events().count("start") == 2, 60)
+    scene.gate.set()
+    assert outcome(result) == "done"
+    assert scene.statuses()[:2] == ["crashed", "succeeded"]
+    assert scene.events().count("end") == 1

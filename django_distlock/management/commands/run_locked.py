@@ -68,6 +68,7 @@ class Command(BaseCommand):
         add("--backend", default="default", metavar="ALIAS", help="An alias of DISTLOCK.")
         add("--skip-exit-code", type=int, default=0, metavar="N", help="Exit code if skipped.")
         add("--recover", default=0, metavar="N", help="Take over a crashed run, up to N times.")
+        add("--limit", metavar="N", help="Let up to N copies run at once.")
         add("--standby", action="store_true", help="Wait for ever, through outages, then run.")
         add("--exec", action="store_true", help="Run a program, without a shell. Needs --name.")
         add("args", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
@@ -199,10 +200,17 @@ def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:
         # A process on the same host takes a dead holder's lock at once. The program outlives us
         # by a moment, so prevent that by hiding our host.
         lock_options = lock_options._replace(holder=this_process()._replace(machine=""))
-    return JobSpec.parse(
+    spec = JobSpec.parse(
         argv[0].strip() if options["name"] is None else options["name"],
         lock_options,
         once_per=options["once_per"],
         min_interval=options["min_interval"],
         recover=options["recover"],
+        limit=options["limit"],
+        has_keys=options.get("has_keys", False),  # from DISTLOCK_JOBS
     )
+    if spec.limit and spec.recover:
+        raise ValueError(
+            "--limit cannot be combined with --recover, which follows one run at a time."
+        )
+    return spec

@@ -42,7 +42,7 @@ class Call:
         self.wait = spec.lock_options.wait  # for the next call
         self._calling = self._began = self._ended = False
 
-    def __call__(self, trigger: Trigger) -> Skipped | None:
+    def __call__(self, trigger: Trigger, lease: Lease | None = None) -> Skipped | None:
         trigger = replace(trigger, status_after=self._status_after)
         options = self._spec.lock_options._replace(wait=self.wait)
         if options.holder:  # the copies of a cron line find each other by the holder's task id
@@ -50,7 +50,7 @@ class Call:
         spec = replace(self._spec, lock_options=options)
         self._calling = True
         try:
-            return JobRun(spec, spec.name, trigger).run(self._run_body)
+            return JobRun(spec, spec.name, trigger, lease).run(self._run_body)
         finally:
             self._calling = False
 

@@ -30,8 +30,10 @@ class Standby:
         self._options = spec.lock_options._replace(holder=holder)
         self._reason = ""  # the last that was logged
 
-    def run(self, call: Callable[[Trigger], Skipped | None], began: Callable[[], bool]) -> None:
-        """Call the job, which reenters the lock, until its command has begun."""
+    def run(
+        self, call: Callable[[Trigger, Lease], Skipped | None], began: Callable[[], bool]
+    ) -> None:
+        """Call the job with the lock, until its command has begun."""
         outages = Outages(self._spec.name)
         while True:
             try:
@@ -39,7 +41,7 @@ class Standby:
                     lease = self._lock()
                     try:
                         # The controls may have changed while we waited.
-                        if self._may_run() and call(self._trigger) is None:
+                        if self._may_run() and call(self._trigger, lease) is None:
                             return
                     finally:
                         lease.release()
@@ -58,13 +60,14 @@ class Standby:
         return decision.outcome is Outcome.RUN
 
     def _lock(self) -> Lease:
+        wanted = self._spec.lock_for(self._spec.name)
         try:
-            return acquire(self._spec.name, self._options._replace(wait=0))
+            return acquire(wanted, self._options._replace(wait=0))
         except LockBusy as busy:
             holder = holder_of(busy)
             clash = origins.clash(self._trigger.origin, holder.origin if holder else "")
             self._log(f"{busy} {clash}".rstrip(), warns=bool(clash))
-        return acquire(self._spec.name, self._options._replace(wait=None))
+        return acquire(wanted, self._options._replace(wait=None))
 
     def _log(self, reason: str, *, warns: bool = False) -> None:
         if reason != self._reason:

@@ -1,0 +1,113 @@
+"""One message for a burst of calls.
+
+A `WaitingMessage` row is written only once the broker has the message, and counts only until a run
+or a skip has that task id. So a call that finds one can be sure that a run starts after it.
+"""
+
+import inspect
+import logging
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from celery.canvas import Signature
+from celery.exceptions import NotRegistered
+from django.db import transaction
+from django.db.models import Exists, OuterRef
+
+from django_distlock.backends import memory
+from django_distlock.celery.execution import SENT_ONCE, job_of
+from django_distlock.db import orm, testcases
+from django_distlock.errors import LockBusy, LockUnavailable
+from django_distlock.jobs import ledger
+from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.ticks import to_micros
+from django_distlock.locks.acquisition import LockOptions, acquire
+from django_distlock.models import Run, WaitingMessage
+from django_distlock.utils.text import digest
+
+logger = logging.getLogger("django_distlock")
+
+_GIVEN_UP_AFTER = timedelta(minutes=5)  # past its countdown, since the broker may have lost it
+_SENDER_WAIT = 2.0
+
+
+def send(signature: Any, countdown: float) -> Any:
+    """`django_distlock.send_once`, with its countdown in seconds."""
+    job, signature = _job_to_send(signature), signature.clone()
+    task = signature.type
+    is_bound = inspect.ismethod(inspect.unwrap(task.run, stop=inspect.ismethod))
+    key = job.key_of((task, *signature.args) if is_bound else signature.args, signature.kwargs)
+    send_now = partial(_send_unless_waiting, signature, job, key, countdown)
+    transactions = testcases.own_transactions()
+    for connection in transactions:
+        transaction.on_commit(send_now, connection.alias)
+    return None if transactions else send_now()
+
+
+def _job_to_send(signature: Any) -> DeclaredJob:
+    if not isinstance(signature, Signature):
+        raise TypeError("send_once takes a task's signature, such as reindex.s(product.pk).")
+    try:
+        job = job_of(signature.type)
+    except NotRegistered:
+        job = None
+    if not job:
+        raise TypeError(f"send_once needs a task with @single_instance. {signature.task} has none.")
+    if job.spec.needs_ledger or not job.spec.audit:
+        raise ValueError(
+            f"send_once cannot promise a run of {job.spec.name}. A job with once_per, schedule or "
+            "min_interval may skip it, and one with audit=False does not record its start."
+        )
+    if signature.options.get("countdown") or signature.options.get("eta"):
+        raise ValueError("Give the delay to send_once as countdown=, and not to the signature.")
+    return job
+
+
+def _send_unless_waiting(signature: Any, job: DeclaredJob, key: str, countdown: float) -> Any:
+    if memory.blocks:
+        return _publish(signature, countdown)
+    row_id, result = digest(job.spec.name, key), None
+    try:
+        with ExitStack() as stack:
+            if not (task_id := _waiting_task_id(row_id)):
+                # Callers that race take turns, so that only the first of them sends.
+                options = LockOptions(_SENDER_WAIT, None, None, job.spec.lock_options.backend)
+                stack.callback(acquire(f"distlock:send:{row_id}", options).release)
+                task_id = _waiting_task_id(row_id)
+            if task_id:
+                return signature.type.AsyncResult(task_id)
+            result = _publish(signature, countdown)
+            _note_waiting(row_id, result.id, countdown)
+    except (LockBusy, LockUnavailable) as error:  # a second message is better than none
+        logger.warning("%s (key %r) may be sent more than once: %s", job.spec.name, key, error)
+    return _publish(signature, countdown) if result is None else result
+
+
+def _publish(signature: Any, countdown: float) -> Any:
+    headers = {**(signature.options.get("headers") or {}), SENT_ONCE: True}
+    # With no expiry, since later calls rely on this message.
+    options = {"task_id": str(uuid4()), "headers": headers, "expires": None}
+    return signature.apply_async(countdown=countdown or None, **options)
+
+
+def _waiting_task_id(row_id: str) -> str | None:
+    def find(using: str) -> str | None:
+        has_run = Exists(Run.objects.using(using).filter(task_id=OuterRef("task_id")))
+        rows = WaitingMessage.objects.using(using).filter(~has_run, pk=row_id, expires__gt=now)
+        return rows.values_list("task_id", flat=True).first()
+
+    now = to_micros(ledger.now())
+    return ledger.query(find)
+
+
+def _note_waiting(row_id: str, task_id: str, countdown: float) -> None:
+    def store(using: str) -> None:
+        if not WaitingMessage.objects.using(using).filter(pk=row_id).update(**values):
+            orm.insert(using, WaitingMessage(pk=row_id, **values))
+
+    expires = ledger.now() + timedelta(seconds=countdown) + _GIVEN_UP_AFTER
+    values = {"task_id": task_id, "expires": to_micros(expires)}
+    ledger.query(store)

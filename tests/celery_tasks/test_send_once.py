@@ -1,0 +1,131 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+from celery import Celery
+from django.db import connections, transaction
+from kombu.exceptions import OperationalError
+
+from django_distlock import send_once, single_instance
+from django_distlock.models import Job, Run, WaitingMessage
+from django_distlock.operations.pruning import prune
+from django_distlock.testing import in_memory
+from django_distlock.utils.clock import micros
+
+from .tasks import per_scene
+
+
+@pytest.fixture
+def app():
+    """Its `sent()` takes the messages off the queue. test_workers.py has real workers."""
+    with Celery(set_as_current=False, fixups=[], broker="memory://") as app:
+        with app.connection_for_write() as broker, broker.SimpleQueue("celery") as queue:
+            queue.clear()
+            app.sent = lambda: [queue.get_nowait() for _ in range(queue.qsize())]
+            yield app
+
+
+@pytest.fixture
+def reindex(app):
+    @app.task(bind=True, autoretry_for=(KeyError,), expires=1, shared=False)
+    @per_scene(name="reindex")
+    def reindex(self, key, note=""):
+        return note
+
+    return reindex
+
+
+@pytest.mark.each_vendor
+def test_a_burst_sends_one_message_for_each_key(store, app, reindex):
+    def save(number):
+        try:
+            return send_once(reindex.s(key="a", note=number), countdown="1m").id
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(4) as threads:
+        ids = set(threads.map(save, range(40)))
+    ids |= {send_once(reindex.s("a")).id, send_once(reindex.s("A")).id}
+
+    first, second = app.sent()
+    assert ids == {first.headers["id"], second.headers["id"]}
+    assert first.payload[1]["note"] < 4
+    assert (bool(first.headers["eta"]), first.headers["expires"]) == (True, None)
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("paused", [False, True], ids=["run", "skip"])
+def test_a_run_or_a_skip_spends_the_marker(store, app, reindex, paused):
+    Job.objects.create(name="reindex", paused=paused)
+    first = send_once(reindex.s("a"))
+    reindex.apply(["a"], task_id=first.id)
+    assert Run.objects.get().status == ("skipped" if paused else "succeeded")
+    assert send_once(reindex.s("a")).id != first.id
+    assert len(app.sent()) == 2
+
+
+@pytest.mark.stores("sqlite")
+def test_a_lost_message_is_given_up_five_minutes_after_its_countdown(store, app, reindex):
+    lost = send_once(reindex.s("a"), countdown=60)
+    assert 350 < (WaitingMessage.objects.get().expires - micros()) / 1e6 <= 361
+    assert "markers of send_once" not in dict(prune())
+    WaitingMessage.objects.update(expires=micros(-1))
+    assert send_once(reindex.s("a")).id != lost.id
+    WaitingMessage.objects.update(expires=0)
+    assert dict(prune())["markers of send_once"] == 1
+
+
+@pytest.mark.each_vendor
+def test_in_a_transaction_it_acts_at_the_commit(store, app, reindex):
+    with transaction.atomic():
+        send_once(reindex.s("rolled back"))
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        assert [send_once(reindex.s("a")) for _ in range(2)] == [None, None]
+        assert app.sent() == []
+    assert [message.payload[0] for message in app.sent()] == [["a"]]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_failed_publish_leaves_no_marker(store, app, reindex):
+    with mock.patch.object(app, "send_task", side_effect=OperationalError):
+        with pytest.raises(OperationalError):
+            send_once(reindex.s("a"))
+    send_once(reindex.s("a"))
+    assert len(app.sent()) == 1
+
+
+@pytest.mark.stores("postgres", "redis")
+def test_in_an_outage_it_sends_anyway_and_says_so(store, app, reindex, caplog):
+    store.server.kill()
+    send_once(reindex.s("a"))
+    assert len(app.sent()) == 1
+    assert "may be sent more than once" in caplog.text
+
+
+@in_memory()
+def test_in_memory_every_call_sends(app, reindex):
+    assert send_once(reindex.s("a")).id != send_once(reindex.s("a")).id
+
+
+@pytest.mark.parametrize("option", [{"once_per": 5}, {"min_interval": 5}, {"audit": False}])
+def test_a_job_that_may_not_run_is_refused(app, option):
+    task = app.task(name="t", shared=False)(single_instance(name="t", **option)(lambda: None))
+    with pytest.raises(ValueError, match=next(iter(option))):
+        send_once(task.s())
+
+
+def test_what_is_no_call_of_a_job_is_refused(app, reindex):
+    plain = app.task(name="plain", shared=False)(lambda: None)
+    for mistake, cause in [
+        (plain.s(), "plain has none"),
+        (app.signature("unknown"), "unknown has none"),
+        (reindex.s("a") | reindex.s(), "has none"),
+        (reindex, "signature"),
+        (reindex.s(), "key"),
+        (reindex.s("a").set(countdown=5), "countdown="),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            send_once(mistake)
+    with pytest.raises(ValueError, match="countdown"):
+        send_once(reindex.s("a"), countdown=-1)
