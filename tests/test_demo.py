@@ -301,13 +301,14 @@ def test_the_admin_outlives_a_worker_and_the_lock_server_until_ctrl_c(tmp_path):
         assert "distlock" in page("static/django_distlock/admin.css")
         runs = "admin/django_distlock/run/?job=shop.tasks.warm_cache"
         wait_until(lambda: re.search(r"warm_cache\W*succeeded[^-]*node-\d", page(runs)))
-        one_waiter = r"export_orders default (node-\d) .* 1 Force release"
+        one_waiter = r"export_orders (node-\d) \(pid .* expires .* \(pid \d+\).* Force release"
         locks = "admin/django_distlock/livelock/?q=export_orders"
         holder = wait_until(lambda: re.search(one_waiter, page(locks)))[1]
 
         output += kill(f"{holder} worker")
         exports = "admin/django_distlock/run/?job=shop.chores.export_orders"
-        wait_until(lambda: re.search(rf"export_orders\W*crashed\W*{holder}", page(exports)))
+        crashed = rf"export_orders\W*(presumed )?crashed\D*{holder}"
+        wait_until(lambda: re.search(crashed, page(exports)))
         if backend == "redis":
             assert "Connection refused" not in page(locks)
             output += kill("redis server")

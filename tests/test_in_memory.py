@@ -34,12 +34,11 @@ def redis_that_is_not_running(settings):
     settings.DISTLOCK = redis_locks(free_port())
 
 
-@single_instance(name="nightly", schedule="0 3 * * *", recover=2, atomic=True, min_interval="1h")
-def nightly():
-    return current_run().tick.minute
-
-
 def test_every_call_runs_until_the_block_ends():
+    @single_instance(name="nightly", once_per="0 3 * * *", atomic=True, min_interval="1h")
+    def nightly():
+        return current_run().tick.minute
+
     with in_memory():
         assert [nightly(), nightly()] == [0, 0]
         with held("nightly"):

@@ -28,6 +28,7 @@ LAYERS = [
         "prometheus",
         "urls",
         "views",
+        "sending",
         "tasks",
         "testing",
         "third_party",

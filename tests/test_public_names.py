@@ -26,7 +26,11 @@ SIGNATURES = {
     "transaction_lock": "(name, *, using=None, wait=60)",
     "single_instance": "(function=None, /, *, name=None, key=None, wait=0, on_busy=None, "
     "once_per=None, min_interval=None, atomic=False, nodes=None, audit=True, lease=None, "
-    "max_hold=None, backend='default', schedule=None, recover=0)",
+    "max_hold=None, backend='default', schedule=None, recover=0, limit=None, keys=None)",
+    "Semaphore": "(name, limit, *, wait=60, lease=None, max_hold=None, backend='default')",
+    "MultiLock": "(names, *, wait=60, lease=None, max_hold=None, backend='default')",
+    "send_once": "(signature, *, countdown=0)",
+    "testing.in_memory": "()",
     "current_run": "()",
     "testing.held": "(name, *, backend='default')",
 }
@@ -39,13 +43,13 @@ def public(namespace):
 def test_the_names():
     errors = {"LockError", "LockBusy", "LockLost", "LockUnavailable"}
     others = {"Lock", "Lease", "current_lease", "single_instance", "transaction_lock"}
-    others |= {"current_run"}
+    others |= {"current_run", "Semaphore", "MultiLock", "send_once"}
     assert set(django_distlock.__all__) == errors | others
     assert all(issubclass(getattr(django_distlock, name), LockError) for name in errors)
-    assert testing.__all__ == ["held"]
+    assert testing.__all__ == ["held", "in_memory"]
     assert public(Lock) == {"acquire", "aacquire", "try_acquire"}
     methods = {"check", "on_lost", "atomic", "release", "arelease"}
-    assert public(Lease) == {"token", "epoch", "lost"} | methods
+    assert public(Lease) == {"name", "token", "tokens", "epoch", "lost"} | methods
     sent = {name for name, value in vars(signals).items() if isinstance(value, Signal)}
     runs = {"run_started", "run_finished", "run_skipped", "run_crashed"}
     assert sent == runs | {"lease_lost", "backend_switched"}
@@ -109,7 +113,7 @@ def test_the_commands():
         return {flag for action in parser._actions for flag in action.option_strings}
 
     own = "name wait once-per min-interval lease max-hold backend skip-exit-code exec"
-    own += " recover standby"
+    own += " recover standby limit"
     parser, base = (m.Command().create_parser("manage.py", "x") for m in (run_locked, distlock))
     assert flags(parser) - flags(base) == {f"--{flag}" for flag in own.split()}
     (actions,) = [action.choices for action in base._actions if action.dest == "action"]

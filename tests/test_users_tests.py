@@ -12,7 +12,7 @@ from tests.support.waiting import stays_true
 def test_under_djangos_runner(project):
     done = project.manage("test", users_suite.__name__, "--noinput", timeout=120)
     assert done.returncode == 0, done.stderr
-    assert "Ran 10 tests" in done.stderr
+    assert "Ran 11 tests" in done.stderr
 
 
 @pytest.mark.stores("postgres")
@@ -20,7 +20,7 @@ def test_under_pytest(project):
     options = ("--ds=project_settings", "--noconftest", "-Werror", "-pno:cacheprovider")
     done = project.run("pytest", users_suite.__file__, *options, timeout=120)
     assert done.returncode == 0, done.stdout
-    assert "10 passed" in done.stdout
+    assert "11 passed" in done.stdout
 
 
 @pytest.mark.parametrize("again", range(2))

@@ -14,6 +14,7 @@ from django_distlock.backends.base import LockState
 from django_distlock.backends.holder import Holder
 from django_distlock.db import orm
 from django_distlock.jobs.ticks import UTC
+from django_distlock.locks.semaphore import permit_of
 from django_distlock.models import Run
 from django_distlock.operations.locks import status_text
 from django_distlock.utils.durations import brief
@@ -39,6 +40,13 @@ _WRITTEN_TIME = re.compile(
 def name(text: str, longest: int = 1000) -> str:
     """A lock's name. Edge spaces and control characters show, since they tell names apart."""
     return format_html('<code class="distlock-name">{}</code>', printable(shorten(text, longest)))
+
+
+def lock_name(text: str, longest: int = 1000) -> str:
+    """Like `name`, but a permit is shown under its semaphore's name."""
+    if permit := permit_of(text):
+        return format_html("{} permit {}", name(permit.semaphore, longest), permit.number)
+    return name(text, longest)
 
 
 def dotted(path: str) -> str:

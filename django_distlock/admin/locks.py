@@ -84,7 +84,7 @@ class LiveLockAdmin(ReadOnlyAdmin):
             form,
             title="Force release",
             facts={
-                "Lock": cells.name(lock.name),
+                "Lock": cells.lock_name(lock.name),
                 "Alias": alias,
                 "Holder": str(lock.holder),
                 "Task id": lock.holder.task_id,
@@ -114,7 +114,7 @@ class LiveLockAdmin(ReadOnlyAdmin):
         return {
             "lock": lock,
             "alias": alias,
-            "name": cells.name(lock.name, 200),
+            "name": cells.lock_name(lock.name, 200),
             "holder": cells.process(lock.holder),
             "waiters": cells.waiters(lock),
             "held_for": brief(lock.held_for),

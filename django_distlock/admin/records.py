@@ -90,7 +90,7 @@ class StatusFilter(_Filter):
         """Match the status that the page shows, which for a stored `running` may be another."""
         if value not in (Run.Status.RUNNING, Run.Status.CRASHED, Run.Status.LOST, UNKNOWN):
             return Q(status=value)
-        stored = jobs.all_runs().filter(running_under__gt="", status=Run.Status.RUNNING)
+        stored = jobs.all_runs().filter(running_under__gte="", status=Run.Status.RUNNING)
         show_crashes(unfinished := list(stored.defer("error")), self._down)
         if value == Run.Status.RUNNING:
             return Q(status=value) & ~Q(pk__in=[r.pk for r in unfinished if r.status != value])

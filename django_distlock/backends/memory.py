@@ -65,9 +65,8 @@ class MemoryBackend(Backend):
 
     def inspect(self, name: str | None = None) -> list[LockState]:
         with self.mutex:
-            return [
-                _state(*each) for key, each in self.queues.items() if each and name in (key, None)
-            ]
+            queues = self.queues.values() if name is None else [self.queues[name]]
+            return [_state(*claims) for claims in queues if claims]
 
 
 def _state(first: MemoryClaim, *waiters: MemoryClaim) -> LockState:

@@ -88,9 +88,9 @@ def _send_unless_waiting(signature: Any, job: DeclaredJob, key: str, countdown: 
 
 def _publish(signature: Any, countdown: float) -> Any:
     headers = {**(signature.options.get("headers") or {}), SENT_ONCE: True}
-    # With no expiry, since later calls rely on this message.
-    options = {"task_id": str(uuid4()), "headers": headers, "expires": None}
-    return signature.apply_async(countdown=countdown or None, **options)
+    # With no expiry, since later calls rely on it. apply_async() would ignore that None.
+    message = signature.clone().set(task_id=str(uuid4()), headers=headers, expires=None)
+    return message.apply_async(countdown=countdown or None)
 
 
 def _waiting_task_id(row_id: str) -> str | None:

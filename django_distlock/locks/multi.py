@@ -22,7 +22,8 @@ class MultiLock(Lock):
 
     It has the methods of `Lock`. Callers may list the names in any order, and cannot deadlock if
     they hold no other lock. The lease is lost if any of its locks is. `lease.atomic()` guards them
-    all, and `lease.tokens` has a token for each name.
+    all, and `lease.tokens` has a token for each name. A lease that has lost one lock keeps the
+    others until it is released, since its code may still be running.
 
     Args:
         names: 1 to 100 names of locks. A name that is repeated counts once.

@@ -9,8 +9,10 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from django_distlock.backends.base import CLAIM_ID_LENGTH
+from django_distlock.backends.holder import this_process
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.abandoned import Block
 from django_distlock.locks.acquisition import Acquisition, LockOptions, Paused, holder_of
@@ -20,7 +22,8 @@ from django_distlock.utils.durations import Duration
 from django_distlock.utils.text import whole_number
 
 MAX_LIMIT = 100
-_INNER_NAME = re.compile(r"distlock:(?:permit:(\d+)|queue):(.*)", re.DOTALL)
+_DOES_NOT_WAIT = "(does not wait)"  # in place of the task id, on the queue's lock
+_PERMIT_NAME = re.compile(r"distlock:permit:([0-9]{1,3}):(.*)", re.DOTALL)
 
 
 class Semaphore(Lock):
@@ -67,10 +70,20 @@ def checked_limit(limit: object) -> int:
     return whole_number(limit, "limit", 1, MAX_LIMIT)
 
 
-def semaphore_of(lock_name: str) -> tuple[str, int | None] | None:
-    """For one of a semaphore's locks, its name and the permit's number. The queue has no number."""
-    match = _INNER_NAME.fullmatch(lock_name)
-    return (match[2], int(match[1]) if match[1] else None) if match else None
+class HeldPermit(NamedTuple):
+    semaphore: str
+    number: int
+
+
+def permit_of(lock_name: str) -> HeldPermit | None:
+    """The permit that this lock stands for, if it is one."""
+    match = _PERMIT_NAME.fullmatch(lock_name)
+    return HeldPermit(match[2], int(match[1])) if match else None
+
+
+def queue_of(semaphore: str) -> str:
+    """The name of the lock on which a semaphore's callers line up."""
+    return f"distlock:queue:{semaphore}"
 
 
 def lock_of_permit(semaphore: str, claim_id: str) -> str:
@@ -109,10 +122,13 @@ class PermitAcquisition:
         self._woken: set[int] = set()
         # In random order, so that the first try is likely to find one free.
         self._permits = random.sample(range(1, wanted.limit + 1), wanted.limit)
-        in_line = options._replace(max_hold=None, reentrant=False, release_after_commit=False)
-        self._queue = Acquisition(f"distlock:queue:{wanted.name}", in_line, wake, block)
         self._waits = options.wait != 0
-        self._turn: Lease | None = None  # on the queue's lock
+        in_line = options._replace(max_hold=None, reentrant=False, release_after_commit=False)
+        if not self._waits:
+            holder = options.holder or this_process()
+            in_line = in_line._replace(holder=holder._replace(task_id=_DOES_NOT_WAIT))
+        self._queue = Acquisition(queue_of(wanted.name), in_line, wake, block)
+        self._is_first = False  # whether nobody is queued in front of us
         self._asking: dict[int, Acquisition] = {}  # by permit
 
     def reenter(self) -> None:
@@ -120,14 +136,13 @@ class PermitAcquisition:
 
     def step(self, woken: bool) -> Lease | None:
         try:
-            if self._waits and not self._turn:
-                self._turn = self._queue.step(woken)
-                if not self._turn:
-                    return None
+            if not (self._is_first or self._step_in_queue(woken)):
+                return None
+            self._is_first = True
             lease = self._wait_on_each() if self._asking else self._try_each()
         except LockBusy as busy:
             name, limit, rival = self._wanted.name, self._wanted.limit, holder_of(busy)
-            who = "is first in the queue" if self._waits and not self._turn else "holds one"
+            who = "holds one" if self._is_first else "is first in the queue"
             busy.args = (f"Semaphore {name!r} has no free permit of {limit}. {rival} {who}.",)
             raise
         if lease:
@@ -140,6 +155,15 @@ class PermitAcquisition:
 
     def withdraw(self, error: BaseException) -> None:
         self._leave(error, keep=None)
+
+    def _step_in_queue(self, woken: bool) -> bool:
+        """Return whether we are first. Callers that do not wait must not refuse each other."""
+        try:
+            return self._queue.step(woken) is not None
+        except LockBusy as busy:
+            if (first := holder_of(busy)) and first.task_id == _DOES_NOT_WAIT:
+                return True
+            raise
 
     def _try_each(self) -> Lease | None:
         """Take a free permit. If there is none, begin to wait on all of them, or raise LockBusy."""
@@ -199,7 +223,7 @@ class PermitAcquisition:
         for attempt in self._asking.values():
             if keep is None or attempt.lease is not keep:
                 attempt.withdraw(error)
-        if self._turn and keep:
-            self._turn.release()
-        elif self._waits:
+        if self._queue.lease and keep:
+            self._queue.lease.release()
+        else:
             self._queue.withdraw(error)

@@ -10,9 +10,10 @@ from django.db.models import Q
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
+from django_distlock.backends.base import LockState
 from django_distlock.db import compat, orm
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger
+from django_distlock.jobs import crashes, ledger
 from django_distlock.jobs.spec import node_patterns
 from django_distlock.models import Event, Job
 from django_distlock.operations.reading import read
@@ -38,7 +39,7 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
     lock = next((lock for lock in backend.inspect(name) if lock.claim_id == claim_id), None)
     if lock is None or lock.revoked:
         return None
-    event.detail = f"from {lock.holder}{_job_under(claim_id)}, on the alias {alias!r}"
+    event.detail = f"from {lock.holder}{_job_under(lock)}, on the alias {alias!r}"
     try:
         if not backend.revoke(name, claim_id):
             return None
@@ -98,12 +99,15 @@ def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
     return Event(kind=kind, subject=subject, actor=actor, reason=reason)
 
 
-def _job_under(claim_id: str) -> str:
-    """The part of a release's detail that names the job whose run has this claim, if one has."""
+def _job_under(lock: LockState) -> str:
+    """The part of a release's detail that names the job whose run has this lock, if one has."""
+    # A run with `keys` stores only its first lock's claim.
+    with_keys = Q(running_under="", pid=lock.holder.pid, key__startswith='["')
+    unfinished = Q(running_under__gte="", claim=lock.claim_id) | with_keys
     with suppress(LockUnavailable):
-        unfinished = Q(running_under__gt="", claim=claim_id)
-        if job := ledger.runs(lambda rows: rows.filter(unfinished).values_list("job").first()):
-            return f" in the job {job[0]!r}"
+        for run in ledger.runs(lambda rows: list(rows.filter(unfinished))):
+            if run.node == lock.holder.node and lock.name in crashes.lock_names(run):
+                return f" in the job {run.job!r}"
     return ""
 
 

@@ -209,7 +209,7 @@ def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[s
     if job.paused:
         return
     if summary.overdue_since:
-        yield f"The job {job.name!r} is overdue since {local_time(summary.overdue_since)}."
+        yield overdue.text("job", job.name, summary.overdue_since)
     if declared.schedule and not declared.schedulers:
         yield f"The job {job.name!r} has a schedule, but no live scheduler or beat fires it."
     elif job.name in unrecoverable:

@@ -8,7 +8,7 @@ from functools import partial
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import LockState
+from django_distlock.backends.base import NAMED_WAITERS, LockState
 from django_distlock.backends.fallback import FallbackBackend, left_behind
 from django_distlock.backends.fallback.switch import is_fallback
 from django_distlock.errors import LockUnavailable
@@ -16,6 +16,7 @@ from django_distlock.jobs import crashes
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.locks.lease import LONGEST_RENEWAL_INTERVAL
+from django_distlock.locks.semaphore import permit_of, queue_of
 from django_distlock.models import Run
 from django_distlock.operations.reading import read
 
@@ -87,12 +88,27 @@ def backend_status(name: str | None, alias: str) -> BackendStatus:
             status.epoch, status.switching = backend.mode()
             status.knows_mode = True
         held = (lock for lock in backend.inspect(name) if not lock.name.startswith(HEALTH_LOCK))
-        status.locks = sorted(held, key=lambda lock: lock.name)
+        status.locks = _count_waiters_once(sorted(held, key=lambda lock: lock.name))
         if isinstance(backend, FallbackBackend) and backend.mode()[0] != status.epoch:
             status.switching = True
     except (LockUnavailable, conf.SettingError) as error:
         status.error = str(error)
     return status
+
+
+def _count_waiters_once(locks: list[LockState]) -> list[LockState]:
+    """Show a semaphore's waiters on its first permit, and leave out the lock of its queue.
+
+    That lock's holder is the first waiter, and also waits on every permit.
+    """
+    by_name = {lock.name: lock for lock in locks}
+    for lock in locks:
+        if permit := permit_of(lock.name):
+            by_name[lock.name] = lock._replace(waiters=0, first_waiters=())
+            if queue := by_name.pop(queue_of(permit.semaphore), None):
+                first = (queue.holder, *queue.first_waiters)[:NAMED_WAITERS]
+                by_name[lock.name] = lock._replace(waiters=1 + queue.waiters, first_waiters=first)
+    return list(by_name.values())
 
 
 def problem_of(status: BackendStatus, *, has_ledger: bool = True) -> str:
@@ -124,7 +140,8 @@ def show_crashes(runs: Iterable[Run], down: Collection[str] = ()) -> list[Run]:
     running = [run for run in runs if run.status == Run.Status.RUNNING]
     if not running:
         return []
-    only_name = running[0].key if len({run.key for run in running}) == 1 else None
+    names = {name for run in running for name in crashes.lock_names(run)}
+    only_name = names.pop() if len(names) == 1 else None
     asked = {run.backend for run in running if run.backend in conf.aliases()} - set(down)
     claims = {
         status.alias: {lock.claim_id: lock for lock in status.locks}

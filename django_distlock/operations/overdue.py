@@ -7,6 +7,7 @@ from django_distlock.db import orm
 from django_distlock.jobs.spec import BACKFILL, BY_HAND
 from django_distlock.jobs.ticks import Cron, Every, Tick, from_micros
 from django_distlock.models import BeatEntry, Run
+from django_distlock.utils.text import local_time
 
 MIN_GRACE, _MAX_GRACE = timedelta(minutes=1), timedelta(hours=1)
 
@@ -42,6 +43,11 @@ class Expectation:
         """The grace is a tenth of the tick, from a minute to an hour."""
         grace = min(max((self.tick.end - self.tick.start) / 10, MIN_GRACE), _MAX_GRACE)
         return now > self.at + grace
+
+
+def text(kind: str, name: str, since: datetime) -> str:
+    """The line that `status` prints, and that a scheduler logs."""
+    return f"The {kind} {name!r} is overdue since {local_time(since)}."
 
 
 def of_once_per(once_per: Every | Cron, calls: Calls, zone: tzinfo) -> Expectation | None:

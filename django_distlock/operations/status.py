@@ -9,11 +9,11 @@ from django.db import DatabaseError
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import BeatEntry, SchedulerRow
+from django_distlock.operations import overdue
 from django_distlock.operations.declared import live_schedulers
 from django_distlock.operations.jobs import JobSummary, all_summaries, overdue_beat_entries
 from django_distlock.operations.locks import NO_LOCK, BackendStatus, backend_statuses, problem_of
 from django_distlock.operations.reading import ledger_is_down, read
-from django_distlock.utils.text import local_time
 
 
 @dataclass
@@ -39,10 +39,7 @@ class Status:
             *self.backend_problems.values(),
             *filter(None, [self.ledger_error]),
             *(problem for job in self.jobs or () for problem in job.problems),
-            *(
-                f"The beat entry {name!r} is overdue since {local_time(since)}."
-                for name, since in self.overdue_beat_entries or ()
-            ),
+            *(overdue.text("beat entry", *each) for each in self.overdue_beat_entries or ()),
         ]
 
     @property

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import BeatEntry
+from django_distlock.operations import overdue
 from django_distlock.operations.declared import Declaration
 from django_distlock.operations.jobs import known_jobs, overdue_beat_entries, summaries
 from django_distlock.operations.reading import read
-from django_distlock.operations.status import Status
 
 logger = logging.getLogger("django_distlock")
 
@@ -45,6 +45,6 @@ def _overdue() -> Iterator[tuple[str, str]]:
     # Only the ledger says what is overdue, so no backend is asked.
     for summary in summaries(known_jobs(declared), declared, down=conf.aliases()):
         if summary.overdue_since:
-            yield summary.job.name, summary.problems[0]
+            yield summary.job.name, overdue.text("job", summary.job.name, summary.overdue_since)
     for name, since in overdue_beat_entries():
-        yield name, Status([], overdue_beat_entries=[(name, since)]).problems[0]
+        yield name, overdue.text("beat entry", name, since)

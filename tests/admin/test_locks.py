@@ -1,6 +1,6 @@
 import pytest
 
-from django_distlock import Lock
+from django_distlock import Lock, Semaphore
 from django_distlock.backends import get_backend
 from django_distlock.models import Event
 from tests.support.waiting import wait_until
@@ -105,3 +105,15 @@ def test_locks_are_searched_and_paged(operator, monkeypatch):
         second = client.get(LOCKS + links(first, "Next")[0])
     assert "2 locks found" in text(second)
     assert ["tickets:2" in text(page) for page in (first, second)] == [False, True]
+
+
+@pytest.mark.stores("sqlite")
+def test_each_holder_of_a_semaphore_is_shown_and_can_be_released(operator):
+    client, leases = operator(), [Semaphore("api", 2).acquire() for _ in range(2)]
+    page = client.get(LOCKS)
+    assert "api permit 1" in text(page)
+    assert "api permit 2" in text(page)
+    client.post(links(page, "Force release")[1], {"reason": "stuck"})
+    assert sorted(lock.revoked for lock in get_backend().inspect()) == [False, True]
+    for lease in leases:
+        lease.release()

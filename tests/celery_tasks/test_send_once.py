@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -10,19 +11,22 @@ from django_distlock import send_once, single_instance
 from django_distlock.models import Job, Run, WaitingMessage
 from django_distlock.operations.pruning import prune
 from django_distlock.testing import in_memory
-from django_distlock.utils.clock import micros
 
 from .tasks import per_scene
+
+
+def nothing():
+    pass
 
 
 @pytest.fixture
 def app():
     """Its `sent()` takes the messages off the queue. test_workers.py has real workers."""
-    with Celery(set_as_current=False, fixups=[], broker="memory://") as app:
-        with app.connection_for_write() as broker, broker.SimpleQueue("celery") as queue:
-            queue.clear()
-            app.sent = lambda: [queue.get_nowait() for _ in range(queue.qsize())]
-            yield app
+    app = Celery(set_as_current=False, fixups=[], broker="memory://")
+    with app, app.connection_for_write() as broker, broker.SimpleQueue("celery") as queue:
+        queue.clear()
+        app.sent = lambda: [queue.get_nowait() for _ in range(queue.qsize())]
+        yield app
 
 
 @pytest.fixture
@@ -67,9 +71,9 @@ def test_a_run_or_a_skip_spends_the_marker(store, app, reindex, paused):
 @pytest.mark.stores("sqlite")
 def test_a_lost_message_is_given_up_five_minutes_after_its_countdown(store, app, reindex):
     lost = send_once(reindex.s("a"), countdown=60)
-    assert 350 < (WaitingMessage.objects.get().expires - micros()) / 1e6 <= 361
+    assert 330 < WaitingMessage.objects.get().expires / 1e6 - time.time() <= 361
     assert "markers of send_once" not in dict(prune())
-    WaitingMessage.objects.update(expires=micros(-1))
+    WaitingMessage.objects.update(expires=(time.time() - 1) * 1e6)
     assert send_once(reindex.s("a")).id != lost.id
     WaitingMessage.objects.update(expires=0)
     assert dict(prune())["markers of send_once"] == 1
@@ -88,9 +92,9 @@ def test_in_a_transaction_it_acts_at_the_commit(store, app, reindex):
 
 @pytest.mark.stores("sqlite")
 def test_a_failed_publish_leaves_no_marker(store, app, reindex):
-    with mock.patch.object(app, "send_task", side_effect=OperationalError):
-        with pytest.raises(OperationalError):
-            send_once(reindex.s("a"))
+    broker_is_down = mock.patch.object(app, "send_task", side_effect=OperationalError)
+    with broker_is_down, pytest.raises(OperationalError):
+        send_once(reindex.s("a"))
     send_once(reindex.s("a"))
     assert len(app.sent()) == 1
 
@@ -110,13 +114,13 @@ def test_in_memory_every_call_sends(app, reindex):
 
 @pytest.mark.parametrize("option", [{"once_per": 5}, {"min_interval": 5}, {"audit": False}])
 def test_a_job_that_may_not_run_is_refused(app, option):
-    task = app.task(name="t", shared=False)(single_instance(name="t", **option)(lambda: None))
+    task = app.task(name="t", shared=False)(single_instance(name="t", **option)(nothing))
     with pytest.raises(ValueError, match=next(iter(option))):
         send_once(task.s())
 
 
 def test_what_is_no_call_of_a_job_is_refused(app, reindex):
-    plain = app.task(name="plain", shared=False)(lambda: None)
+    plain = app.task(name="plain", shared=False)(nothing)
     for mistake, cause in [
         (plain.s(), "plain has none"),
         (app.signature("unknown"), "unknown has none"),

@@ -1,6 +1,7 @@
 """A `Semaphore` and a `MultiLock` keep the promises of a `Lock`, on every store."""
 
 import asyncio
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -159,6 +160,20 @@ def test_each_acquisition_takes_a_permit_of_its_own(store):
     assert held_names() == []
 
 
+def test_callers_that_do_not_wait_do_not_refuse_each_other(store):
+    together = threading.Barrier(3)
+
+    def take_one(_):
+        together.wait()
+        return permit(3, wait=0)
+
+    with ThreadPoolExecutor(3) as threads:
+        for _ in range(5):
+            for lease in list(threads.map(take_one, range(3))):
+                lease.release()
+    assert held_names() == []
+
+
 def count_holders(folder, times):
     most = 0
     for _ in range(times):
@@ -191,6 +206,8 @@ def test_waiters_get_permits_in_arrival_order_and_nobody_overtakes(node):
         assert Semaphore("s", 2).try_acquire() is None
         leases.append(turn.result())
         assert not any(later.done() for later in turns[position + 1 :])
+    for lease in leases:
+        lease.release()
 
 
 def test_a_dead_first_waiter_does_not_block_the_queue(node):

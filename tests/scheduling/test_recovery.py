@@ -61,6 +61,18 @@ def test_another_node_finishes_the_tick_of_a_dead_one_and_it_commits_once(site, 
     assert "will be started again (1 of 2)" in site.output()
 
 
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("options", ["limit=3", "keys=['a', 'b']"])
+def test_a_job_with_limit_or_keys_is_recovered_too(site, begin, options):
+    first = begin(atomic=True, options=options)
+    stays_true(lambda: statuses() == ["running"], LEASE)
+    os.kill(first.pid, signal.SIGKILL)
+
+    site.set("finish")
+    wait_until(lambda: statuses() == ["crashed", "succeeded"] and settled())
+    assert Counter.read() == 1
+
+
 @pytest.mark.stores("sqlite")
 def test_a_job_that_kills_its_process_stops_at_its_budget(site):
     site.jobs("""

@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from django.db import transaction
-from django.test import TestCase, TransactionTestCase
+from django.test import SimpleTestCase, TestCase, TransactionTestCase
 
 from django_distlock import Lock, LockBusy, single_instance
 from django_distlock.models import Run
-from django_distlock.testing import held
+from django_distlock.testing import held, in_memory
 from tests.support.app.models import Counter
 
 
@@ -53,3 +53,12 @@ class InATransaction(Shared, TestCase):
 
 class WithRealCommits(Shared, TransactionTestCase):
     pass
+
+
+@in_memory()
+class WithNoDatabase(SimpleTestCase):
+    def test_an_atomic_job_runs_at_every_call(self):
+        job = single_instance(name="hourly", once_per="1h", atomic=True)(lambda: "ran")
+        assert [job(), job()] == ["ran", "ran"]
+        with held("hourly"):
+            assert job() is None

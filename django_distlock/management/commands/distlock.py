@@ -22,6 +22,7 @@ from django_distlock import conf
 from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger, registry
+from django_distlock.locks.semaphore import permit_of
 from django_distlock.management import children, reports
 from django_distlock.management.foreground import ForegroundRun
 from django_distlock.management.program import exits
@@ -173,7 +174,8 @@ class Command(BaseCommand):
 
     def _release(self) -> None:
         """Revoke the claim that holds a lock. It is handed on when its holder has been told."""
-        name, alias = checked_name(self._options["name"]), self._options["backend"]
+        name, alias = self._options["name"], self._options["backend"]
+        checked_name(permit.semaphore if (permit := permit_of(name)) else name)
         aliases = None if alias is None else [conf.checked_alias(alias)]
         statuses = locks.backend_statuses(name, aliases)
         claims = {lock.claim_id: (each.alias, lock) for each in statuses for lock in each.locks}
@@ -189,6 +191,9 @@ class Command(BaseCommand):
             held = [
                 lock.name for each in locks.backend_statuses(None, aliases) for lock in each.locks
             ]
+            if permits := [n for n in held if (p := permit_of(n)) and p.semaphore == name]:
+                listed = ", ".join(map(repr, permits))
+                raise LookupError(f"{name!r} is a semaphore. Name one of its permits: {listed}.")
             raise LookupError(f"No lock named {name!r} is held. {suggestion(name, held)}")
         ((alias, lock),) = claims.values()
         if lock.revoked:
