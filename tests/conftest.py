@@ -43,8 +43,10 @@ import shutil
 import uuid
 
 import pytest
+from django.core.checks.registry import registry as check_registry
 from django.db import connection
 
+from django_distlock.jobs import registry
 from tests.support.nodes import Node
 from tests.support.project import Project
 from tests.support.relay import Relay
@@ -117,6 +119,20 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.section(title)
         for reason in sorted(reasons):
             terminalreporter.line(reason)
+
+
+@pytest.fixture(autouse=True)
+def _no_strangers(request, monkeypatch):
+    """Keep other tests' jobs out of `status`, and their apps' system checks out of `check`."""
+    package = request.module.__package__
+    for number, job in registry._declared.copy().items():
+        module, name = job.function.__module__, getattr(job.function, "__qualname__", "")
+        is_leftover = "<" in name  # local to an earlier test, and not yet collected
+        needs_a_scheduler = job.spec.is_scheduled or job.spec.recover
+        if needs_a_scheduler and (is_leftover or not module.startswith(package)):
+            monkeypatch.delitem(registry._declared, number)
+    checks = check_registry.registered_checks
+    monkeypatch.setattr(check_registry, "registered_checks", checks.copy())
 
 
 @pytest.fixture(scope="session")

@@ -20,8 +20,10 @@ from asgiref.sync import AsyncToSync, async_to_sync
 from django.core.management import CommandError, call_command
 from django.core.management.base import BaseCommand
 from django.db import DatabaseError, IntegrityError, connections, router, transaction
+from django.http import HttpResponse
 from django.test.utils import teardown_databases
 from django.utils.connection import ConnectionDoesNotExist
+from django.utils.log import log_response
 from kazoo.client import KazooClient
 from kazoo.protocol import serialization
 from kazoo.version import __version__ as kazoo_version
@@ -377,6 +379,15 @@ def test_a_canary_names_what_changed(monkeypatch):
     monkeypatch.delattr(compat.management, "get_commands")
     with pytest.raises(AssertionError, match=r"Django \S+ has changed get_commands.*db/compat.py"):
         test_finding_commands()
+
+
+@canary("HttpResponse._has_been_logged", compat.mark_logged)
+def test_a_response_can_be_kept_out_of_the_log(caplog):
+    loud, quiet = HttpResponse(status=503), HttpResponse(status=503)
+    compat.mark_logged(quiet)
+    log_response("loud", response=loud)
+    log_response("quiet", response=quiet)
+    assert caplog.messages == ["loud"]
 
 
 # Only admin/ may import django.contrib, and utils/ lies below db/, so these stay where they are.

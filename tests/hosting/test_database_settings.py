@@ -103,8 +103,12 @@ class CharacterSets:
         for query in ({"q": "📬"}, {"job": "mail 📬"}, {"node": "web-🚀"}):
             assert listed(client, **query) == [run]
         assert listed(client, status="😀") == listed(client, key__regex="😀") == []
-        assert listed(client, JOBS, q="📬") == [row]
-        assert "succeeded" in text(client.get(JOBS, {"q": "📬"})).lower()
+        found = text(client.get(JOBS, {"q": "📬"}))
+        assert [each in found for each in ("mail 📬", "succeeded", "mail 📭")] == [
+            True,
+            True,
+            False,
+        ]
         assert "web-🚀" in text(client.get(f"{RUNS}{run.pk}/change/"))
 
         client.post(f"{JOBS}{row.pk}/pin/", {"nodes": "web-🚀", "reason": "hot 🔥"})

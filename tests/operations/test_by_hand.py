@@ -237,7 +237,9 @@ def test_declared_jobs_are_known_before_their_first_run(distlock):
     SchedulerRow.objects.create(id="a", pid=1, jobs=["live"], seen_at=now)
     SchedulerRow.objects.create(id="b", pid=1, jobs=["dead"], seen_at=0)
     Job.objects.create(name="called", once_per="60")
-    rows = distlock("status", "--json")["jobs"]
+    with pytest.raises(CommandError, match="2 problem"):  # no scheduler fires those schedules
+        distlock("status", "--json")
+    rows = json.loads(distlock.output)["jobs"]
     assert {row["name"]: row["schedule"] for row in rows} == {
         **{"called": None, "live": None},
         **{"fired": "every 1 h", "here": "CRON_TZ=UTC 0 3 * * *"},
