@@ -4,7 +4,10 @@ from typing import Any
 
 try:
     from celery import shared_task
+
+    HAS_CELERY = True
 except ImportError:
+    HAS_CELERY = False
 
     def shared_task(function: Any = None, **options: Any) -> Any:
         """Leave the function as it is."""

@@ -2,15 +2,17 @@ import time
 
 from django.conf import settings
 from django.core.cache import cache
+from django.db import transaction
 
-from django_distlock import current_run, single_instance
+from django_distlock import current_run, send_once, single_instance
 
 from .models import Event, Order, WarmUp
-from .optional_celery import shared_task
+from .optional_celery import HAS_CELERY, shared_task
 
-# Stand-ins for a slow query and for a call to a payment provider.
+# Stand-ins for a slow query, a call to a payment provider, and a PDF renderer.
 QUERY_SECONDS = 0.4
 PAYMENT_SECONDS = 0.03
+RENDER_SECONDS = 0.2
 
 
 @shared_task
@@ -51,3 +53,42 @@ def _sell(event_id: int, order_id: int) -> None:
     else:
         order.status = Order.Status.SOLD_OUT
     order.save()
+
+
+@shared_task
+@single_instance(key="renderer", limit=3, wait=30, on_busy="requeue")
+def render_ticket(order_id: int) -> None:
+    """The renderer can take three tickets at once, however many workers there are."""
+    order = Order.objects.get(pk=order_id)
+    time.sleep(RENDER_SECONDS)
+    cache.set(f"ticket:{order_id}", f"{order.event.name}, seat {order.seat}")
+
+
+@shared_task
+@single_instance(
+    keys=["tickets:{source_id}", "tickets:{target_id}"], wait=30, on_busy="requeue", atomic=True
+)
+def move_seats(source_id: int, target_id: int, count: int) -> None:
+    """Give unsold seats to another event. Meanwhile, neither event sells a ticket."""
+    if not 0 < count <= Event.objects.get(pk=source_id).seats_left:
+        raise ValueError(f"Event {source_id} cannot give up {count} seats.")
+    for event_id, change in ((source_id, -count), (target_id, count)):
+        event = Event.objects.get(pk=event_id)
+        event.capacity += change
+        event.seats_left += change
+        event.save(update_fields=["capacity", "seats_left"])
+        _publish_soon(event_id)
+
+
+@shared_task
+@single_instance(key="publish:{event_id}", wait=5, on_busy="requeue")
+def publish_seats(event_id: int) -> None:
+    """It reads the count as it runs, so one run covers every change before it."""
+    cache.set(f"seats:{event_id}", Event.objects.get(pk=event_id).seats_left)
+
+
+def _publish_soon(event_id: int) -> None:
+    if HAS_CELERY:
+        send_once(publish_seats.s(event_id), countdown=5)  # one message for a burst of moves
+    else:
+        transaction.on_commit(lambda: publish_seats(event_id))
