@@ -8,8 +8,8 @@ from importlib import import_module
 
 import django
 
-PARTS = ("pairs", "contention", "handoff", "held", "jobs", "growth", "names", "scrape")
-_MODULES = dict.fromkeys(PARTS[:3], "side_by_side") | {"jobs": "overhead", "scrape": "scrape"}
+PARTS = ("pairs", "contention", "handoff", "permits", "held", "jobs", "growth", "names", "scrape")
+_MODULES = dict.fromkeys(PARTS[:4], "side_by_side") | {"jobs": "overhead", "scrape": "scrape"}
 
 
 def part(text):

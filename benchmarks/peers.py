@@ -4,9 +4,11 @@ from functools import cache
 
 from django.conf import settings
 
-from django_distlock import Lock
+from django_distlock import Lock, Semaphore
 
 OURS = "django-distlock"
+OUR_PERMIT, KAZOOS_PERMIT = "our permit", "kazoo's permit"
+LIMIT = 3
 
 
 def _options():
@@ -29,11 +31,13 @@ def lock(library):
         import redis_lock
 
         return redis_lock.Lock(redis_client(), name, expire=30)
-    if library == "kazoo":
+    if library in ("kazoo", KAZOOS_PERMIT):
         from kazoo.client import KazooClient
 
         client = KazooClient(_options()["HOSTS"], timeout=30)
         client.start()
+        if library == KAZOOS_PERMIT:
+            return client.Semaphore(f"/{name}", max_leases=LIMIT)
         return client.Lock(f"/{name}")
     if library == "django-db-mutex":
         from db_mutex.db_mutex import db_mutex
@@ -43,4 +47,6 @@ def lock(library):
         import pglock
 
         return pglock.advisory(name)
+    if library == OUR_PERMIT:
+        return Semaphore(name, LIMIT)
     return Lock(name)

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 from statistics import median
 
-from .peers import OURS, lock
+from .peers import KAZOOS_PERMIT, LIMIT, OUR_PERMIT, OURS, lock
 from .rig import ratio, show, spread
 
 HOLD, SETTLE = 0.001, 0.02
@@ -110,6 +110,20 @@ def handoff(rig):
             )
         for each in libraries:
             show(f"{store}, {each}", spread(gaps[each], 2), _versus(gaps, each))
+
+
+def permits(rig):
+    print(f"\nA permit of {LIMIT}, one process: pairs a second, and our permit's time over theirs")
+    peers = {"redis": [], "postgres": [], "zookeeper": [KAZOOS_PERMIT]}
+    for store in rig.stores(*peers):
+        with rig.nodes(store, 1) as (node,):
+            kinds = (OURS, OUR_PERMIT, *peers[store])
+            rates = rig.alternate(
+                {each: partial(node.call, count_pairs, each, rig.seconds) for each in kinds}
+            )
+        for each in kinds:
+            cost = "" if each == OUR_PERMIT else ratio(rates[each], rates[OUR_PERMIT])
+            show(f"{store}, {'our Lock' if each == OURS else each}", spread(rates[each]), cost)
 
 
 def _versus(results, library):
