@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 import types
@@ -20,7 +21,7 @@ from django.core import checks
 from django.core.cache import cache
 from django.core.management import call_command
 
-from django_distlock import Lock, LockBusy
+from django_distlock import Lock, LockBusy, Semaphore
 from django_distlock.backends import get_backend
 from django_distlock.models import Event, Job, Run
 from django_distlock.testing import held
@@ -69,10 +70,8 @@ def warm_at(now):
         return cache.get("events")
 
 
-def open_sale(seats, buyers=0):
-    event = apps.get_model("shop.Event").objects.create(
-        name="Gig", capacity=seats, seats_left=seats
-    )
+def open_sale(seats, buyers=0, name="Gig"):
+    event = apps.get_model("shop.Event").objects.create(name=name, capacity=seats, seats_left=seats)
     return event.pk, [event.orders.create().pk for _ in range(buyers)]
 
 
@@ -151,6 +150,89 @@ def test_a_view_shares_the_sales_lock(shop):
         assert web.call(call, "add_seats", event, 2) == "Busy, try again."
     assert web.call(call, "add_seats", event, 2) == "Added."
     assert web.call(column, "shop.Event", "seats_left") == [6]
+
+
+def cached(key):
+    return cache.get(key)
+
+
+def test_the_task_and_the_view_share_three_permits(shop):
+    render, preview = blocks("docs/limiting.md")
+    web = shop(render + preview)
+    event, [order] = web.call(open_sale, 4, 1)
+    permits = Semaphore("renderer", 3)
+    with permits, permits:
+        assert web.call(call, "preview_ticket", event) == "Gig, any seat"
+        with permits:
+            assert web.call(call, "preview_ticket", event) == "Busy, try again."
+            task = web.start(call, "render_ticket", order)
+            wait_until(lambda: any(lock.waiters for lock in get_backend().inspect()))
+            assert statuses() == []
+        task.result()
+    assert web.call(cached, f"ticket:{order}").startswith("Gig, seat")
+
+
+def test_opposite_moves_keep_every_seat(shop):
+    move, close = blocks("docs/several-locks.md")
+    web = shop(move + close)
+    (a, _), (b, _) = (web.call(open_sale, 20, name=name) for name in "ab")
+    with held(f"tickets:{b}"):  # as a sale would
+        moves = [web.start(call, "move_seats", *each) for each in [(a, b, 3), (b, a, 1)] * 2]
+        wait_until(lambda: sum(lock.waiters for lock in get_backend().inspect()) == len(moves))
+    for each in moves:
+        each.result()
+    assert web.call(column, "shop.Event", "seats_left") == [16, 24]
+    assert set(Run.objects.values_list("key", flat=True)) == {f'["tickets:{a}", "tickets:{b}"]'}
+    web.call(call, "close_sales", [b, a])
+    assert web.call(column, "shop.Event", "seats_left") == [0, 0]
+
+
+def publish_after_two_bursts():
+    """The counts that are published, when each burst's messages run after it."""
+    app = Celery("shop", broker="memory://", fixups=[])
+    app.set_default()
+    event, published = apps.get_model("shop.Event")(name="Gig", capacity=20, seats_left=20), []
+    with app.connection() as link, link.SimpleQueue("celery") as queue:
+        for _ in range(2):
+            for _ in range(10):
+                event.seats_left -= 1
+                event.save()
+            while queue.qsize():
+                message = queue.get_nowait()
+                task = app.tasks[message.headers["task"]]
+                task.apply(message.payload[0], task_id=message.headers["id"], throw=True)
+                published.append(cache.get(f"seats:{event.pk}"))
+    return published
+
+
+def test_a_burst_of_saves_is_published_once(shop):
+    [code] = blocks("docs/bursts.md")
+    assert shop(code).call(publish_after_two_bursts) == [10, 0]
+
+
+USE_THE_SHOP = """
+from django.core.cache import cache
+from django.core.management import call_command
+from django_distlock.models import WaitingMessage
+from shop import models, tasks
+
+call_command("migrate", verbosity=0)
+a, b = (models.Event.objects.create(name=name, capacity=5, seats_left=5) for name in "ab")
+for _ in range(3):
+    tasks.move_seats(a.pk, b.pk, 1)
+tasks.render_ticket(a.orders.create(seat=1).pk)
+print(cache.get("ticket:1"), cache.get("seats:2"), WaitingMessage.objects.count(), sep=" | ")
+"""
+
+
+@pytest.mark.parametrize(("celery", "result"), [("yes", "None | 2"), ("no", "8 | 0")])
+def test_the_shops_own_versions_run(tmp_path, celery, result):
+    """With Celery, each event has one message waiting. Without it, they are published at once."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SHOP_")}
+    env |= {"SHOP_STATE_DIR": str(tmp_path), "SHOP_CELERY": celery}
+    env |= {"DJANGO_SETTINGS_MODULE": "config.settings"}
+    command = [sys.executable, ROOT / "testproject/manage.py", "shell", "-v0", "-c", USE_THE_SHOP]
+    assert subprocess.check_output(command, env=env, text=True) == f"a, seat 1 | {result}\n"
 
 
 def test_the_recipes_replacement_locks_each_feed(shop):
@@ -240,13 +322,13 @@ def test_the_cron_lines_run_once(project, tmp_path):
 
 
 def test_the_testing_pages_tests_pass(project):
-    [code] = blocks("docs/testing.md")
+    code, in_memory = blocks("docs/testing.md")
     shutil.copytree(ROOT / "testproject/shop", project.folder / "shop")
     (project.folder / "shop/tasks.py").write_text(WARM_CACHE)
-    (project.folder / "test_jobs.py").write_text(code)
+    (project.folder / "test_jobs.py").write_text(code + in_memory)
     project.configure(INSTALLED_APPS=APPS)
     done = project.run("pytest", "test_jobs.py", "-pno:cacheprovider", timeout=120)
-    assert "2 passed" in done.stdout, done.stdout
+    assert "3 passed" in done.stdout, done.stdout
 
 
 def test_the_operators_commands(shop, capsys):
