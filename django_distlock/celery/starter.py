@@ -81,7 +81,8 @@ class QueueStarter(Starter):
         self._on_sent(printable(f"Sent {row.job}[{row.task_id}] to its queue ({row.kind})."))
 
     def time_to_start(self, row: OwedRun) -> float:
-        return float(min(_FIRST_WAIT * 2 ** min(row.tries, 10), _LONGEST_WAIT))
+        tries = 0 if row.reason else row.tries  # a try that says why it failed is in no queue
+        return float(min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT))
 
     def give_up(self, row: OwedRun, message: str, reason: str) -> None:
         try:

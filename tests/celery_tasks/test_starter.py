@@ -63,6 +63,8 @@ def test_a_message_is_sent_again_less_and_less_often():
         starter = QueueStarter(print, app)
     waits = [starter.time_to_start(OwedRun(tries=tries)) for tries in (0, 1, 4, 5, 5000)]
     assert waits == [30, 60, 480, 600, 600]
+    # Those tries left no message in a queue, so the next is the first that may wait in one.
+    assert starter.time_to_start(OwedRun(tries=3, reason="The broker: it is down")) == 30
 
 
 def test_a_project_with_no_app_talks_to_no_broker(project, port):
