@@ -131,7 +131,13 @@ def withholds_loss(run: Run) -> bool:
         starts = owed.starts_of(run)
         if starts and starts[-1].pk != run.pk:
             return True
-        return row is not None and (len(starts) <= row.budget or not owed.settle(row.pk))
+        if row is None:
+            return False
+        if len(starts) <= row.budget or not owed.settle(row.pk):
+            return True
+        given_up = "%s (key %r) has lost its lock, and recover=%d is used up. It is given up."
+        logger.error(given_up, run.job, run.key, row.budget)
+        return False
     except LockUnavailable as error:
         logger.warning(_UNKNOWN, run.job, run.task_id, error)
         return True

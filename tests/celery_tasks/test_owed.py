@@ -13,7 +13,7 @@ from celery import chord
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from django.db import transaction
 
-from django_distlock import Lock
+from django_distlock import Lock, LockLost
 from django_distlock.celery import FIRED_AT
 from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.spec import BY_HAND
@@ -275,6 +275,17 @@ def test_an_atomic_run_that_lost_its_lease_is_recovered(cluster, scene):
     assert outcome(result) == "done"
     scene.wait_for("callback done")
     assert scene.events() == ["start", "end", "start", "end", "callback done"]
+
+
+def test_a_last_run_that_lost_its_lease_is_given_up_with_an_error(cluster, scene):
+    result = send(cluster, scene, "atomic")
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    wait_until(lambda: scene.events() == ["start", "start"])
+    LockRow.objects.filter(claim=scene.runs().get(status="running").claim).update(claim="gone")
+    wait_until(lambda: scene.statuses() == ["crashed", "lost"])
+    scene.gate.set()
+    assert isinstance(outcome(result), LockLost)
+    assert re.search(f"ERROR.*{scene.key}.*recover=1 is used up", cluster.log())
 
 
 @pytest.mark.parametrize(
