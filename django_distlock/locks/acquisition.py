@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy
 from queue import Empty
@@ -131,6 +131,14 @@ def _begin(
     return wanted(options, wake, block)
 
 
+def withdraw_all(attempts: Iterable["Acquisition"], error: BaseException) -> None:
+    """Withdraw them in order. In an outage one timeout is enough, and the renewer does the rest."""
+    started = monotonic()
+    for attempt in attempts:
+        is_slow = monotonic() - started >= attempt.timeout
+        attempt.withdraw(LockUnavailable() if is_slow else error)
+
+
 class Acquisition:
     """One attempt to get a lock. It never sleeps, so threads and tasks can both drive it."""
 
@@ -143,14 +151,27 @@ class Acquisition:
         self._prepare(name, options, wake)
 
     def for_another_lock(
-        self, name: str, wake: Callable[[], object], options: LockOptions, claim_id: str
+        self,
+        name: str,
+        options: LockOptions,
+        wake: Callable[[], object],
+        block: Block | None,
+        claim_id: str,
     ) -> "Acquisition":
-        """An attempt for the same caller, with the same deadline. Any thread may make it."""
+        """An attempt for the same caller. Any thread may make it.
+
+        It has the same deadline, unless `options.wait` is 0.
+        """
         other = copy(self)
+        other._block = block
         other._prepare(name, options, wake, claim_id)
         if options.wait == 0:
             other._give_up_at = monotonic()
         return other
+
+    def start_over(self) -> None:
+        """After `withdraw`, ask for the lock again, with a new claim and the same deadline."""
+        self._prepare(self._claim.name, self._options, self._claim.wake)
 
     def _prepare(
         self, name: str, options: LockOptions, wake: Callable[[], object], claim_id: str = ""
@@ -161,15 +182,22 @@ class Acquisition:
         backend = backends.get_backend(options.backend)
         label = write_label(name, options.holder or this_process())
         lease = options.lease or backend.config.lease
+        self.timeout = backend.timeout
         self._claim = backend.claim(name, label, lease, wake, claim_id)
         self.lease: Lease | None = None
-        self._queue = options.wait != 0
+        self.waits = options.wait != 0  # `wait_after_pause` may turn it on later
+        self.rival_claim = ""  # the id of the claim that was last in the way
         self._polls, self._poll_at = 0, 0.0
         self._failing_since = math.inf
         self._holder_on_this_host: Holder | None = None
         self._evicted: set[str] = set()
         self._eviction_failed = False
         self._abandoned_claim: Claim | None = None
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the backend did not answer the last request."""
+        return self._failing_since < math.inf
 
     def reenter(self) -> Lease | None:
         """Another lease on the lock, if the owner holds it already. This sends no request."""
@@ -206,13 +234,14 @@ class Acquisition:
 
     def withdraw(self, error: BaseException) -> None:
         """Leave no claim behind, now that `error` has ended the wait. Safe to repeat."""
+        # A backend that has just timed out would do so again, and a dying task cannot wait.
+        at_once = not isinstance(error, (LockUnavailable, GeneratorExit))
         if self.lease:
             held = held_lock(self.lease)
-            held.remove(self.lease, wait=not isinstance(error, (LockUnavailable, GeneratorExit)))
+            held.remove(self.lease, wait=at_once)
             if held.claim is not self._claim:  # we had reentered, so our own claim was never sent
                 return
-        # A backend that has just timed out would do so again, and a dying task cannot wait.
-        if not isinstance(error, (LockUnavailable, GeneratorExit)):
+        elif at_once:
             renewer().release(self._claim)
         if not isinstance(error, LockBusy):
             # A request that was cut short may still be on its way, and overtake that release.
@@ -221,7 +250,7 @@ class Acquisition:
     def _poll(self) -> Grant | Busy | RetryLater:
         self._polls += 1
         try:
-            answer = self._claim.poll(queue=self._queue)
+            answer = self._claim.poll(queue=self.waits)
         except LockUnavailable as error:
             self._failing_since = min(self._failing_since, monotonic())
             if self._polls == 1 or monotonic() > self._failing_since + _OUTAGE_TOLERANCE:
@@ -247,13 +276,13 @@ class Acquisition:
 
     def _when_busy(self, busy: Busy) -> float:
         """Return when to ask again, or raise LockBusy."""
-        rival = read_label(busy.label)[1]
+        rival, self.rival_claim = read_label(busy.label)[1], busy.claim_id
         may_evict = busy.claim_id not in self._evicted
         if may_evict and rival.is_dead:
             self._evict(busy.claim_id)
             return 0
         if monotonic() >= self._give_up_at or not busy.can_wait:
-            if self._queue and busy.ahead and self._polls == 1:
+            if self.waits and busy.ahead and self._polls == 1:
                 return 0  # a first answer may name a waiter, and the error must name the holder
             error = LockBusy(f"Lock {self._claim.name!r} is held by {rival}.")
             vars(error)["_holder"] = tuple(rival)  # a plain tuple, which any version can unpickle
@@ -270,7 +299,7 @@ class Acquisition:
         if answer.paused and options.wait_after_pause is not None:
             wait = max(options.wait or 0, options.wait_after_pause)
             self._give_up_at = max(self._give_up_at, monotonic() + answer.retry_in + wait)
-            self._queue = self._queue or wait > 0
+            self.waits = self.waits or wait > 0
         elif monotonic() >= self._give_up_at:
             raise LockUnavailable(answer.reason)
         return answer.retry_in

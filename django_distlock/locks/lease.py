@@ -262,6 +262,11 @@ class HeldLock:
     def reached_max_hold(self) -> bool:
         return self.cause == _MAX_HOLD
 
+    @property
+    def is_only_kept_for_a_commit(self) -> bool:
+        """Whether every lease is released, and only the end of a transaction is awaited."""
+        return all(lease._own_state is not State.HELD for lease in self.leases)
+
     def limit_hold(self, max_hold: float) -> None:
         """Count `max_hold` from now. The caller must then wake the renewer."""
         self._max_hold_at = monotonic() + max_hold

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from django_distlock.errors import LockUnavailable
+from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.abandoned import Block
-from django_distlock.locks.acquisition import Acquisition, LockOptions
+from django_distlock.locks.acquisition import Acquisition, LockOptions, withdraw_all
 from django_distlock.locks.lease import HeldLock, Lease, held_lock
 from django_distlock.locks.lock import Lock
 from django_distlock.locks.renewer import renewer
@@ -99,7 +99,7 @@ class MultiAcquisition:
         self._max_hold, options = options.max_hold, options._replace(max_hold=None)
         self._attempts = [Acquisition(name, options, wake, block) for name in names]
         self._left = list(self._attempts)  # those that still need a grant
-        self._granted: list[Lease] = []
+        self._granted: dict[Acquisition, Lease] = {}  # not those that were reentered
 
     def reenter(self) -> Lease | None:
         self._left = [attempt for attempt in self._attempts if not attempt.reenter()]
@@ -109,24 +109,31 @@ class MultiAcquisition:
         while self._left:
             if not (lease := self._left[0].step(woken)):
                 return None
-            self._granted.append(lease)
-            del self._left[0]
+            self._granted[self._left.pop(0)] = lease
+            if any(other.epoch != lease.epoch for other in self._granted.values()):
+                self._start_over()
         return self._finish()
 
     def time_to_sleep(self) -> float:
         return self._left[0].time_to_sleep()
 
     def withdraw(self, error: BaseException) -> None:
-        for attempt in reversed(self._attempts):
-            if attempt.lease or attempt in self._left[:1]:  # the others have sent no request
-                attempt.withdraw(error)
+        asked = [each for each in self._attempts if each.lease or each in self._left[:1]]
+        withdraw_all(reversed(asked), error)
+
+    def _start_over(self) -> None:
+        """A fallback has switched. The lease has one `epoch`, which must fit all of its tokens."""
+        withdraw_all(reversed(self._granted), LockBusy())
+        for attempt in self._granted:
+            attempt.start_over()
+        self._left, self._granted = [*self._granted, *self._left], {}
 
     def _finish(self) -> Lease:
         whole = MultiLease([attempt.lease for attempt in self._attempts if attempt.lease])
         if whole.lost:
             raise LockUnavailable(f"{held_lock(whole).error()} It was waiting for the other locks.")
         if self._max_hold:
-            for lease in self._granted:
+            for lease in self._granted.values():
                 held_lock(lease).limit_hold(self._max_hold)
             renewer().wake()
         return whole

@@ -4,24 +4,36 @@ Callers line up on the queue's lock, which keeps them in arrival order. Its hold
 permit at once, keeps the first that it is granted, and lets the next caller in.
 """
 
+import math
 import os
 import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 from typing import NamedTuple
 
+from django_distlock.backends import get_backend
 from django_distlock.backends.base import CLAIM_ID_LENGTH
 from django_distlock.backends.holder import this_process
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.abandoned import Block
-from django_distlock.locks.acquisition import Acquisition, LockOptions, Paused, holder_of
+from django_distlock.locks.acquisition import (
+    Acquisition,
+    LockOptions,
+    Paused,
+    holder_of,
+    withdraw_all,
+)
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import Lock
+from django_distlock.locks.owner import current_owner
+from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import Duration
 from django_distlock.utils.text import whole_number
 
 MAX_LIMIT = 100
+_SLEEP_PER_PERMIT = 0.004  # so that where waiters poll, a high limit does not flood the database
 _DOES_NOT_WAIT = "(does not wait)"  # in place of the task id, on the queue's lock
 _PERMIT_NAME = re.compile(r"distlock:permit:([0-9]{1,3}):(.*)", re.DOTALL)
 
@@ -118,43 +130,66 @@ class PermitAcquisition:
     def __init__(
         self, wanted: Permit, options: LockOptions, wake: Callable[[], object], block: Block | None
     ) -> None:
-        self._wanted, self._options, self._wake = wanted, options, wake
+        self._wanted, self._options, self._wake, self._block = wanted, options, wake, block
         self._woken: set[int] = set()
         # In random order, so that the first try is likely to find one free.
         self._permits = random.sample(range(1, wanted.limit + 1), wanted.limit)
-        self._waits = options.wait != 0
-        in_line = options._replace(max_hold=None, reentrant=False, release_after_commit=False)
-        if not self._waits:
+        self._lease_length = options.lease or get_backend(options.backend).config.lease
+        self._stalled_at = math.inf
+        in_queue = options._replace(max_hold=None, reentrant=False, release_after_commit=False)
+        if options.wait == 0:
             holder = options.holder or this_process()
-            in_line = in_line._replace(holder=holder._replace(task_id=_DOES_NOT_WAIT))
-        self._queue = Acquisition(queue_of(wanted.name), in_line, wake, block)
+            in_queue = in_queue._replace(holder=holder._replace(task_id=_DOES_NOT_WAIT))
+        self._queue = Acquisition(queue_of(wanted.name), in_queue, wake, self._unless_stalled)
         self._is_first = False  # whether nobody is queued in front of us
         self._asking: dict[int, Acquisition] = {}  # by permit
 
-    def reenter(self) -> None:
-        """A permit is never reentered."""
+    def reenter(self) -> Lease | None:
+        """Take back a permit that the caller has released inside a transaction that is still open.
+
+        Otherwise a loop in that transaction would use up the permits, and then wait for itself.
+        """
+        for held in current_owner().locks.copy().values():
+            name, permit = permit_of(held.claim.name) or ("", 0)
+            is_wanted = name == self._wanted.name and permit in self._permits
+            if is_wanted and held.is_only_kept_for_a_commit:
+                self._asking = {permit: self._attempt(permit, wait=0)}
+                if lease := self._asking[permit].reenter():
+                    lease._name = name
+                    return lease
+                self._asking = {}
+        return None
 
     def step(self, woken: bool) -> Lease | None:
+        self._stalled_at = math.inf
         try:
-            if not (self._is_first or self._step_in_queue(woken)):
-                return None
-            self._is_first = True
-            lease = self._wait_on_each() if self._asking else self._try_each()
+            lease = None
+            self._is_first = self._is_first or self._step_in_queue(woken)
+            if self._is_first:
+                lease = self._wait_on_each() if self._asking else self._try_each()
         except LockBusy as busy:
-            name, limit, rival = self._wanted.name, self._wanted.limit, holder_of(busy)
-            who = "holds one" if self._is_first else "is first in the queue"
-            busy.args = (f"Semaphore {name!r} has no free permit of {limit}. {rival} {who}.",)
+            busy.args = (self._why_busy(busy),)
             raise
         if lease:
             lease._name = self._wanted.name
             self._leave(LockBusy(), keep=lease)
+        else:
+            self._stalled_at = monotonic() + self.time_to_sleep() + self._lease_length
         return lease
 
     def time_to_sleep(self) -> float:
-        return min(each.time_to_sleep() for each in self._asking.values() or [self._queue])
+        if not (attempts := self._to_ask().values()):
+            return self._queue.time_to_sleep()
+        return max(
+            min(each.time_to_sleep() for each in attempts), _SLEEP_PER_PERMIT * len(attempts)
+        )
 
     def withdraw(self, error: BaseException) -> None:
         self._leave(error, keep=None)
+
+    def _unless_stalled(self) -> object:
+        """The `Block` of the queue's lock. A task whose loop has stopped must lose its place."""
+        return self if monotonic() < self._stalled_at else None
 
     def _step_in_queue(self, woken: bool) -> bool:
         """Return whether we are first. Callers that do not wait must not refuse each other."""
@@ -166,40 +201,49 @@ class PermitAcquisition:
             raise
 
     def _try_each(self) -> Lease | None:
-        """Take a free permit. If there is none, begin to wait on all of them, or raise LockBusy."""
-        for permit in self._permits:
-            attempt = self._attempt(permit, self._options._replace(wait=0))
+        """Take a free permit. If there is none, begin to wait on all of them, or raise LockBusy.
+
+        Between our requests, a rival can give back one permit and take another. So a caller that
+        does not wait goes round until the holders stay the same: then all were held at one moment.
+        """
+        limit, give_up_at = self._wanted.limit, monotonic() + self._queue.timeout
+        holders: dict[int, str] = {}
+        unchanged = 0
+        for permit in cycle(self._permits):
+            attempt = self._attempt(permit, wait=0)
             self._asking = {permit: attempt}
             try:
-                while not (lease := attempt.step(True)):
-                    if attempt.time_to_sleep():  # a fallback is pausing, and so for every permit
-                        return self._begin_to_wait()
-                return lease
+                while not (lease := attempt.step(True)) and not attempt.time_to_sleep():
+                    pass  # it has evicted a dead holder, or the grant came too late
+                if lease:
+                    return lease
+                attempt.withdraw(LockBusy())
+                break  # a fallback is pausing, and so for every permit
             except LockBusy as busy:
                 attempt.withdraw(busy)
                 self._asking = {}
-                if permit == self._permits[-1] and not self._waits:
+                unchanged = unchanged + 1 if holders.get(permit) == attempt.rival_claim else 0
+                holders[permit] = attempt.rival_claim
+                if len(holders) == limit and self._queue.waits:
+                    break
+                if len(holders) == limit and (unchanged == limit - 1 or monotonic() > give_up_at):
                     raise
             except LockUnavailable as error:
-                if isinstance(error, Paused) or not self._waits:
+                if isinstance(error, Paused) or not self._queue.waits:
                     raise
                 attempt.withdraw(error)  # a caller that may wait can sit out a fallback's pause
-                self._asking = {}
                 break
-        return self._begin_to_wait()
-
-    def _begin_to_wait(self) -> Lease | None:
-        for attempt in self._asking.values():
-            attempt.withdraw(LockBusy())
-        self._asking = {permit: self._attempt(permit, self._options) for permit in self._permits}
+        # After a fallback's pause, a late tick waits although its `wait` is 0.
+        wait = (self._options.wait or None) if self._queue.waits else 0
+        self._asking = {permit: self._attempt(permit, wait) for permit in self._permits}
         return self._wait_on_each()
 
     def _wait_on_each(self) -> Lease | None:
-        for permit, attempt in list(self._asking.items()):
+        for permit, attempt in self._to_ask().items():
             woken = permit in self._woken
             self._woken.discard(permit)
             try:
-                if lease := attempt.step(woken):
+                if (lease := attempt.step(woken)) or attempt.is_failing:
                     return lease
             except LockBusy as busy:  # its wait is over, but the others get their last try too
                 attempt.withdraw(busy)
@@ -208,22 +252,30 @@ class PermitAcquisition:
                     raise
         return None
 
-    def _attempt(self, permit: int, options: LockOptions) -> Acquisition:
+    def _to_ask(self) -> dict[int, Acquisition]:
+        """In an outage only the attempt that met it, or each permit would add a timeout."""
+        failing = {permit: each for permit, each in self._asking.items() if each.is_failing}
+        return failing or self._asking.copy()
+
+    def _attempt(self, permit: int, wait: float | None) -> Acquisition:
         def wake() -> None:
             self._woken.add(permit)
             self._wake()
 
         claim_id = _new_claim_id(permit)
-        name = lock_of_permit(self._wanted.name, claim_id)
+        name, options = lock_of_permit(self._wanted.name, claim_id), self._options
         # The queue's attempt was made on the caller's thread, so it knows the owner.
-        return self._queue.for_another_lock(name, wake, options, claim_id)
+        return self._queue.for_another_lock(
+            name, options._replace(wait=wait), wake, self._block, claim_id
+        )
 
     def _leave(self, error: BaseException, keep: Lease | None) -> None:
         """Withdraw every claim but that of `keep`. The queue's goes last, to keep the order."""
-        for attempt in self._asking.values():
-            if keep is None or attempt.lease is not keep:
-                attempt.withdraw(error)
-        if self._queue.lease and keep:
-            self._queue.lease.release()
-        else:
-            self._queue.withdraw(error)
+        others = [each for each in self._asking.values() if keep is None or each.lease is not keep]
+        withdraw_all([*others, self._queue], error)
+
+    def _why_busy(self, busy: LockBusy) -> str:
+        name, limit, rival = self._wanted.name, self._wanted.limit, holder_of(busy)
+        if self._is_first:
+            return f"Semaphore {name!r} has no free permit of {limit}. {rival} holds one."
+        return f"Semaphore {name!r} serves callers in order, and {rival} is first in its queue."

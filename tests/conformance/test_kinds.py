@@ -1,19 +1,37 @@
 """A `Semaphore` and a `MultiLock` keep the promises of a `Lock`, on every store."""
 
 import asyncio
+import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
+from unittest import mock
 
 import pytest
 from django.db import transaction
 
-from django_distlock import Lock, LockBusy, LockLost, MultiLock, Semaphore, current_lease
+from django_distlock import (
+    Lock,
+    LockBusy,
+    LockLost,
+    LockUnavailable,
+    MultiLock,
+    Semaphore,
+    current_lease,
+)
 from django_distlock.backends import get_backend
+from django_distlock.jobs.run import JobRun
+from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.locks.acquisition import LockOptions, acquire
+from django_distlock.models import Run
+from django_distlock.utils import aio
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.stores import STORES
 from tests.support.waiting import stays_true, wait_until
+
+from .test_failures import Interrupt, interrupt_at
 
 # Both kinds are made of exclusive claims, for which these stores add nothing to the others.
 pytestmark = pytest.mark.stores(*(set(STORES) - {"postgres-pool", "zookeeper+table"}))
@@ -145,7 +163,147 @@ def test_a_cancelled_task_leaves_no_claim_and_the_next_gets_its_turn(store, kind
     wait_until(lambda: held_names() == [])
 
 
+def interrupt_everywhere(kind):
+    take(kind).release()
+    for step in itertools.count():
+        names = [f"{step}a", f"{step}b"]
+        lock = MultiLock(names) if kind is pair else Semaphore(names[0], 2)
+        try:
+            with interrupt_at(step), lock:
+                return step
+        except Interrupt:
+            continue
+
+
+@pytest.mark.stores("redis")
+@each_kind
+def test_an_exception_anywhere_leaves_no_renewed_claim(node, kind):
+    assert node(lease=LEASE).call(interrupt_everywhere, kind) > 5
+    wait_until(lambda: held_names() == [])
+
+
 # Semaphore
+
+
+@pytest.mark.stores("sqlite", "postgres")
+def test_a_loop_in_a_transaction_takes_back_the_permits_that_it_has_released(store):
+    semaphore = Semaphore("s", 2, wait=0)
+    with transaction.atomic():
+        for _ in range(3):
+            with semaphore as one, semaphore:
+                assert (one.name, semaphore.try_acquire()) == ("s", None)
+        kept = semaphore.acquire()
+    assert (len(held_names()), kept.lost) == (1, False)
+    kept.release()
+    assert held_names() == []
+
+
+@pytest.mark.stores("redis")
+def test_a_rival_that_changes_permits_is_not_taken_for_two_holders(store):
+    claims, rival = get_backend("default").claim_class, []
+    moves = iter(range(2))
+
+    def poll(claim, *, queue, real=claims.poll):
+        is_ours = claim.name.startswith("distlock:permit") and claim.lease != 7
+        if is_ours and next(moves, None) is not None:  # it takes each permit just before we ask
+            rival.append(Lock(claim.name, lease=7).acquire())
+            for earlier in rival[:-1]:
+                earlier.release()
+        return real(claim, queue=queue)
+
+    with mock.patch.object(claims, "poll", poll), Semaphore("s", 2, wait=0):
+        assert len(held_names()) == 2
+    rival[-1].release()
+
+
+@pytest.mark.stores("redis", "zookeeper")
+def test_a_first_waiter_whose_loop_has_stopped_loses_its_place(store, settings, caplog):
+    settings.DISTLOCK = store.locks(LEASE=LEASE)
+    first, loop = permit(1), asyncio.new_event_loop()
+    stalled = loop.create_task(only_permit(wait=None).aacquire())
+    loop.run_until_complete(asyncio.to_thread(wait_for_waiters, "distlock:permit:1:s", 1))
+    aio._pools().pop("waiters-default").shutdown()  # a request under way could still win
+    first.release()
+
+    second = permit(1, wait=15)
+    second.release()
+    lease = loop.run_until_complete(stalled)
+    assert (lease.token > second.token, "lost" in caplog.text) == (True, False)
+    lease.release()
+    loop.close()
+
+
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("cancelled", [False, True], ids=["waits", "cancelled"])
+def test_an_outage_does_not_cost_a_waiter_a_timeout_for_each_permit(store, settings, cancelled):
+    settings.DISTLOCK = store.locks(TIMEOUT=0.5)
+    leases, asked = [permit(20) for _ in range(20)], set()
+    claims, backend = get_backend("default").claim_class, get_backend("default")
+
+    def time_out(claim, **options):
+        if "waiters" in threading.current_thread().name:  # not the renewer's repeats
+            asked.add(claim.name)
+            time.sleep(backend.timeout)
+        raise LockUnavailable("No answer.")
+
+    async def main():
+        task = asyncio.create_task(Semaphore("s", 20).aacquire())
+        queued = [1] * 20 + [0]
+        await asyncio.to_thread(wait_until, lambda: waiters_by_name() == queued)
+        with mock.patch.object(claims, "release" if cancelled else "poll", time_out):
+            if cancelled:
+                task.cancel()
+            with pytest.raises(asyncio.CancelledError if cancelled else LockUnavailable):
+                await task
+
+    def waiters_by_name():
+        return [lock.waiters for lock in sorted(backend.inspect())]
+
+    asyncio.run(main())
+    assert len(asked) == 1
+    for lease in leases:
+        lease.release()
+    wait_until(lambda: held_names() == [])
+
+
+@pytest.mark.stores("sqlite")
+def test_a_high_limit_does_not_multiply_a_waiters_polls(store):
+    options, claims = LockOptions(0, None, None, "default"), get_backend("default").claim_class
+    leases = [acquire(f"distlock:permit:{number}:s", options) for number in range(1, 51)]
+    counting = mock.patch.object(claims, "poll", autospec=True, side_effect=claims.poll)
+    with counting as poll, pytest.raises(LockBusy):
+        permit(50, wait=1.5)
+    assert poll.call_count < 50 * 14  # a round in each 0.2 s, and a few at the start and the end
+    for lease in leases:
+        lease.release()
+
+
+@pytest.mark.stores("redis+table")
+def test_the_ticks_of_a_fallbacks_pause_take_turns(store, settings):
+    settings.DISTLOCK = store.locks(LEASE=LEASE)
+    spec = JobSpec.parse("job", LockOptions.parse(0, None, None, "default"), once_per=1, limit=1)
+    now = datetime.now(timezone.utc)
+
+    def fire(ago):
+        trigger = Trigger(now - timedelta(seconds=ago))
+        JobRun(spec, "job", trigger).run(lambda: time.sleep(0.2))
+
+    get_backend("default").switch.flip(0, "A test asked.")
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(fire, range(3)))
+    assert [run.status for run in Run.objects.all()] == ["succeeded"] * 3
+
+
+@pytest.mark.stores("sqlite", "postgres", "mariadb", "redis", "zookeeper")
+def test_the_highest_limit_and_the_longest_name(store):
+    semaphore = Semaphore("é" * 1000, 100, wait=0)
+    permits = [f"distlock:permit:{number}:{'é' * 1000}" for number in range(1, 101)]
+    others = [acquire(name, LockOptions(0, None, None, "default")) for name in permits[:-1]]
+    with semaphore as last:
+        assert (last.name, held_names()) == ("é" * 1000, sorted(permits))
+        assert semaphore.try_acquire() is None
+    for lease in others:
+        lease.release()
 
 
 def test_each_acquisition_takes_a_permit_of_its_own(store):
@@ -282,6 +440,23 @@ def test_it_is_lost_if_any_of_its_locks_is(store):
     wait_until(lambda: told)
     lease.release()
     assert (told, holder("a")) == ([lease], None)
+
+
+@pytest.mark.stores("redis+table")
+def test_all_of_its_tokens_are_from_one_epoch(store, settings, node):
+    settings.DISTLOCK = store.locks(LEASE=4)
+    taken, turn = Lock("b").acquire(), node(lease=4).start(epoch_and_tokens)
+    wait_for_waiters("b", 1)
+    get_backend("default").switch.flip(0, "A test asked.")
+    wait_until(lambda: get_backend("default").mode() == (1, False), 60)
+    taken.release()
+    epoch, tokens = turn.result()
+    assert (epoch, tokens) == (1, {name: state(name).token for name in "ab"})
+
+
+def epoch_and_tokens():
+    lease = take(pair)
+    return lease.epoch, lease.tokens
 
 
 @pytest.mark.stores("redis+table")
