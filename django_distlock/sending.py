@@ -11,6 +11,7 @@ def send_once(signature: Any, *, countdown: Duration = 0) -> Any:
     A run starts after the last call, unless the broker loses the message. So the message is
     requeued if the lock is busy, whatever the job's ``on_busy`` says, and it never expires. The
     first call's arguments win. Inside a transaction, all of this happens at the commit.
+    It queries the ledger, so async code must call it through ``sync_to_async``.
 
     Args:
         signature: A signature of a task that has ``@single_instance``.

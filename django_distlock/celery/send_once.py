@@ -6,7 +6,8 @@ or a skip has that task id. So a call that finds one can be sure that a run star
 
 import inspect
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -37,9 +38,8 @@ _SENDER_WAIT = 2.0
 def send(signature: Any, countdown: float) -> Any:
     """`django_distlock.send_once`, with its countdown in seconds."""
     job, signature = _job_to_send(signature), signature.clone()
-    task = signature.type
-    is_bound = inspect.ismethod(inspect.unwrap(task.run, stop=inspect.ismethod))
-    key = job.key_of((task, *signature.args) if is_bound else signature.args, signature.kwargs)
+    bound = (signature.type,) if _takes_the_task(signature.type, job) else ()
+    key = job.key_of((*bound, *signature.args), signature.kwargs)
     send_now = partial(_send_unless_waiting, signature, job, key, countdown)
     transactions = testcases.own_transactions()
     for connection in transactions:
@@ -66,24 +66,41 @@ def _job_to_send(signature: Any) -> DeclaredJob:
     return job
 
 
+def _takes_the_task(task: Any, job: DeclaredJob) -> bool:
+    """Whether the job's first argument is the task. DISTLOCK_JOBS locks a `run` that is bound."""
+    run = inspect.unwrap(task.run, stop=lambda f: inspect.ismethod(f) or f is job.function)
+    return inspect.ismethod(run)
+
+
 def _send_unless_waiting(signature: Any, job: DeclaredJob, key: str, countdown: float) -> Any:
-    if memory.blocks:
+    if memory.blocks or signature.type.app.conf.task_always_eager:
         return _publish(signature, countdown)
-    row_id, result = digest(job.spec.name, key), None
-    try:
-        with ExitStack() as stack:
+    row_id = digest(job.spec.name, key)
+    task_id, has_ledger = None, False
+    with ExitStack() as stack:
+        with _warning_of_a_failure(job, key):
             if not (task_id := _waiting_task_id(row_id)):
+                has_ledger = True
                 # Callers that race take turns, so that only the first of them sends.
                 options = LockOptions(_SENDER_WAIT, None, None, job.spec.lock_options.backend)
                 stack.callback(acquire(f"distlock:send:{row_id}", options).release)
                 task_id = _waiting_task_id(row_id)
-            if task_id:
-                return signature.type.AsyncResult(task_id)
-            result = _publish(signature, countdown)
-            _note_waiting(row_id, result.id, countdown)
-    except (LockBusy, LockUnavailable) as error:  # a second message is better than none
+        if task_id:
+            return signature.type.AsyncResult(task_id)
+        result = _publish(signature, countdown)
+        if has_ledger:  # even without the lock, so that the rest of the burst does not ask for it
+            with _warning_of_a_failure(job, key):
+                _note_waiting(row_id, result.id, countdown)
+        return result
+
+
+@contextmanager
+def _warning_of_a_failure(job: DeclaredJob, key: str) -> Iterator[None]:
+    """Go on after a failure of the lock or the ledger: a second message is better than none."""
+    try:
+        yield
+    except (LockBusy, LockUnavailable) as error:
         logger.warning("%s (key %r) may be sent more than once: %s", job.spec.name, key, error)
-    return _publish(signature, countdown) if result is None else result
 
 
 def _publish(signature: Any, countdown: float) -> Any:

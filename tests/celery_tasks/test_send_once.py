@@ -7,7 +7,7 @@ from celery import Celery
 from django.db import connections, transaction
 from kombu.exceptions import OperationalError
 
-from django_distlock import send_once, single_instance
+from django_distlock import LockBusy, send_once, single_instance
 from django_distlock.models import Job, Run, WaitingMessage
 from django_distlock.operations.pruning import prune
 from django_distlock.testing import in_memory
@@ -105,6 +105,38 @@ def test_in_an_outage_it_sends_anyway_and_says_so(store, app, reindex, caplog):
     send_once(reindex.s("a"))
     assert len(app.sent()) == 1
     assert "may be sent more than once" in caplog.text
+
+
+@pytest.mark.stores("redis")
+def test_the_ledger_alone_gathers_a_burst(store, app, reindex):
+    store.server.kill()
+    assert send_once(reindex.s("a")).id == send_once(reindex.s("a")).id
+
+
+@pytest.mark.stores("sqlite")
+def test_an_eager_task_runs_once_and_its_error_is_the_callers(store, app):
+    app.conf.update(task_always_eager=True, task_eager_propagates=True)
+
+    @app.task(shared=False)
+    @single_instance(name="eager")
+    def eager():
+        raise LockBusy("of a lock that the task wanted")
+
+    with pytest.raises(LockBusy):
+        send_once(eager.s())
+    assert (Run.objects.count(), WaitingMessage.objects.count()) == (1, 0)
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("retries", [{}, {"autoretry_for": (KeyError,)}], ids=["plain", "retries"])
+def test_a_bound_task_of_distlock_jobs_has_its_own_keys(store, app, settings, retries):
+    @app.task(name="theirs", bind=True, shared=False, **retries)
+    def task(self, pk):
+        pass
+
+    settings.DISTLOCK_JOBS = {"job": {"task": "theirs", "key": "p:{pk}", "on_busy": "skip"}}
+    ids = [send_once(call).id for call in (task.s(1), task.s(pk=1), task.s(2))]
+    assert ids[0] == ids[1] != ids[2]
 
 
 @in_memory()
