@@ -24,7 +24,8 @@ def held(name: str, *, backend: str = "default") -> Iterator[None]:
     The code under test finds the lock busy, and its holder is the node "other-node".
 
     Args:
-        name: The lock's name, or a job's key.
+        name: The name of a `Lock`, a job's key, or one of a job's `keys`. It takes no permit, so
+            a `Semaphore` or a job with `limit` is not affected.
         backend: An alias of `DISTLOCK`.
 
     Raises:
@@ -78,6 +79,14 @@ class _InMemory(AbstractContextManager[None]):
     def __call__(self, test: T) -> T:
         target: Any = test
         if inspect.isclass(target) and issubclass(target, TestCase):
+            set_up_class = inspect.getattr_static(target, "setUpClass")
+
+            def set_up_in_memory(cls: type[TestCase]) -> None:  # which calls setUpTestData()
+                self.__enter__()
+                cls.addClassCleanup(self.__exit__)
+                set_up_class.__get__(None, cls)()
+
+            target.setUpClass = classmethod(set_up_in_memory)  # type: ignore[method-assign,assignment]
             target.run = self(target.run)  # type: ignore[method-assign]
             return test
         if inspect.isclass(target) or inspect.isgeneratorfunction(target):

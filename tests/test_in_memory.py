@@ -5,6 +5,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from celery import Celery
 from django.core.management import call_command
 
 from django_distlock import (
@@ -18,7 +19,7 @@ from django_distlock import (
     single_instance,
     transaction_lock,
 )
-from django_distlock.backends import get_backend
+from django_distlock.backends import get_backend, memory
 from django_distlock.conf import SettingError
 from django_distlock.models import Job, Run
 from django_distlock.testing import held, in_memory
@@ -88,6 +89,10 @@ def test_it_decorates_a_coroutine_and_a_test_case():
 
     @in_memory()
     class Case(unittest.TestCase):
+        @classmethod
+        def setUpClass(cls):  # as Django's setUpTestData() does
+            Lock("a").acquire().release()
+
         def setUp(self):
             self.lease = Lock("a").acquire()
 
@@ -95,7 +100,8 @@ def test_it_decorates_a_coroutine_and_a_test_case():
             assert not self.lease.lost
 
     assert asyncio.run(test()) == "a"
-    assert Case().run().wasSuccessful()
+    result = unittest.TestSuite([Case()]).run(unittest.TestResult())
+    assert (result.testsRun, result.wasSuccessful(), memory.blocks) == (1, True, [])
     with pytest.raises(TypeError, match="fixture"):
         in_memory()(type("TestPlain", (), {}))
 
@@ -104,7 +110,23 @@ def test_it_decorates_a_coroutine_and_a_test_case():
 def test_run_locked(capsys):
     for _ in range(2):
         call_command("run_locked", "--once-per=1h", "check")
-    assert capsys.readouterr().out.count("no issues") == 2
+    call_command("run_locked", "--standby", "check")
+    with held("check"):
+        call_command("run_locked", "--once-per=1h", "--recover=1", "check")
+    assert capsys.readouterr().out.count("no issues") == 3
+
+
+@in_memory()
+def test_a_call_as_a_worker_makes_it():
+    with Celery(set_as_current=False, fixups=[], broker="memory://") as app:
+
+        @app.task(acks_late=True, shared=False)
+        @single_instance(name="task", once_per="1h", recover=1, atomic=True, limit=2)
+        def task():
+            return "ran"
+
+        task.push_request(id="1", called_directly=False, args=[], kwargs={}, delivery_info={})
+        assert task.run() == "ran"
 
 
 def test_in_a_test_case_an_atomic_job_rolls_back_and_nothing_is_recorded(db):

@@ -145,7 +145,7 @@ class Sweep:
         # Nobody records the end of a run whose alias has been removed, so it must block nothing.
         watched = [run for run in runs if run.backend in conf.aliases()]
         unfinished = [run for run in watched if run.running_under is not None]
-        # A run with `limit` leaves room for others, unless it has lost its permit and lives on.
+        # A run with `limit` or `keys` is left to the lock, unless it has lost that and lives on.
         holders = {r.key: r for r in unfinished if r.running_under or r.status == Run.Status.LOST}
         # For a call whose key is not known yet, only this can tell that its last run lives on.
         lost = {run.job: run for run in holders.values() if run.status == Run.Status.LOST}

@@ -15,6 +15,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from django_distlock import third_party
+from django_distlock.backends import memory
 from django_distlock.backends.holder import this_process
 from django_distlock.db import compat
 from django_distlock.db.failures import SQLiteLocked
@@ -172,6 +173,8 @@ class Command(BaseCommand):
 
 
 def _run(spec: JobSpec, trigger: Trigger, call: Call, *, standby: bool) -> Skipped | None:
+    if memory.blocks:
+        spec = spec.unrecorded()
     if standby:
         Standby(spec, trigger).run(call, call.began)
         return None

@@ -53,7 +53,9 @@ class Standby:
 
     def _may_run(self) -> bool:
         """False while the job is paused, or pinned to other nodes. Raises LockUnavailable."""
-        facts = Facts(self._spec, self._trigger, conf.node(), controls=ledger.controls(self._spec))
+        facts = Facts(self._spec, self._trigger, conf.node())
+        if self._spec.audit:
+            facts.controls = ledger.controls(self._spec)
         decision = decide(facts)
         if decision.outcome is not Outcome.RUN:
             self._log(decision.reason)
