@@ -49,9 +49,17 @@ from django.db import connection
 from django_distlock.jobs import registry
 from tests.support.nodes import Node
 from tests.support.project import Project
-from tests.support.relay import Relay
+from tests.support.relay import relay_to
 from tests.support.servers import MYSQLD, NOT_INSTALLED, Servers, check_mysqld
-from tests.support.stores import FALLBACK_STORES, STORES, VENDORS, Store, runs_on, use_settings
+from tests.support.stores import (
+    CONFORMANCE_STORES,
+    FALLBACK_STORES,
+    STORES,
+    VENDORS,
+    Store,
+    runs_on,
+    use_settings,
+)
 from tests.support.waiting import Flag
 
 
@@ -78,8 +86,11 @@ def pytest_generate_tests(metafunc):
         return
     named = {name for mark in metafunc.definition.iter_markers("stores") for name in mark.args}
     if metafunc.definition.get_closest_marker("with_fallback_too"):
-        named = FALLBACK_STORES
-    names = [name for name in STORES if name in named or name not in FALLBACK_STORES]
+        named = set(FALLBACK_STORES)
+    if metafunc.module.__package__ == "tests.conformance":
+        named |= set(CONFORMANCE_STORES)
+    only_if_named = (*FALLBACK_STORES, *CONFORMANCE_STORES)
+    names = [name for name in STORES if name in named or name not in only_if_named]
     if metafunc.definition.get_closest_marker("each_vendor"):
         names = list(VENDORS)
     for mark in metafunc.definition.iter_markers("stores"):
@@ -186,7 +197,7 @@ def node(store):
 
     def start(name=None, *, settings=None, lease=30, relay=False, skew=0, same_host=False):
         name = name or f"node-{len(nodes) + 1}"
-        relay = Relay(store.server.port) if relay else None
+        relay = relay_to(store.server.port) if relay else None
         values = store.settings(relay and relay.port, LEASE=lease)
         values |= {"DISTLOCK_NODE": name} | (settings or {})
         machine = None if same_host else uuid.uuid4().hex

@@ -78,6 +78,7 @@ def test_the_signatures(path):
     [
         ("database.DatabaseBackend", "DATABASE"),
         ("redis.RedisBackend", "CACHE URL"),
+        ("redlock.RedlockBackend", "URLS"),
         ("zookeeper.ZooKeeperBackend", "HOSTS CHROOT USERNAME PASSWORD TLS RETRY"),
     ],
 )

@@ -31,3 +31,6 @@ class SignalSafeQueue(Generic[T]):
             if not self._wakeup.acquire(timeout=max(deadline - monotonic(), 0)):
                 raise Empty
         return self._messages.pop(0)
+
+    def __len__(self) -> int:
+        return len(self._messages)

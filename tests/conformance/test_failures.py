@@ -67,7 +67,7 @@ def test_a_killed_holder_loses_the_lock_within_its_lease(node):
 
 
 def test_a_dead_process_on_this_host_is_cleared_at_once(node):
-    local, remote = node(same_host=True), node()
+    local, remote = node(same_host=True, lease=600), node(lease=600)
     local.acquire("local", lease=600)
     remote.acquire("remote", lease=600)
     local.freeze()
@@ -81,7 +81,7 @@ def test_a_dead_process_on_this_host_is_cleared_at_once(node):
 
 
 def test_a_waiter_notices_a_death_on_this_host(node):
-    a = node(same_host=True)
+    a = node(same_host=True, lease=600)
     a.acquire("a", lease=600)
     turn = node("next", same_host=True).start(acquire, "a", lease=LEASE)
     wait_for_waiters("a", 1)
@@ -241,7 +241,7 @@ def test_a_holder_that_is_cut_off_knows_before_its_successor_starts(node, fault)
 
 @networked
 def test_a_failed_release_is_retried(node):
-    a = node(relay=True)
+    a = node(relay=True, lease=60)
     lease = a.acquire("a", lease=60)
     a.relay.cut()
     lease.release()
@@ -253,7 +253,7 @@ def test_a_failed_release_is_retried(node):
 
 @networked
 def test_a_claim_whose_reply_was_lost_is_adopted_or_withdrawn(node):
-    a = node(relay=True)
+    a = node(relay=True, lease=60)
     a.acquire("a").release()  # connects, so that the claim itself reaches the server
     a.relay.lose_replies()
     attempt = a.start(acquire, "a", wait=0, lease=60)

@@ -133,7 +133,7 @@ def test_a_lease_lost_inside_atomic_rolls_back(store):
 
 
 def test_lease_atomic_asks_the_backend_before_it_begins(store):
-    lease = Lock("a", lease=600).acquire()
+    lease = Lock("a").acquire()
     get_backend("default").revoke("a", state("a").claim_id)
 
     with pytest.raises(LockLost), lease.atomic():

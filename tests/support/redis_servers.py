@@ -122,3 +122,16 @@ class SentinelGroup:
         )
         self.sentinel.start()
         self._wait_for_replica()
+
+
+class RedisQuorum:
+    """Three independent servers, for Redlock. What is done to it is done to each of `members`."""
+
+    programs, files, driver, packages = Redis.programs, (), Redis.driver, Redis.packages
+
+    def __init__(self, servers, size=3):
+        self.members = [Redis(servers) for _ in range(size)]
+        self.port = tuple(member.port for member in self.members)
+
+    def __getattr__(self, action):
+        return lambda: [getattr(member, action)() for member in self.members]

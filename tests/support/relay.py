@@ -107,3 +107,18 @@ class Relay:
         for sock in sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
+
+
+class Relays:
+    """A relay to each of several ports, which all break together."""
+
+    def __init__(self, ports):
+        self.members = [Relay(port) for port in ports]
+        self.port = tuple(member.port for member in self.members)
+
+    def __getattr__(self, action):
+        return lambda *args: [getattr(member, action)(*args) for member in self.members]
+
+
+def relay_to(port):
+    return Relays(port) if isinstance(port, tuple) else Relay(port)

@@ -11,6 +11,7 @@ from django.core.management import call_command
 from django.db import connection, connections
 from django.test import override_settings
 
+from .redis_servers import RedisQuorum
 from .servers import HOST, PSYCOPG, MariaDB, PgBouncer, Postgres, Redis, Server, ZooKeeper
 
 SQLITE = "django.db.backends.sqlite3"
@@ -23,6 +24,12 @@ def database_locks(port):
 def redis_locks(port):
     backend = "django_distlock.backends.redis.RedisBackend"
     return {"default": {"BACKEND": backend, "OPTIONS": {"URL": f"redis://{HOST}:{port}/1"}}}
+
+
+def redlock_locks(ports):
+    backend = "django_distlock.backends.redlock.RedlockBackend"
+    urls = [f"redis://{HOST}:{port}/1" for port in ports]
+    return {"default": {"BACKEND": backend, "OPTIONS": {"URLS": urls}}}
 
 
 def zookeeper_locks(port):
@@ -53,6 +60,7 @@ STORES = {
     "pgbouncer": Spec(PgBouncer),
     "mariadb": Spec(MariaDB),
     "redis": Spec(Postgres, lock_server=Redis, distlock=redis_locks),
+    "redlock": Spec(Postgres, lock_server=RedisQuorum, distlock=redlock_locks),
     "zookeeper": Spec(Postgres, lock_server=ZooKeeper, distlock=zookeeper_locks),
     "redis+table": Spec(Postgres, lock_server=Redis, distlock=with_fallback(redis_locks)),
     "zookeeper+table": Spec(
@@ -61,6 +69,8 @@ STORES = {
 }
 # Only for tests that name them: a fault that other tests inject would make these switch.
 FALLBACK_STORES = ("redis+table", "zookeeper+table")
+# Only for tests that name them, and for tests/conformance: the rest would learn nothing new.
+CONFORMANCE_STORES = ("redlock",)
 VENDORS = ("sqlite", "postgres", "mariadb")
 DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
 

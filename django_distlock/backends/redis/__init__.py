@@ -60,12 +60,18 @@ class RedisClaim(Claim):
         reply = self.backend.client.run(_CLAIM, self.keys, args)
         if isinstance(reply, int):
             return Grant(reply, valid_until(sent, self.lease))
-        token, rival_id, micros_left, waiters_ahead, label = reply.split(b" ", 4)
-        self.waiter.refreshed_at, self.waiter.seen_token = sent, int(token)
-        # Polling keeps our place, and finds out when a holder or a waiter has died.
-        expires_in, ahead = int(micros_left) / 1e6, int(waiters_ahead)
-        retry_in = min(self.lease / 3, 2 + ahead / 10, expires_in + 0.002 * (1 + ahead))
-        return Busy(rival_id.decode(), label, retry_in, ahead)
+        self.waiter.seen_token, busy = read_busy(reply, self.lease)
+        self.waiter.refreshed_at = sent
+        return busy
+
+
+def read_busy(reply: bytes, lease: float) -> tuple[int, Busy]:
+    """The lock's last token and the claim in the way, from a refusal of lua/claim.lua."""
+    token, rival_id, micros_left, waiters_ahead, label = reply.split(b" ", 4)
+    # Polling keeps our place, and finds out when a holder or a waiter has died.
+    expires_in, ahead = int(micros_left) / 1e6, int(waiters_ahead)
+    retry_in = min(lease / 3, 2 + ahead / 10, expires_in + 0.002 * (1 + ahead))
+    return int(token), Busy(rival_id.decode(), label, retry_in, ahead)
 
 
 class RedisBackend(Backend):

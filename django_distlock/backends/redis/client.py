@@ -1,5 +1,6 @@
 """Our own connections to Redis. They are configured as django-redis's are, but not shared."""
 
+import re
 from collections.abc import Generator, Sequence
 from hashlib import sha1
 from importlib import import_module
@@ -33,11 +34,19 @@ Command = Sequence[bytes]
 
 
 class LuaScript:
-    """A file of lua/, with common.lua in place of its line `-- include common.lua`."""
+    """A file of lua/. A line `-- include name.lua` stands for that file, the first time."""
 
     def __init__(self, name: str) -> None:
-        common = (_LUA / "common.lua").read_bytes()
-        self.source = (_LUA / f"{name}.lua").read_bytes().replace(b"-- include common.lua", common)
+        included = set()
+
+        def read(file: bytes) -> bytes:
+            if file in included:
+                return b""
+            included.add(file)
+            source = (_LUA / file.decode()).read_bytes()
+            return re.sub(rb"-- include (\w+\.lua)", lambda line: read(line[1]), source)
+
+        self.source = read(f"{name}.lua".encode())
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 

@@ -99,10 +99,16 @@ def _locations(cache: dict[str, Any]) -> list[str]:
     return [str(url).strip() for url in urls]
 
 
+def address(url: str) -> tuple[object, ...]:
+    """Equal for two URLs that plainly name one server."""
+    parts = urlsplit(url)
+    if parts.scheme == "unix":
+        return (parts.path,)
+    host = "localhost" if parts.hostname in (None, "127.0.0.1", "::1") else parts.hostname
+    return host, parts.port or 6379
+
+
 def _database(url: str) -> tuple[object, ...]:
     parts = urlsplit(url)
-    number = parse_qs(parts.query).get("db", [""])[0]
-    if parts.scheme == "unix":
-        return parts.path, int(number or 0)
-    host = "localhost" if parts.hostname in (None, "127.0.0.1", "::1") else parts.hostname
-    return host, parts.port or 6379, int(number or parts.path.strip("/") or 0)
+    in_path = "" if parts.scheme == "unix" else parts.path.strip("/")
+    return *address(url), int(parse_qs(parts.query).get("db", [""])[0] or in_path or 0)

@@ -25,7 +25,8 @@ end
 local ahead = 0
 if wakeup_key ~= '' then
   call('HSET', lock, id, format('%d %s %s', expires, wakeup_key, label))
-  call('ZADD', queue, 'NX', call('HINCRBY', lock, 'arrivals', '1'), id)
+  local arrival = call('HINCRBY', lock, 'arrivals', '1')
+  call('ZADD', queue, 'NX', ARGV[5] or arrival, id) -- Redlock gives every server the same place
   keep_until(lock, expires, true)
   keep_until(queue, expires, true)
   ahead = call('ZRANK', queue, id)

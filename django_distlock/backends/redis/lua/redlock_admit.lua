@@ -1,0 +1,16 @@
+-- Returns the server's state. With arguments, it first acts on the loss of data at the time ARGV[1]:
+-- it notes that this is no first start or, given a counter and the founders, lets the server vote.
+
+-- include common.lua
+-- include redlock_state.lua
+
+if empty_since and ARGV[1] == state[3] then
+  call('HSET', state_key, 'was_used', '1')
+  if ARGV[2] then
+    -- Never below the clock, so that tokens go on rising even if every counter was lost.
+    raise_counter(math.max(tonumber(ARGV[2]), now))
+    call('HSET', state_key, 'founders', ARGV[3])
+    call('HDEL', state_key, 'empty_since')
+  end
+end
+return describe_state()

@@ -1,0 +1,23 @@
+-- ARGV has an id, a lease, a label, a token and an age for each lock. Returns a word for each.
+
+-- include common.lua
+-- include redlock_state.lua
+
+local function renew(lock, id, lease, label, token, age)
+  local held = call('HMGET', lock, 'claim', 'expires', 'confirmed', 'banned')
+  if held[4] == id then return 'revoked' end
+  local holder, expires = (tonumber(held[2]) or 0) > now and held[1], now + lease
+  -- A vote that is not confirmed gives way, or waiters could keep the holder off this server.
+  if holder and holder ~= id and holder == held[3] then return 'taken' end
+  raise_counter(tonumber(token))
+  call('HSET', lock, 'claim', id, 'confirmed', id, 'label', label, 'token', token, 'revoked', '0',
+    'granted', format('%d', now - age), 'expires', format('%d', expires))
+  call('HDEL', lock, id) -- it may still be in this server's queue
+  keep_until(lock, expires, true)
+  return holder == id and 'kept' or 'put back'
+end
+
+if empty_since then call('HSET', state_key, 'was_used', '1') end
+local words = {}
+for i = 1, #KEYS - 1 do words[i] = renew(KEYS[i], unpack(ARGV, 5 * i - 4, 5 * i)) end
+return words

@@ -1,0 +1,221 @@
+"""Asking a quorum's servers side by side. Each has one thread, which keeps requests in order."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from queue import Empty
+from typing import Any, TypeVar
+from urllib.parse import quote
+from weakref import WeakSet
+
+from django_distlock import conf
+from django_distlock.backends.redis import RedisBackend, read_busy
+from django_distlock.backends.redis.client import LuaScript
+from django_distlock.backends.redlock.protocol import RedlockClaim, Renewal, ServerState, Vote
+from django_distlock.backends.wakeups import WaiterState
+from django_distlock.errors import LockUnavailable, Refused
+from django_distlock.utils.batches import batches
+from django_distlock.utils.clock import micros, monotonic
+from django_distlock.utils.queues import SignalSafeQueue
+from django_distlock.utils.threads import LazyThread
+
+T = TypeVar("T")
+
+_VOTE, _CONFIRM, _RENEW, _ADMIT, _REVOKE = (
+    LuaScript(f"redlock_{name}") for name in ("vote", "confirm", "renew", "admit", "revoke")
+)
+_GRACE = 0.25  # how long a server may be silent and still be waited for, once a majority is in
+_LINGER = 1.0  # how long a server's thread outlives its last request
+
+
+class Server:
+    """One server of the quorum: a Redis backend, and Redlock's scripts."""
+
+    def __init__(self, config: conf.AliasConfig, number: int, url: str) -> None:
+        self._name = f"URLS[{number}]"
+        self.redis = RedisBackend(replace(config, options={"URL": url}))
+        self._state_key = f"{quote(config.prefix, safe=':')}:redlock".encode()
+        self.voted_for: WeakSet[RedlockClaim] = WeakSet()
+        self.silent_since = math.inf  # when it was sent the first request that it has not answered
+        self._calls: SignalSafeQueue[Callable[[], None]] = SignalSafeQueue()
+        self._thread = LazyThread("redlock", self._work, lambda: len(self._calls))
+
+    def __str__(self) -> str:
+        return self._name
+
+    def submit(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        try:
+            self._thread.start()
+        except RuntimeError:  # no thread can start, as at the exit of some Python versions
+            self._work(linger=0)
+
+    def _work(self, linger: float = _LINGER) -> None:
+        with suppress(Empty):
+            while True:
+                self._calls.get(timeout=linger)()
+
+    # The requests, which only that thread makes.
+
+    def vote(self, claim: RedlockClaim, joins: bool) -> Vote:
+        wakeup_key = self.redis.wakeup_key if joins else b""
+        args = claim.id, claim.label, micros(claim.lease), wakeup_key, claim.ticket
+        self.voted_for.add(claim)  # until the reply says otherwise
+        state, reply, confirmed = self._run(_VOTE, self.redis.keys(claim.name), args)
+        if isinstance(reply, int):
+            return Vote(_read_state(*state))
+        self.voted_for.discard(claim)
+        rival = read_busy(reply, claim.lease)[1]
+        return Vote(_read_state(*state), rival, rival.claim_id == confirmed.decode())
+
+    def give_vote_back(self, claim: RedlockClaim) -> None:
+        """If the vote went to another, the claim keeps its place in this server's queue."""
+        if claim in self.voted_for:
+            self.release(claim.name, claim.id)
+
+    def confirm(self, claim: RedlockClaim, token: int) -> bool:
+        return bool(self._run(_CONFIRM, self.redis.keys(claim.name)[:1], (claim.id, token)))
+
+    def renew(self, claims: Sequence[RedlockClaim], timeout: float) -> dict[str, Renewal]:
+        answers, now = {}, monotonic()
+        for batch in batches(claims):
+            keys, args = [self.redis.keys(claim.name)[0] for claim in batch], []
+            for c in batch:
+                args += [c.id, micros(c.lease), c.label, c.token, micros(now - c.granted_at)]
+            for claim, word in zip(batch, self._run(_RENEW, keys, args, timeout), strict=True):
+                answers[claim.id] = Renewal(word.decode())
+        return answers
+
+    def release(self, name: str, claim_id: str) -> None:
+        self.redis.evict(name, claim_id)
+
+    def revoke(self, name: str, claim_id: str) -> None:
+        self._run(_REVOKE, self.redis.keys(name)[:1], (claim_id, micros(self.redis.config.lease)))
+
+    def state(self) -> ServerState:
+        return _read_state(*self._run(_ADMIT, (), ()))
+
+    def admit(self, empty_since: int, counter: int | None, founders: Collection[int]) -> None:
+        """Let the server vote again. With no `counter`, only note that this is no first start."""
+        rest = () if counter is None else (counter, " ".join(map(str, founders)))
+        self._run(_ADMIT, (), (empty_since, *rest))
+
+    def _run(
+        self,
+        script: LuaScript,
+        keys: Sequence[bytes],
+        args: Sequence[object],
+        timeout: float | None = None,
+    ) -> Any:
+        encoded = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in args]
+        return self.redis.client.run(script, (*keys, self._state_key), encoded, timeout)
+
+
+def _read_state(
+    counter: int, since: int, empty_for: int, was_used: int, founders: bytes, run_id: bytes
+) -> ServerState:
+    times = tuple(map(int, founders.split()))
+    return ServerState(counter, since, empty_for / 1e6, bool(was_used), times, run_id.decode())
+
+
+class Servers:
+    """All the servers of a quorum."""
+
+    clock, sleep = staticmethod(monotonic), staticmethod(time.sleep)
+
+    def __init__(self, config: conf.AliasConfig, urls: Sequence[str]) -> None:
+        self._config, self.timeout = config, config.timeout
+        self.all = [Server(config, number, url) for number, url in enumerate(urls)]
+        self.majority = len(urls) // 2 + 1
+
+    def ask(
+        self,
+        request: Callable[[Server], T],
+        is_decided: Callable[[Mapping[Server, T]], bool] = lambda replies: False,
+        *,
+        counts: Callable[[T], bool] = lambda reply: True,
+        timeout: float | None = None,
+        grace: float = _GRACE,
+    ) -> dict[Server, T]:
+        """Send `request` to every server, and return the replies as soon as they decide the round.
+
+        Once a majority has given a reply that `counts`, a silent server is no longer waited for.
+        Raises LockUnavailable if no majority answers.
+        """
+        timeout = timeout or self.timeout
+        deadline = monotonic() + timeout
+        outcomes: SignalSafeQueue[tuple[Server, Any]] = SignalSafeQueue()
+        for server in self.all:
+            server.submit(partial(_call, request, server, deadline, outcomes.put))
+        pending = set(self.all)
+        replies: dict[Server, T] = {}
+        errors: dict[Server, Exception] = {}
+        while pending and len(self.all) - len(errors) >= self.majority:
+            until = deadline
+            if sum(map(counts, replies.values())) >= self.majority:
+                silent_since = max(min(server.silent_since, monotonic()) for server in pending)
+                until = min(deadline, silent_since + grace)
+            try:
+                server, outcome = outcomes.get(timeout=max(until - monotonic(), 0))
+            except Empty:
+                break
+            pending.remove(server)
+            if isinstance(outcome, Exception):
+                errors[server] = outcome
+            else:
+                replies[server] = outcome
+                if len(replies) >= self.majority and is_decided(replies):
+                    break
+        if len(replies) < self.majority:
+            raise self._no_majority(errors, timeout)
+        return replies
+
+    def tell(self, server: Server, request: Callable[[Server], object]) -> None:
+        """Send a request without waiting for its reply. Later requests still come after it."""
+        server.submit(partial(_call, request, server, monotonic() + self.timeout, lambda _: None))
+
+    def give_votes_back(self, claim: RedlockClaim) -> None:
+        for server in self.all:
+            self.tell(server, lambda each: each.give_vote_back(claim))
+
+    def listen(self, claim: RedlockClaim) -> None:
+        """Have any server's hand-over wake the claim."""
+        for server in self.all:
+            server.redis.listener.expect(claim.id, WaiterState(claim.wake))
+            server.redis.listener.start()
+
+    def stop_listening(self, claim: RedlockClaim) -> None:
+        for server in self.all:
+            server.redis.listener.forget(claim.id)
+
+    def _no_majority(self, errors: Mapping[Server, Exception], timeout: float) -> Exception:
+        for error in errors.values():
+            if not isinstance(error, LockUnavailable):
+                return error
+        causes = [f"{server}: {str(error).rstrip('.')}." for server, error in errors.items()]
+        if len(self.all) - len(errors) >= self.majority:
+            causes.append(f"Too few answered in {round(timeout, 2):g} s.")
+        refusals = sum(isinstance(error, Refused) for error in errors.values())
+        kind = Refused if len(self.all) - refusals < self.majority else LockUnavailable
+        problem = f"{self._config} needs {self.majority} of its {len(self.all)} Redis servers."
+        return kind(" ".join([problem, *causes]))
+
+
+def _call(
+    request: Callable[[Server], object],
+    server: Server,
+    deadline: float,
+    report: Callable[[tuple[Server, object]], None],
+) -> None:
+    if (now := monotonic()) >= deadline:  # so that a frozen server collects no backlog
+        return
+    server.silent_since = min(server.silent_since, now)
+    try:
+        outcome = request(server)
+        server.silent_since = math.inf
+    except Exception as error:
+        outcome = error
+    report((server, outcome))

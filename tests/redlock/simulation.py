@@ -1,0 +1,144 @@
+"""Redlock's real protocol, on made-up servers and links. Time is that of the fallback's model."""
+
+import math
+
+from greenlet import greenlet
+
+from django_distlock import LockUnavailable
+from django_distlock.backends.base import Busy
+from django_distlock.backends.redlock import RedlockBackend
+from django_distlock.backends.redlock.protocol import (
+    Quorum,
+    RedlockClaim,
+    Renewal,
+    ServerState,
+    Vote,
+)
+from django_distlock.utils.clock import micros
+from tests.fallback import simulation
+from tests.fallback.simulation import LEASE, TIMEOUT, Link
+
+
+class Server:
+    """What the Lua scripts do, for one lock and with no queue."""
+
+    def __init__(self, world, skew):
+        self.world, self.skew = world, skew
+        self.flush()
+
+    def flush(self):
+        self.is_known, self.counter, self.empty_since = False, 0, 0
+        self.was_used, self.founders = False, ()
+        self.holder, self.confirmed, self.expires = None, None, 0
+
+    def now(self):
+        return micros(self.world.now + 1000 + self.skew)
+
+    def live_holder(self):
+        return self.holder if self.expires > self.world.now else None
+
+    def state(self):
+        if not self.is_known:
+            self.is_known, self.empty_since = True, self.now()
+        waited = (self.now() - self.empty_since) / 1e6
+        return ServerState(self.counter, self.empty_since, waited, self.was_used, self.founders)
+
+    def admit(self, since, counter, founders):
+        if self.state().empty_since == since != 0:
+            self.was_used = True
+            if counter is not None:
+                self.counter = max(self.counter, counter, self.now())
+                self.empty_since, self.founders = 0, tuple(founders)
+
+    def vote(self, claim, joins):
+        if not self.state().has_vote:
+            return Vote(self.state())
+        self.counter += 1
+        if (rival := self.live_holder()) not in (None, claim.id):
+            return Vote(self.state(), Busy(rival, "", 0.7), rival == self.confirmed)
+        self.holder, self.expires = claim.id, self.world.now + claim.lease
+        return Vote(self.state())
+
+    def confirm(self, claim, token):
+        has_vote = self.state().has_vote
+        self.write_back(token)
+        if is_ours := has_vote and self.live_holder() == claim.id:
+            self.confirmed = claim.id
+        return is_ours
+
+    def write_back(self, token):
+        self.counter = max(self.counter, token)
+
+    def renew(self, claims, timeout):
+        self.was_used |= not self.state().has_vote
+        return {claim.id: self._renew(claim) for claim in claims}
+
+    def _renew(self, claim):
+        holder = self.live_holder()
+        if holder not in (None, claim.id) and holder == self.confirmed:
+            return Renewal.TAKEN
+        self.write_back(claim.token)
+        self.holder = self.confirmed = claim.id
+        self.expires = self.world.now + claim.lease
+        return Renewal.KEPT if holder == claim.id else Renewal.PUT_BACK
+
+    def release(self, name, claim_id):
+        if self.holder == claim_id:
+            self.holder = None
+
+
+class Servers:
+    """One process's links. Unlike real ones, they may deliver requests late and out of order."""
+
+    timeout = TIMEOUT
+
+    def __init__(self, process, servers):
+        self.all, self.majority = servers, len(servers) // 2 + 1
+        self.clock, self.sleep = process.clock, process.sleep
+        self.links = {server: Link(process) for server in servers}
+
+    def ask(self, request, is_decided=lambda replies: False, *, timeout=TIMEOUT, **how_long):
+        done, replies, waited = {}, {}, 0
+        round_trips = {server: link.out + link.back for server, link in self.links.items()}
+        for server in self.all:
+            self.tell(server, lambda each: done.update({each: request(each)}))
+        for server in sorted(self.all, key=round_trips.get):
+            self.sleep(min(round_trips[server], timeout) - waited)
+            if (waited := round_trips[server]) >= timeout:
+                break
+            replies[server] = done[server]
+            if len(replies) >= self.majority and is_decided(replies):
+                break
+        if len(replies) < self.majority:
+            raise LockUnavailable("No majority.")
+        return replies
+
+    def tell(self, server, request):
+        self.links[server].send(lambda: request(server))
+
+    def give_votes_back(self, claim):
+        # A real link keeps this ahead of the claim's next vote.
+        token = claim.token
+        for server in self.all:
+            self.tell(server, lambda s: claim.token == token and s.release(claim.name, claim.id))
+
+    def listen(self, claim):
+        pass
+
+    stop_listening = listen
+
+
+class Process(simulation.Process):
+    claim_class, renew = RedlockClaim, RedlockBackend.renew
+
+    def __init__(self, world, servers, lease, clock_rate, quorum_class=Quorum):
+        self.world, self.lease, self.clock_rate = world, lease, clock_rate
+        self.until, self.letting_go = -math.inf, False
+        self.steps_left, self._stopped = math.inf, []
+        self.quorum = quorum_class(Servers(self, servers), LEASE)
+        self.protocol, self.links = self, self.quorum.servers.links
+        world.processes.append(self)
+        self._resume_in(0, greenlet(self._contend))
+
+    def poll(self, claim, queue):
+        return claim.poll(queue=queue)
