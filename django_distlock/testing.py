@@ -56,7 +56,8 @@ def in_memory() -> "_InMemory":
     Use it in a `with` block, or to decorate a test function or a `TestCase` class. It applies to
     all threads, and starts with every lock free. Nothing is recorded, and every call of a job is
     its own tick. `held` works inside it. An `atomic` block is a savepoint if the test runs in a
-    transaction, as in `TestCase`. Otherwise it opens none, and so rolls nothing back.
+    transaction, as in `TestCase`. Otherwise it opens none, and so rolls nothing back. `send_once`
+    hands every call to Celery, whose broker is still the one in your settings.
 
     Example:
         Test a job, although the settings name a Redis that is not running::

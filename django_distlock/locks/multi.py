@@ -18,7 +18,7 @@ MAX_NAMES = 100
 
 
 class MultiLock(Lock):
-    """All of several `Lock`s, or none of them.
+    """All of several locks, or none of them.
 
     It has the methods of `Lock`. Callers may list the names in any order, and cannot deadlock if
     they hold no other lock. The lease is lost if any of its locks is. `lease.atomic()` guards them
