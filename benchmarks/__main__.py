@@ -8,8 +8,13 @@ from importlib import import_module
 
 import django
 
-PARTS = ("pairs", "contention", "handoff", "permits", "held", "jobs", "growth", "names", "scrape")
-_MODULES = dict.fromkeys(PARTS[:4], "side_by_side") | {"jobs": "overhead", "scrape": "scrape"}
+_MODULES = {
+    **dict.fromkeys(("pairs", "contention", "handoff", "permits", "minority"), "side_by_side"),
+    "jobs": "overhead",
+    **dict.fromkeys(("held", "growth", "names"), "scale"),
+    "scrape": "scrape",
+}
+PARTS = tuple(_MODULES)
 
 
 def part(text):
@@ -37,7 +42,7 @@ def main():
     print(f"Medians of {args.rounds} alternating rounds, with the lowest and highest in brackets.")
     with closing(Rig(args.rounds, args.seconds, args.only.strip().lower())) as rig:
         for name in args.parts or PARTS:
-            getattr(import_module(f"benchmarks.{_MODULES.get(name, 'scale')}"), name)(rig)
+            getattr(import_module(f"benchmarks.{_MODULES[name]}"), name)(rig)
 
 
 if __name__ == "__main__":

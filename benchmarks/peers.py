@@ -31,6 +31,12 @@ def lock(library):
         import redis_lock
 
         return redis_lock.Lock(redis_client(), name, expire=30)
+    if library == "pottery":
+        import pottery
+        import redis
+
+        masters = {redis.Redis.from_url(url) for url in _options()["URLS"]}
+        return pottery.Redlock(key=name, masters=masters, auto_release_time=30)
     if library in ("kazoo", KAZOOS_PERMIT):
         from kazoo.client import KazooClient
 

@@ -28,6 +28,10 @@ class Rig:
             elif self._only in name:
                 yield name
 
+    def server(self, name):
+        """The lock server of a store."""
+        return self._servers.get(STORES[name].lock_server)
+
     @contextmanager
     def nodes(self, name, count, **keys):
         """Processes on an empty store, which this process is pointed at too."""

@@ -60,6 +60,7 @@ def hand_off(nodes, library, seconds):
 def pairs(rig):
     print("\nAcquire and release, one process: pairs a second, and ours over theirs")
     peers = {"redis": ["redis-py"], "postgres": ["django-db-mutex"], "zookeeper": ["kazoo"]}
+    peers["redlock"] = ["pottery"]
     for store in rig.stores(*peers):
         with rig.nodes(store, 1) as (node,):
             libraries = (OURS, *peers[store])
@@ -87,6 +88,7 @@ def contention(rig):
         "redis": ["python-redis-lock", "redis-py"],
         "postgres": ["django-pglock"],
         "zookeeper": ["kazoo"],
+        "redlock": ["pottery"],
     }
     for store in rig.stores(*peers):
         with rig.nodes(store, 8) as nodes:
@@ -124,6 +126,27 @@ def permits(rig):
         for each in kinds:
             cost = "" if each == OUR_PERMIT else ratio(rates[each], rates[OUR_PERMIT])
             show(f"{store}, {'our Lock' if each == OURS else each}", spread(rates[each]), cost)
+
+
+def minority(rig):
+    print("\nRedlock with one of three servers down: ms for a grant, median and worst")
+    for store in rig.stores("redlock"):
+        for fault in ("none", "freeze", "kill"):
+            with rig.nodes(store, 1) as (node,):
+                node.call(time_grants, 0.2)
+                server = rig.server(store).members[0]
+                getattr(server, fault, lambda: None)()
+                times = node.call(time_grants, max(rig.seconds, 3))  # past a request's timeout
+                server.start()
+            show(f"fault: {fault}", f"{median(times):.2f}", f"{max(times):.1f}")
+
+
+def time_grants(seconds):
+    times, started = [], time.monotonic()
+    while (asked := time.monotonic()) < started + seconds:
+        with lock(OURS):
+            times.append((time.monotonic() - asked) * 1000)
+    return times
 
 
 def _versus(results, library):

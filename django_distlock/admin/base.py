@@ -76,6 +76,7 @@ class ReadOnlyAdmin(ModelAdmin):
                 outages.append(("error" if backend.error else "warning", heading, text))
             elif backend.switching:
                 outages.append(("warning", "", f"The alias {backend.alias!r} is {backend.mode}."))
+        outages += [("warning", "", text) for text in status.backend_warnings]
         if status.ledger_error:
             outages.append(("error", "", status.ledger_error))
         return {"outages": outages, "zone": cells.zone()}

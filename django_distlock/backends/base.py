@@ -152,6 +152,10 @@ class Backend(ABC):
         """Whether a transaction on `connection` keeps other connections from releasing a lock."""
         return False
 
+    def warning(self) -> str:
+        """What operators should know of a fault that the locks survive. Empty if there is none."""
+        return ""
+
     def check(self) -> list[checks.CheckMessage]:
         """System checks that need no connection."""
         return []

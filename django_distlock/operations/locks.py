@@ -128,6 +128,14 @@ def problem_of(status: BackendStatus, *, has_ledger: bool = True) -> str:
     )
 
 
+def warning_of(status: BackendStatus) -> str:
+    """The warning that `distlock status` gives for an alias that works, or "" if it has none."""
+    try:
+        return get_backend(status.alias).warning()
+    except LockUnavailable as error:  # it has failed since it was asked for its locks
+        return str(error)
+
+
 def show_crashes(runs: Iterable[Run], down: Collection[str] = ()) -> list[Run]:
     """Correct the status of each `running` run by what its backend says. Nothing is saved.
 

@@ -12,7 +12,13 @@ from django_distlock.models import BeatEntry, SchedulerRow
 from django_distlock.operations import overdue
 from django_distlock.operations.declared import live_schedulers
 from django_distlock.operations.jobs import JobSummary, all_summaries, overdue_beat_entries
-from django_distlock.operations.locks import NO_LOCK, BackendStatus, backend_statuses, problem_of
+from django_distlock.operations.locks import (
+    NO_LOCK,
+    BackendStatus,
+    backend_statuses,
+    problem_of,
+    warning_of,
+)
 from django_distlock.operations.reading import ledger_is_down, read
 
 
@@ -22,6 +28,7 @@ class Status:
 
     backends: list[BackendStatus]
     backend_problems: dict[str, str] = field(default_factory=dict)  # by alias, if it has one
+    backend_warnings: list[str] = field(default_factory=list)
     ledger_error: str = ""
     schedulers: list[SchedulerRow] | None = None  # the live ones, one row for each process
     scheduler_last_seen: datetime | None = None  # also None if none is on record, or none is needed
@@ -44,7 +51,7 @@ class Status:
 
     @property
     def warnings(self) -> list[str]:
-        return [warning for job in self.jobs or () for warning in job.warnings]
+        return [*self.backend_warnings, *(text for job in self.jobs or () for text in job.warnings)]
 
 
 def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Status:
@@ -69,6 +76,8 @@ def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Statu
     for backend in status.backends:
         if problem := problem_of(backend, has_ledger=not status.ledger_error):
             status.backend_problems[backend.alias] = problem
+        elif warning := warning_of(backend):
+            status.backend_warnings.append(warning)
     return status
 
 

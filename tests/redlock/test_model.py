@@ -99,7 +99,7 @@ class NoWriteBack(Server):
 
 
 class NoWait(Quorum):
-    def _has_sat_out(self, state):
+    def has_sat_out(self, state):
         return True
 
 

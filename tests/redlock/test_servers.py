@@ -11,6 +11,7 @@ from django.test import override_settings
 
 from django_distlock import Lock, LockLost, LockUnavailable
 from django_distlock.backends import get_backend
+from django_distlock.operations.status import current_status
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state
 from tests.support.nodes import try_acquire
@@ -243,3 +244,18 @@ def test_the_deploy_check_tries_each_server(store, members):
         finally:
             client.execute_command("ACL", "SETUSER", "default", "+info")
     assert (down[:12], blind[:4], "URLS[1]" in blind) == ("W006 URLS[2]", "W013", True)
+
+
+@on_redlock
+def test_status_warns_of_a_server_that_is_down_or_sits_out(store):
+    def warnings():
+        status = current_status(with_jobs=False)
+        assert status.problems == []
+        return str(status.warnings)
+
+    assert warnings() == "[]"
+    token()
+    store.server.members[1].kill()
+    assert "URLS[1] does not answer" in warnings()
+    store.server.members[1].start()
+    wait_until(lambda: "URLS[1] has lost its data" in warnings())

@@ -102,6 +102,9 @@ class FallbackBackend(Backend):
         yield from self.table.prune()
         yield from self.primary.prune()
 
+    def warning(self) -> str:
+        return self.primary.warning()
+
     def check(self) -> list[checks.CheckMessage]:
         return self.primary.check()
 

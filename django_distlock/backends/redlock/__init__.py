@@ -73,6 +73,15 @@ class RedlockBackend(Backend):
                 held[lock_name] = _merge(found)
         return list(held.values())
 
+    def warning(self) -> str:
+        states = self._servers.ask(lambda server: server.state(), grace=self.timeout / 2)
+        is_used = any(state.has_vote or state.was_used for state in states.values())
+        faults = [f"{each} does not answer." for each in self._servers.all if each not in states]
+        for server, state in states.items():
+            if is_used and not (state.has_vote or self.quorum.has_sat_out(state)):
+                faults.append(f"{server} has lost its data, and sits out for one LEASE.")
+        return f"{self.config} is short of servers. {' '.join(faults)}" if faults else ""
+
     def check(self) -> list[checks.CheckMessage]:
         return [message for server in self._servers.all for message in server.redis.check()]
 

@@ -150,7 +150,7 @@ class Quorum:
             vote = server.vote(claim, joins)
             state = vote.state
             # Noted here, since a slow server's reply comes after the round has been decided.
-            if not state.has_vote and (not state.was_used or self._has_sat_out(state)):
+            if not state.has_vote and (not state.was_used or self.has_sat_out(state)):
                 self._empty[server] = state
             return vote
 
@@ -209,7 +209,7 @@ class Quorum:
             empty = states
         admitted = set()
         for server, state in empty.items():
-            if state.empty_since in founders or self._has_sat_out(state):
+            if state.empty_since in founders or self.has_sat_out(state):
                 admitted.add(server)
                 self.servers.tell(server, _admit(state.empty_since, counter, founders))
             elif was_used:  # so that servers that are emptied in turn do not pass for a first start
@@ -233,7 +233,7 @@ class Quorum:
             reason += f" {len(waits)} lost their data, and the first votes again in {left:.1f} s."
         return RetryLater(reason, max(min([*waits, 1]), _REJOIN_AFTER))
 
-    def _has_sat_out(self, state: ServerState) -> bool:
+    def has_sat_out(self, state: ServerState) -> bool:
         """Whether every lease that the server has forgotten has run out."""
         return state.empty_for >= self.lease
 
