@@ -9,34 +9,44 @@ import threading
 import time
 import traceback
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import celery.apps.worker  # noqa: F401 (so that the fork server has it)
 import time_machine
 from celery import Celery, beat
-from celery.signals import after_task_publish, setup_logging
+from celery.signals import after_task_publish, setup_logging, task_postrun, task_prerun
 from django.conf import settings
 from django.db import Error, connections
 from kombu import Exchange, Queue
+from kombu.exceptions import OperationalError
 
 from django_distlock import (
     Lock,
     LockBusy,
     LockError,
     LockLost,
+    MultiLock,
+    Semaphore,
+    current_lease,
+    send_once,
     single_instance,
 )
 from django_distlock.beat import Scheduler
 from django_distlock.celery import FIRED_AT
 from django_distlock.locks.lease import held_lock
+from django_distlock.locks.semaphore import permit_of
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 
 from .notes import (
+    ACCOUNTS,
     BUDGET,
+    GATE,
     LEASE,
+    LIMIT,
     SCHEDULES,
+    TICKLESS_JOBS,
     Mishap,
     note_grant,
     noting_body,
@@ -50,7 +60,8 @@ SHOWS = ("matinee", "evening")
 SPARE_LOCK = "spare"  # which the sellers leave alone
 # Each run of these writes a row whose name ends with its claim.
 ATOMIC_JOBS = ("tick", "report", "invoice", "digest")
-JOBS = ("cron", "export", *ATOMIC_JOBS)
+JOBS = ("cron", "export", *TICKLESS_JOBS, *ATOMIC_JOBS)
+TRANSFER_WAIT = 3 * LEASE
 
 app = Celery("torture", set_as_current=False)
 vars(this).update(stop=False, interrupts_until=0, clock=None, spare=None, woke_at=0)
@@ -83,6 +94,7 @@ def prepare(folder, broker, sabotage):
         beat_schedule={"tick": {"task": "tick", "schedule": 1}},
     )
     app.set_current()
+    after_task_publish.connect(_note_published)
     if sabotage:
         SABOTAGE[sabotage]()
 
@@ -143,6 +155,8 @@ def run_worker():
     # By default Celery drops a task's retry if the broker dies, or stays down for a second.
     app.conf.broker_transport_options = {"confirm_publish": True}
     app.conf.task_publish_retry_policy = {"max_retries": None}
+    task_prerun.connect(_note_delivery)
+    task_postrun.connect(_note_delivery)
     quiet = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat", "quiet"), True)
     app.Worker(pool_cls="solo", concurrency=1, redirect_stdouts=False, **quiet).start()
 
@@ -171,6 +185,38 @@ def digest():
     write_for_tick(0.4)
 
 
+@app.task(bind=True, name="reindex")
+@single_instance(name="reindex", key="product {product}", on_busy="skip")
+def reindex(self, product):
+    """It has no acks_late and no retries, and only `send_once` keeps it from being skipped."""
+    with noting_body(self.request.id):
+        time.sleep(0.05)
+
+
+def _note_published(headers, **_):
+    if headers["task"] == "reindex":
+        this.history.note("published", task=headers["id"])
+
+
+def _note_delivery(signal, sender, task_id, **_):
+    if sender.name == "reindex":
+        this.history.note("taken" if signal is task_prerun else "handled", task=task_id)
+
+
+@single_instance(name="admit", key=GATE, limit=LIMIT, wait=3, on_busy="raise")
+def admit(dice, asked):
+    with noting_body() as claim:
+        _hold_permit(dice, current_lease(), claim, asked)
+
+
+@single_instance(
+    name="transfer", keys=["{payer}", "{payee}"], atomic=True, wait=TRANSFER_WAIT, on_busy="raise"
+)
+def transfer(payer, payee, amount, asked):
+    with noting_body() as claim, _noting_accounts(current_lease(), claim, asked):
+        return _move_money(payer, payee, amount, claim)
+
+
 @single_instance(name="cron", once_per=0.5)
 def cron(dice):
     with noting_body():
@@ -197,11 +243,14 @@ def _end_somehow(dice):
 def run_seller(seed):
     dice = random.Random(seed)
     signal.signal(signal.SIGALRM, _raise_if_armed)
+    # On a thread, so that the sales go on while the broker is down.
+    sender = threading.Thread(target=_send_bursts, args=[random.Random(seed)], daemon=True)
+    sender.start()
     while not this.stop:
         try:
             try:
                 _arm(dice)
-                _call_a_job(dice) if dice.random() < 0.15 else _sell(dice)
+                _choose_work(dice)(dice)
             finally:
                 this.armed = False
         except (Interrupt, LockError) as error:
@@ -209,12 +258,26 @@ def run_seller(seed):
             time.sleep(0.02)
         except Exception:
             this.history.note("error", trace=traceback.format_exc())
+    sender.join()
     connections.close_all()
 
 
+def _choose_work(dice):
+    """The clock chooses, since all three sellers must want a permit at once to test the limit."""
+    if dice.random() < 0.1:
+        return _call_a_job
+    return (_sell, _sell, _enter, _pay)[int(monotonic() / 0.7) % 4]
+
+
 def _call_a_job(dice):
-    try:
+    with _surviving_failure():
         dice.choice([cron, report])(dice)
+
+
+@contextmanager
+def _surviving_failure():
+    try:
+        yield
     except (SystemExit, Mishap):
         pass
     except (Error, LockError):
@@ -266,19 +329,24 @@ def _sell(dice):
             _watch(lease, me, 0)
             for sale in range(2):
                 _sell_one(lease, show, f"sale {show} {me} {sale}")
-                long = dice.random() < 0.01 and monotonic() > this.interrupts_until
-                _watch(lease, me, LEASE * 1.2 if long else dice.uniform(0, 0.02))
+                _watch(lease, me, _time_to_hold(dice, 0.02))
         finally:
             this.history.note("ended", lease=me, lost=lease.lost)
         _arm(dice)
 
 
+def _time_to_hold(dice, usual):
+    needs_renewal = dice.random() < 0.01 and monotonic() > this.interrupts_until
+    return LEASE * 1.2 if needs_renewal else dice.uniform(0, usual)
+
+
 @contextmanager
-def _noting_busy(show):
+def _noting_busy(lock):
+    asked = monotonic()
     try:
         yield
     except LockBusy:
-        this.history.note("busy", lock=show)
+        this.history.note("busy", lock=lock, asked=asked)
         raise
 
 
@@ -297,6 +365,107 @@ def _sell_one(lease, show, receipt):
         connections.close_all()
     else:
         this.history.note("sold", receipt=receipt)
+
+
+def _enter(dice):
+    asked = monotonic()
+    with _surviving_failure(), _noting_busy(GATE):
+        if dice.random() < 0.3:
+            admit(dice, asked)
+            return
+        with Semaphore(GATE, LIMIT, wait=dice.choice([0, 0.3, 3, 3])) as lease:
+            this.armed = False
+            _hold_permit(dice, lease, uuid.uuid4().hex[:12], asked)
+            _arm(dice)
+
+
+def _hold_permit(dice, lease, me, asked):
+    _note_permit(lease, me, asked)
+    try:
+        _watch(lease, me, _time_to_hold(dice, 0.1))
+    finally:
+        this.history.note("ended", lease=me, lost=lease.lost)
+
+
+def _note_permit(lease, me, asked):
+    note_grant(lease, me, f"{GATE} {permit_of(held_lock(lease).claim.name).number}", asked)
+
+
+def keep_a_permit():
+    asked, me = monotonic(), uuid.uuid4().hex[:12]
+    this.spare = Semaphore(GATE, LIMIT).acquire()
+    _note_permit(this.spare, me, asked)
+    _watch(this.spare, me, 0)
+
+
+def take_every_permit(wait):
+    with ExitStack() as stack:
+        for _ in range(LIMIT):
+            asked, me = monotonic(), uuid.uuid4().hex[:12]
+            lease = stack.enter_context(Semaphore(GATE, LIMIT, wait=wait))
+            _note_permit(lease, me, asked)
+            _watch(lease, me, 0)
+
+
+def _pay(dice, between=ACCOUNTS):
+    (payer, payee), amount, asked = dice.sample(between, 2), dice.randint(1, 99), monotonic()
+    with _surviving_failure(), _noting_busy("accounts"):
+        if dice.random() < 0.3:
+            receipt = transfer(payer, payee, amount, asked)
+        else:
+            with MultiLock([payer, payee], wait=TRANSFER_WAIT) as lease:
+                this.armed, me = False, uuid.uuid4().hex[:12]
+                with _noting_accounts(lease, me, asked), lease.atomic(wait=LEASE):
+                    receipt = _move_money(payer, payee, amount, me)
+                _arm(dice)
+        this.armed = False
+        this.history.note("paid", receipt=receipt)
+
+
+def pay_to_and_fro(seed):
+    """Two accounts only, so that callers often ask for them in opposite orders."""
+    dice, end = random.Random(seed), monotonic() + 1
+    while monotonic() < end:
+        _pay(dice, ACCOUNTS[:2])
+    connections.close_all()
+
+
+@contextmanager
+def _noting_accounts(lease, me, asked):
+    for part in lease._parts:
+        note_grant(part, f"{me} {part.name}", part.name, asked)
+        _watch(part, f"{me} {part.name}", 0)
+    try:
+        yield
+    finally:
+        for part in lease._parts:
+            this.history.note("ended", lease=f"{me} {part.name}", lost=part.lost)
+
+
+def _move_money(payer, payee, amount, me):
+    """Reads, a pause and writes, which only the locks keep from losing money."""
+    balances = {payer: Counter.read(payer) - amount, payee: Counter.read(payee) + amount}
+    time.sleep(0.005)
+    for account, balance in sorted(balances.items()):
+        Counter.write(balance, account)
+    return Counter.objects.create(name=f"payment {payer} {payee} {me}", value=amount).name
+
+
+def _send_bursts(dice):
+    """There is no countdown, since Celery would time it by this seller's wrong clock."""
+    app.conf.broker_transport_options = {"confirm_publish": True}
+    while not this.stop:
+        time.sleep(dice.uniform(0, 2))
+        product = int(monotonic() / 5)  # so that a lost message holds up few of the later calls
+        try:
+            for _ in range(3):
+                asked = monotonic()
+                this.history.note("sent once", asked=asked, task=send_once(reindex.s(product)).id)
+                time.sleep(dice.uniform(0, 0.02))
+        except OperationalError:
+            this.history.note("refused", why="the broker is down")
+        except Exception:
+            this.history.note("error", trace=traceback.format_exc())
 
 
 def _watch(lease, me, seconds):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from .actors import ATOMIC_JOBS, JOBS, LEASE, SHOWS, SPARE_LOCK
 from .cluster import ROLES
-from .notes import STANDBY
+from .kinds_checker import KindsRules
+from .notes import ACCOUNTS, STANDBY
 from .recovery_checker import RecoveryRules
 
 # A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
@@ -27,7 +28,7 @@ class Span(NamedTuple):
     order: list
 
 
-class Verdict(RecoveryRules):
+class Verdict(RecoveryRules, KindsRules):
     def __init__(self, events, rows, runs, shared_file=False):
         """`rows` has the names and values of the table that the actors write to."""
         self._events, self._rows, self._runs = events, rows, runs
@@ -39,6 +40,13 @@ class Verdict(RecoveryRules):
             self._never_stuck(show)
             self._safe_writes(show)
         self._one_holder(SPARE_LOCK)
+        self._within_the_limit()
+        self._permits_come_free()
+        for account in ACCOUNTS:
+            self._one_holder(account)
+        self._money_is_conserved()
+        self._no_deadlock()
+        self._a_run_follows_each_call()
         self._once_per_tick()
         self._no_missed_tick(shared_file)
         self._nothing_silent()
@@ -85,14 +93,17 @@ class Verdict(RecoveryRules):
     def _data_was_lost(self, start, end):
         return any(fault.began <= end and start <= fault.at for fault in self._data_losses)
 
+    def _may_overlap(self, earlier, later):
+        """If Redis lost the claim of one, that one must learn of it within a lease."""
+        since = max(min(earlier.asked, later.asked), min(earlier.end, later.end) - LEASE)
+        return self._data_was_lost(since, later.start)
+
     def _one_holder(self, show):
         spans, open_spans = self._spans(show), []
         for span in spans:
             open_spans = [other for other in open_spans if other.end > span.start]
             for other in open_spans:
-                # The one whose claim was lost must learn of it within a lease.
-                since = max(min(other.asked, span.asked), min(other.end, span.end) - LEASE)
-                if self._data_was_lost(since, span.start):
+                if self._may_overlap(other, span):
                     self.counts["overlaps after Redis lost data"] += 1
                 else:
                     self.fail("two holders", f"{other} and {span}")

@@ -21,6 +21,9 @@ LEASE = 2
 SCHEDULES = {"invoice": 12, "export": 20, "digest": 10}
 BUDGET = 2
 STANDBY = "consume"  # the standbys' command, job and lock
+GATE, LIMIT = "gate", 2  # a semaphore, with fewer permits than there are sellers
+ACCOUNTS = ("alice", "bob", "carol")  # each is a lock, and a row that begins at 0
+TICKLESS_JOBS = ("admit", "transfer", "reindex")  # with `limit=`, `keys=` and `send_once`
 
 this = SimpleNamespace(history=None, armed=False, gap_at=0)
 
@@ -88,7 +91,7 @@ def _note_run(run, signal, **_):
     if signal is signals.run_started:
         # Nobody could tell an interrupt just before the body from one before its first note.
         this.armed = False
-    if run.tick or run.job == STANDBY:
+    if run.tick or run.job in (STANDBY, *TICKLESS_JOBS):
         this.history.note(
             "started" if signal is signals.run_started else "skipped",
             job=run.job,

@@ -26,6 +26,7 @@ from . import actors, faults
 from .checker import Verdict, failed_then_killed
 from .cluster import ROLES, Actor, start_members
 from .history import History
+from .kinds_checker import fates_of_calls
 from .notes import LEASE, SCHEDULES, STANDBY
 from .setups import Setup
 
@@ -133,6 +134,9 @@ def _calm_down(setup, members, history):
         events = history.read()
         return {sent.task for sent in events["sent"]} <= done | failed_then_killed(events, _runs())
 
+    def every_call_is_answered():
+        return all(fate for _, fate in fates_of_calls(history.read()))
+
     def leaks(members):
         for member in members:
             yield from unless(
@@ -171,6 +175,9 @@ def _calm_down(setup, members, history):
     for hold in holds:
         if hold.exception() or not hold.result():
             yield f"a lease was lost with no fault: {hold.exception() or 'it was not renewed'}"
+    # A fault would end a deadlock, and excuse it. The checker judges these.
+    for payer in [seller.node.start(actors.pay_to_and_fro, seller.name) for seller in sellers]:
+        payer.result()
     yield from unless(lambda: history.read()["sent"][-1].at > calm, "the beats stopped sending")
     for beat in beats:
         yield from unless(
@@ -193,9 +200,10 @@ def _calm_down(setup, members, history):
             f"a process hangs: {program.name}, after SIGTERM",
         )
     with suppress(AssertionError):  # the checker names them
-        wait_until(every_tick_is_done, 45 * LEASE)
+        wait_until(lambda: every_tick_is_done() and every_call_is_answered(), 45 * LEASE)
     yield from unless(lambda: not held(), lambda: f"a lock is stuck: {held()}")
     yield from leaks([*sellers, *workers])
+    yield from _kill_the_holder_of_a_permit(*sellers[1:])
     # The next holder of a key records its predecessor's crash.
     for job in (*actors.JOBS, STANDBY):
         sellers[0].node.call(actors.run_once_more, job)
@@ -203,6 +211,14 @@ def _calm_down(setup, members, history):
         wait_until(lambda: not Run.objects.filter(UNFINISHED).exists(), 15 * LEASE)
     yield from unless(lambda: not setup.leftovers(), lambda: f"leftovers: {setup.leftovers()}")
     yield from unless(lambda: _prunes_clean(setup), "rows or paths are left after a prune")
+
+
+def _kill_the_holder_of_a_permit(holder, heir):
+    """The schedule of faults seldom kills one."""
+    holder.ask(actors.keep_a_permit)
+    holder.kill()
+    if error := heir.node.start(actors.take_every_permit, 1.5 * LEASE).exception():
+        yield f"a dead holder kept its permit: {error}"
 
 
 def _where_it_hangs(member):

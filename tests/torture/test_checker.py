@@ -17,8 +17,9 @@ def sent(second):
     return "sent", {"at": second, "tick": tick, "task": f"task-{second}"}
 
 
-def lease(name, start, end, token):
-    grant = {"at": start, "asked": start, "lease": name, "lock": SHOW, "order": [0, token]}
+def lease(name, start, end, token, lock=SHOW, pid=2):
+    grant = {"at": start, "asked": start, "lease": name, "lock": lock, "order": [0, token]}
+    grant["pid"] = pid
     return [("granted", grant), ("valid", {"lease": name, "until": end})]
 
 
