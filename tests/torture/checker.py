@@ -77,6 +77,10 @@ class Verdict(RecoveryRules, KindsRules):
 
     def _spans(self, show):
         ends = {end.lease: end.at for end in self._events["ended"]}
+        if show == STANDBY:  # its successor is on the same machine, so it may evict a dead holder
+            kills = {kill.victim: kill for kill in self._events["killed"]}
+            dead = (grant for grant in self._events["granted"] if grant.pid in kills)
+            ends = {grant.lease: kills[grant.pid].at for grant in dead} | ends
         until = {valid.lease: valid.until for valid in self._events["valid"]}
         return sorted(
             Span(

@@ -70,7 +70,7 @@ def sales(*leases):
 
 A, B, FLUSH = lease("a", 1, 2, 1), lease("b", 3, 4, 2), fault(2, "locks", loses_data=True)
 MISSED = "a tick was missed"
-KILLED = "killed", {"victim": 1}
+KILLED = "killed", {"victim": 1, "at": 19}
 CUT = fault(0.9, "database", kind="kill connections")
 
 

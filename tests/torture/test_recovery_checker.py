@@ -126,9 +126,9 @@ def turn(node, start, end):
     return [("body began", began), alive(node, end)]
 
 
-def leased(name, start, end, token):
+def leased(name, start, end, token, pid=2):
     grant = {"at": start, "asked": start, "lease": name, "lock": STANDBY, "order": [0, token]}
-    return [("granted", grant), ("valid", {"lease": name, "until": end})]
+    return [("granted", grant | {"pid": pid}), ("valid", {"lease": name, "until": end})]
 
 
 FIRST, AT_ONCE = turn("standby-1", 0, 20), "two standbys ran at once"
@@ -147,6 +147,8 @@ HAD_LOCK = "started", {"job": STANDBY, "pid": 1, "tick": None, "claim": "c0", "t
         ([*turn("standby-2", 18, 30), fault(18, "locks", loses_data=True)], None),
         ([*turn("standby-2", 10, 30), fault(10, "locks", loses_data=True)], AT_ONCE),
         ([*leased("a", 0, 20, 1), *leased("b", 19.5, 30, 2)], "two holders"),
+        ([*leased("a", 0, 20, 1, pid=1), KILLED, *leased("b", 19.5, 30, 2)], None),
+        ([*leased("a", 0, 20, 1, pid=1), KILLED, *leased("b", 18.5, 30, 2)], "two holders"),
         (turn("standby-2", 40, 50), "no standby took over"),
         ([*turn("standby-2", 40, 50), lasting("database", 20, 39)], None),
         ([*turn("standby-2", 40, 50), lasting("database", 20, 25)], "no standby took over"),
