@@ -364,8 +364,8 @@ def test_a_dead_or_silent_server_is_unavailable(server, admin, use, fault, cause
         (cache(UNUSED_URL, CONNECTION_POOL_KWARGS={"protocol": 9}), "E006", "protocol"),
         (cache(UNUSED_URL, CONNECTION_FACTORY="no.such.Factory"), "E006", "OPTIONS"),
         (cache(UNUSED_URL, SOCKET_TIMEOUT="soon"), "E004", "SOCKET_TIMEOUT"),
-        (LOCMEM, "E009", "not django-redis"),
-        ({"BACKEND": "django.core.cache.backends.dummy.DummyCache"}, "E009", "not django-redis"),
+        (LOCMEM, "E009", "nor django-redis"),
+        ({"BACKEND": "django.core.cache.backends.dummy.DummyCache"}, "E009", "nor django-redis"),
         (cache(UNUSED_URL, CLIENT_CLASS="django_redis.client.ShardClient"), "E009", "sharded"),
     ],
 )

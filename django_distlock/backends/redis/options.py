@@ -1,11 +1,13 @@
 """Where a Redis backend's server is and how to connect to it, in django-redis's terms."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import urlsplit
 
 from django.conf import settings
+from django.core.cache.backends.redis import RedisCache as DjangosRedisCache
 from django.utils.module_loading import import_string
 
 from django_distlock import conf
@@ -15,38 +17,47 @@ with conf.needs_extra("redis"):
     from django_redis.client import ShardClient
     from django_redis.pool import get_connection_factory
     from redis.backoff import NoBackoff
-    from redis.connection import parse_url
+    from redis.connection import ConnectionPool, SSLConnection, parse_url
     from redis.retry import Retry
+    from redis.sentinel import SentinelConnectionPool, SentinelManagedSSLConnection
+
+_VALKEY_SCHEMES = {"valkey": "redis", "valkeys": "rediss"}
 
 
 class Server(NamedTuple):
-    url: str
+    url: str  # with a scheme that redis-py knows
     options: dict[str, Any]  # a django-redis cache's OPTIONS
     cache: str | None
+    pool_class: type[ConnectionPool] | str | None = None  # None leaves it to django-redis
 
 
 def server_settings(config: conf.AliasConfig, options: dict[str, Any]) -> Server:
     where = f"{config}['OPTIONS']"
     if len(options) != 1:
-        hint = "CACHE is a django-redis alias of CACHES; URL is like 'redis://host:6379/1'."
+        hint = "CACHE is the alias of a Redis cache in CACHES; URL is like 'redis://host:6379/1'."
         raise conf.SettingError("E006", f"{where} needs either CACHE or URL.", hint)
     if "URL" in options:
-        return Server(conf.text(options["URL"], f"{where}['URL']", longest=2000), {}, None)
+        url = conf.text(options["URL"], f"{where}['URL']", longest=2000)
+        return Server(_clean(url), {}, None, ConnectionPool)
     alias = conf.alias_in(settings.CACHES, "CACHES", options["CACHE"], f"{where}['CACHE']", "E009")
     cache: dict[str, Any] = settings.CACHES[alias]
-    cache_options = cache.get("OPTIONS", {})
-    if not _is_a(cache.get("BACKEND"), RedisCache):
-        hint = "Set its BACKEND to 'django_redis.cache.RedisCache', or use the URL option."
-        raise conf.SettingError("E009", f"The cache {alias!r} is not django-redis.", hint)
-    if _is_a(cache_options.get("CLIENT_CLASS"), ShardClient):
+    if not _is_a(cache.get("BACKEND"), RedisCache, DjangosRedisCache):
+        problem = f"The cache {alias!r} is neither Django's RedisCache nor django-redis."
+        hint = (
+            "Set its BACKEND to 'django.core.cache.backends.redis.RedisCache' or "
+            "'django_redis.cache.RedisCache', or use the URL option."
+        )
+        raise conf.SettingError("E009", problem, hint)
+    primary = _servers_of(alias)[0]
+    if _is_a(primary.options.get("CLIENT_CLASS"), ShardClient):
         hint = "Locks need one primary server: give them a cache of their own."
         raise conf.SettingError("E009", f"The cache {alias!r} is sharded.", hint)
-    return Server(_locations(cache)[0], cache_options, alias)
+    return primary
 
 
 def check_url(config: conf.AliasConfig, url: str) -> None:
     try:
-        parse_url(url)  # type: ignore[no-untyped-call]
+        parse_url(_clean(url))  # type: ignore[no-untyped-call]
     except ValueError:
         # The error may quote part of the password as the port.
         problem = f"{config} cannot use Redis: its URL is malformed."
@@ -67,36 +78,39 @@ def connection_pool(server: Server, timeout: float) -> Any:
     ):
         arguments = {**defaults, **(options.get(name) or {})}
         # A timeout of None would wait for ever on a silent server.
-        options[name] = arguments | {key: arguments.get(key) or timeouts[key] for key in timeouts}
-    if not server.cache:
-        # A project's default factory may be for Sentinel, which a bare URL is not.
-        options["CONNECTION_FACTORY"] = "django_redis.pool.ConnectionFactory"
-    factory = get_connection_factory(options=options)  # not its first argument in django-redis 6
-    return factory.get_connection_pool(factory.make_connection_params(server.url))
+        options[name] = arguments | {
+            key: conf.duration(arguments.get(key) or default, key, 0.001)
+            for key, default in timeouts.items()
+        }
+    pool = _make_pool(server, options)
+    if isinstance(pool, SentinelConnectionPool) and pool.connection_class is SSLConnection:
+        # For rediss://, redis-py picks a connection that takes the service's name for a host.
+        pool.connection_class = SentinelManagedSSLConnection
+    return pool
+
+
+def _make_pool(server: Server, options: dict[str, Any]) -> Any:
+    if not (pool_class := server.pool_class):
+        factory = get_connection_factory(options=options)  # by name, for django-redis 6
+        return factory.get_connection_pool(factory.make_connection_params(server.url))
+    if isinstance(pool_class, str):
+        pool_class = import_string(pool_class)
+    # Another library's connections would raise errors that we do not know.
+    if not (isinstance(pool_class, type) and issubclass(pool_class, ConnectionPool)):
+        raise TypeError("pool_class must be a subclass of redis.ConnectionPool.")
+    return pool_class.from_url(server.url, **options["CONNECTION_POOL_KWARGS"])
 
 
 def caches_that_share(server: Server) -> Iterator[str]:
     """The caches in use whose `clear()` would flush the locks' database."""
     for alias, cache in settings.CACHES.items():
         # The locks' own alias is safe if nothing else uses it, which "default" cannot promise.
-        if (alias != server.cache or alias == "default") and "redis" in str(cache).lower():
-            with suppress(ValueError):
-                if _database(server.url) in map(_database, _locations(cache)):
+        if alias == server.cache and alias != "default":
+            continue
+        if re.search("redis|valkey", str(cache), re.IGNORECASE):
+            with suppress(ValueError, TypeError):  # a cache that cannot connect clears nothing
+                if _database(server) in map(_database, _servers_of(alias)):
                     yield alias
-
-
-def _is_a(path: object, base: type) -> bool:
-    try:
-        return issubclass(import_string(str(path)), base)
-    except (ImportError, TypeError):
-        return False
-
-
-def _locations(cache: dict[str, Any]) -> list[str]:
-    """The primary, then its replicas; or the shards."""
-    location = cache.get("LOCATION") or ""
-    urls = location.split(",") if isinstance(location, str) else location
-    return [str(url).strip() for url in urls]
 
 
 def address(url: str) -> tuple[object, ...]:
@@ -108,7 +122,37 @@ def address(url: str) -> tuple[object, ...]:
     return host, parts.port or 6379
 
 
-def _database(url: str) -> tuple[object, ...]:
-    parts = urlsplit(url)
-    in_path = "" if parts.scheme == "unix" else parts.path.strip("/")
-    return *address(url), int(parse_qs(parts.query).get("db", [""])[0] or in_path or 0)
+def _database(server: Server) -> tuple[object, ...]:
+    """Equal for two servers that plainly are one database."""
+    in_options = server.options.get("CONNECTION_POOL_KWARGS") or {}
+    # As in redis-py, the URL's number wins.
+    arguments = {**in_options, **parse_url(server.url)}  # type: ignore[no-untyped-call]
+    return *address(server.url), int(arguments.get("db") or 0)
+
+
+def _servers_of(alias: str) -> list[Server]:
+    """A cache's primary, then its replicas; or its shards."""
+    cache: dict[str, Any] = settings.CACHES[alias]
+    options, pool_class, separator = dict(cache.get("OPTIONS") or {}), None, ","
+    if _is_a(cache.get("BACKEND"), DjangosRedisCache):
+        # Django gives the pool all but these three. Locks need no serializer and suit any parser.
+        pool_class, separator = options.pop("pool_class", None) or ConnectionPool, "[;,]"
+        options.pop("serializer", None)
+        options.pop("parser_class", None)
+        options = {"CONNECTION_POOL_KWARGS": options}
+    location = cache.get("LOCATION") or ""
+    urls = re.split(separator, location) if isinstance(location, str) else location
+    return [Server(_clean(str(url)), options, alias, pool_class) for url in urls]
+
+
+def _clean(url: str) -> str:
+    """The URL as redis-py takes it. It knows no Valkey, and older versions no capitals."""
+    scheme, separator, rest = url.strip().partition("://")
+    return _VALKEY_SCHEMES.get(scheme.lower(), scheme.lower()) + separator + rest
+
+
+def _is_a(path: object, *bases: type) -> bool:
+    try:
+        return issubclass(import_string(str(path)), bases)
+    except (ImportError, TypeError):
+        return False
