@@ -18,7 +18,7 @@ from django_distlock.backends import get_backend
 from django_distlock.utils.clock import monotonic
 from tests.support.database_faults import commits_stalled, server_full, tables_locked
 from tests.support.ensemble import Ensemble
-from tests.support.redis_servers import SentinelGroup
+from tests.support.redis_servers import RedisQuorum, SentinelGroup
 from tests.support.relay import Relay
 from tests.support.servers import HOST, PgBouncer
 from tests.support.waiting import wait_until
@@ -131,13 +131,14 @@ def all_faults(setup, members):
             Fault("lose quorum", "locks", 2, partial(_lose_members, setup.locks, 2)),
             Fault("freeze leader", "locks", 3, lambda s: _freeze(setup.locks.leader(), s)),
         ]
+    elif setup.kind is RedisQuorum:
+        # One at a time, since they share a target. None of them excuses an overlap.
+        for server in setup.locks.members:
+            faults += _server_faults(server, "locks", 2) + _redis_faults(lambda s=server: s, False)
     elif setup.locks:
         faults += _server_faults(setup.locks, "locks", 2, loses_data=bool(setup.redis))
     if setup.redis:
-        faults += [
-            Fault("flush", "locks", 3, partial(_flush, setup), True),
-            Fault("full", "locks", 3, partial(_fill, setup)),
-        ]
+        faults += _redis_faults(lambda: setup.redis, loses_data=True)
         if setup.kind is not SentinelGroup:
             faults.append(Fault("read-only", "locks", 3, partial(_demote, setup.redis)))
     if setup.has_fallback:
@@ -192,6 +193,14 @@ def _server_faults(server, target, weight, loses_data=False):
         Fault(f"kill {name}", target, weight, partial(down, server.kill), loses_data),
         Fault(f"restart {name}", target, weight, partial(down, server.stop), loses_data),
         Fault(f"freeze {name}", target, weight, partial(_freeze, server)),
+    ]
+
+
+def _redis_faults(server, loses_data):
+    """`server` is a function, since a failover changes it."""
+    return [
+        Fault("flush", "locks", 3, lambda _: _flush(server()), loses_data),
+        Fault("full", "locks", 3, lambda seconds: _fill(server(), seconds)),
     ]
 
 
@@ -280,14 +289,14 @@ def _lose_members(ensemble, count, seconds):
     ensemble.start()
 
 
-def _flush(setup, _):
-    with setup.redis.client() as client:
+def _flush(server):
+    with server.client() as client:
         client.flushall()
         client.script_flush()
 
 
-def _fill(setup, seconds):
-    with setup.redis.client() as client:
+def _fill(server, seconds):
+    with server.client() as client:
         client.config_set("maxmemory", 1)
         time.sleep(seconds)
         client.config_set("maxmemory", 0)

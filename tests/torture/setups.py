@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from tests.support.ensemble import Ensemble
-from tests.support.redis_servers import SentinelGroup
+from tests.support.redis_servers import RedisQuorum, SentinelGroup
 from tests.support.servers import HOST, MariaDB, PgBouncer, Postgres, Redis, Servers, ZooKeeper
 from tests.support.stores import SQLITE
 from tests.support.zookeeper_client import lock_paths
@@ -18,11 +18,13 @@ SETUPS = {
     "sqlite": (None, None, False),
     "redis": (Postgres, Redis, False),
     "sentinel": (Postgres, SentinelGroup, False),
+    "redlock": (Postgres, RedisQuorum, False),
     "zookeeper": (Postgres, ZooKeeper, False),
     "ensemble": (Postgres, Ensemble, False),
     "redis+table": (Postgres, Redis, True),
     "zookeeper+table": (Postgres, ZooKeeper, True),
 }
+_NEVER_EXPIRE = {b"distlock:redlock"}
 
 
 class Setup(ExitStack):
@@ -47,7 +49,7 @@ class Setup(ExitStack):
             self.lock_ports = [member.port for member in self.locks.members]
         elif self.kind:
             self.locks = servers.get(self.kind)
-            self.lock_ports = [self.locks.port]
+            self.lock_ports = self.locks.port if self.kind is RedisQuorum else [self.locks.port]
 
     def settings(self, database_port=None, lock_ports=None):
         if self.database:
@@ -63,6 +65,8 @@ class Setup(ExitStack):
             alias |= _backend("redis.RedisBackend", CACHE="default")
         elif self.kind is Redis:
             alias |= _backend("redis.RedisBackend", URL=f"redis://{addresses[0]}/1")
+        elif self.kind is RedisQuorum:
+            alias |= _backend("redlock.RedlockBackend", URLS=[f"redis://{a}" for a in addresses])
         elif self.kind:
             alias |= _backend("zookeeper.ZooKeeperBackend", HOSTS=addresses)
         if self.has_fallback:
@@ -81,6 +85,8 @@ class Setup(ExitStack):
         if self.redis:
             with self.redis.client() as client:
                 return client.info("keyspace")
+        if self.kind is RedisQuorum:
+            return [key for keys in map(_keys, self.locks.members) for key in keys - _NEVER_EXPIRE]
         if self.kind:
             server = self.locks.leader() if self.kind is Ensemble else self.locks
             return [line for line in server.ask("dump").splitlines() if "/locks/" in line]
@@ -90,6 +96,11 @@ class Setup(ExitStack):
         if self.kind not in (ZooKeeper, Ensemble):
             return []
         return lock_paths(f"{HOST}:{self.lock_ports[0]}")
+
+
+def _keys(server):
+    with server.client() as client:
+        return set(client.keys())
 
 
 def _backend(path, **options):
