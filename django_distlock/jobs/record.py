@@ -178,7 +178,11 @@ class Record:
         if self._may_have_row and requeued:
             # If the row stays, the message's `unused_claims` still lets it run.
             with self.using_ledger(required=False):
-                ledger.delete_run(row)
+                delete = partial(ledger.delete_run, row)
+                if patient:  # or the lock's next holder would take it for a crash
+                    ledger.keep_trying(delete, lease)
+                else:
+                    delete()
                 return True
             return False
         return self.store_end(lease, patient=patient)

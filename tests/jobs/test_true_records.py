@@ -8,8 +8,11 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from django.db import DatabaseError, connection, transaction
+from django.utils import timezone
 
 from django_distlock import LockBusy, LockUnavailable, signals, single_instance
+from django_distlock.jobs.decisions import NotRun
+from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.models import Run
 from django_distlock.testing import held
 from tests.support.app.models import Counter
@@ -207,3 +210,23 @@ def test_an_atomic_job_in_a_view_says_what_to_do(store):
     with transaction.atomic():
         transaction.on_commit(lambda: call(atomic=True))
     assert Counter.read() == 1
+
+
+@pytest.mark.stores("redis")
+def test_a_start_that_is_requeued_in_a_short_outage_is_no_crash(store):
+    database, restart = store.database_server, threading.Timer(0.5, store.database_server.start)
+
+    def stop_the_database(**kwargs):
+        database.stop()
+        restart.start()
+
+    job = single_instance(name="job", atomic=True)(increment)._distlock_job
+    signals.run_started.connect(stop_the_database)
+    try:
+        with pytest.raises(NotRun, match="Database"):
+            job.call(Trigger(timezone.now(), "task", message=Message()))
+    finally:
+        signals.run_started.disconnect(stop_the_database)
+        restart.join()
+        connection.close()
+    assert statuses() == []
