@@ -50,7 +50,7 @@ from django_distlock.jobs import registry
 from tests.support.nodes import Node
 from tests.support.project import Project
 from tests.support.relay import relay_to
-from tests.support.servers import MYSQLD, NOT_INSTALLED, Servers, check_mysqld
+from tests.support.servers import MYSQLD, NOT_INSTALLED, VALKEY, Servers, check_mysqld, check_valkey
 from tests.support.stores import (
     CONFORMANCE_STORES,
     FALLBACK_STORES,
@@ -79,6 +79,8 @@ def pytest_configure(config):
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     if MYSQLD:
         check_mysqld()
+    if VALKEY:
+        check_valkey()
 
 
 def pytest_generate_tests(metafunc):

@@ -372,7 +372,7 @@ def test_the_default_settings(node):
     assert_two_nodes_share_locks(node, code)
 
 
-[REDIS] = blocks("docs/backends.md")
+REDIS = blocks("docs/backends.md")[0]
 ZOOKEEPER = blocks("docs/zookeeper.md")[0]
 [FALLBACK] = blocks("docs/fallback.md")
 

@@ -29,30 +29,74 @@ class TlsRedis(Redis):
     """Speaks TLS on `tls_port`, with a certificate signed by `authority`."""
 
     def prepare(self):
-        self.tls_port, self.authority = free_port(), self.folder / "authority.pem"
-        signer = trustme.CA()
-        signer.cert_pem.write_to_path(self.authority)
-        signer.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(self.folder / "pem")
+        self.tls_port, self.authority = free_port(), _Certificate(self.folder).authority
         self.arguments = (
             *("--tls-port", self.tls_port, "--tls-auth-clients", "no"),
             *("--tls-cert-file", "pem", "--tls-key-file", "pem"),
         )
 
 
-class _Sentinel(Redis):
+class _Member(Redis):
+    """A server of a SentinelGroup. With a `certificate`, it speaks nothing but TLS."""
+
+    password = certificate = None
+
     def command(self):
-        return ["redis-server", "sentinel.conf", "--sentinel", "--bind", HOST, "--port", self.port]
+        return [*super().command(), *self._security()]
+
+    def client(self):
+        import redis
+
+        if not self.certificate:
+            return redis.Redis.from_url(f"redis://:{self.password or ''}@{HOST}:{self.port}")
+        url = f"rediss://:{self.password or ''}@{HOST}:{self.port}"
+        return redis.Redis.from_url(url, ssl_ca_certs=self.certificate.authority)
+
+    def _security(self):
+        if self.password:
+            yield from ("--requirepass", self.password, "--masterauth", self.password)
+        if self.certificate:
+            yield from ("--port", 0, "--tls-port", self.port, "--tls-replication", "yes")
+            yield from ("--tls-cert-file", self.certificate.pem)
+            yield from ("--tls-key-file", self.certificate.pem)
+            yield from ("--tls-ca-cert-file", self.certificate.authority)
+            yield from ("--tls-auth-clients", "no")
+
+
+class _Sentinel(_Member):
+    def command(self):
+        listen = ("--bind", HOST, "--port", self.port)
+        return [*self.programs, "sentinel.conf", "--sentinel", *listen, *self._security()]
+
+
+class _Certificate:
+    """The paths of a certificate for HOST with its key, and of the authority that signed it."""
+
+    def __init__(self, folder):
+        self.pem, self.authority = str(folder / "pem"), str(folder / "authority.pem")
+        signer = trustme.CA()
+        signer.cert_pem.write_to_path(self.authority)
+        signer.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(self.pem)
 
 
 class SentinelGroup:
-    """A primary, its replica and one Sentinel. Use it in a `with`."""
+    """A primary, its replica and one Sentinel. Use it in a `with`.
+
+    With `passwords`, the Sentinel has one password and the other two have another.
+    """
 
     service = "locks"
 
-    def __init__(self, servers):
+    def __init__(self, servers, *, passwords=False, tls=False):
         servers.get(Redis)  # skips the test if Redis is not installed
-        self._members = Redis(servers), Redis(servers), _Sentinel(servers)
+        self._members = _Member(servers), _Member(servers), _Sentinel(servers)
         self.primary, self.replica, self.sentinel = self._members
+        self.certificate = _Certificate(self.sentinel.folder) if tls else None
+        for member in self._members:
+            member.certificate = self.certificate
+        if passwords:
+            self.primary.password = self.replica.password = PASSWORD
+            self.sentinel.password = "nor-the-sentinels"
 
     def __enter__(self):
         try:
@@ -68,6 +112,7 @@ class SentinelGroup:
 
     def cache(self):
         """An entry for CACHES."""
+        tls = {"ssl": True, "ssl_ca_certs": self.certificate.authority} if self.certificate else {}
         return {
             "BACKEND": "django_redis.cache.RedisCache",
             "LOCATION": f"redis://{self.service}/1",
@@ -75,6 +120,9 @@ class SentinelGroup:
                 "CLIENT_CLASS": "django_redis.client.SentinelClient",
                 "CONNECTION_FACTORY": "django_redis.pool.SentinelConnectionFactory",
                 "SENTINELS": [(HOST, self.sentinel.port)],
+                "SENTINEL_KWARGS": {"password": self.sentinel.password, **tls},
+                "PASSWORD": self.primary.password,
+                "CONNECTION_POOL_KWARGS": tls,
             },
         }
 
@@ -119,6 +167,7 @@ class SentinelGroup:
             f"sentinel monitor {self.service} {HOST} {self.primary.port} 1\n"
             f"sentinel down-after-milliseconds {self.service} 60000\n"
             f"sentinel failover-timeout {self.service} 4000\n"
+            + (f"sentinel auth-pass {self.service} {PASSWORD}\n" if self.primary.password else "")
         )
         self.sentinel.start()
         self._wait_for_replica()

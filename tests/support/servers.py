@@ -25,6 +25,8 @@ NOT_INSTALLED = "is not installed:"
 PSYCOPG = "psycopg" if importlib.util.find_spec("psycopg") else "psycopg2"
 # The path of MySQL's server, if it is to stand in for MariaDB's.
 MYSQLD = os.environ.get("TEST_MYSQLD")
+# The path of Valkey's server, if it is to stand in for Redis's.
+VALKEY = os.environ.get("TEST_VALKEY")
 
 
 def free_port():
@@ -297,13 +299,13 @@ class MySQL(MariaDB):
 
 
 class Redis(Server):
-    programs = ("redis-server",)
+    programs = (VALKEY or "redis-server",)
     driver = "django_redis"
     packages = "redis-server"
     arguments = ()
 
     def command(self):
-        return ["redis-server", "--bind", HOST, "--port", self.port, "--save", "", *self.arguments]
+        return [*self.programs, "--bind", HOST, "--port", self.port, "--save", "", *self.arguments]
 
     def client(self):
         import redis
@@ -359,6 +361,16 @@ def check_mysqld():
     if not program or b"MariaDB" in subprocess.check_output([program, "--version"]):
         raise pytest.UsageError(
             f"TEST_MYSQLD must be the path of MySQL's own mysqld, and {MYSQLD!r} is not."
+        )
+
+
+def check_valkey():
+    """Refuse a TEST_VALKEY that is not Valkey, such as a link to Redis."""
+    program = find_program(VALKEY)
+    version = program and subprocess.run([program, "--version"], capture_output=True).stdout
+    if not (version and version.startswith(b"Valkey ")):
+        raise pytest.UsageError(
+            f"TEST_VALKEY must be the path of Valkey's own server, and {VALKEY!r} is not."
         )
 
 
