@@ -77,7 +77,7 @@ def test_the_signatures(path):
     ("path", "options"),
     [
         ("database.DatabaseBackend", "DATABASE"),
-        ("redis.RedisBackend", "CACHE URL"),
+        ("redis.RedisBackend", "CACHE CLUSTER URL"),
         ("redlock.RedlockBackend", "URLS"),
         ("zookeeper.ZooKeeperBackend", "HOSTS CHROOT USERNAME PASSWORD TLS RETRY"),
     ],

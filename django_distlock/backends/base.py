@@ -178,7 +178,7 @@ class Backend(ABC):
         """Close the connections."""
 
     def _try_locks(self) -> None:
-        """Do all that holders and waiters do. Redis Cluster would fail only with a second name."""
+        """Do all that holders and waiters do. Some faults show only with a second name."""
         first, second = (f"distlock:check:{os.urandom(8).hex()}" for _ in range(2))
         waiter, *holders = (
             self.claim(name, write_label(name, this_process()), self.config.lease)

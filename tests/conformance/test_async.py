@@ -22,7 +22,9 @@ from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.stores("sqlite", "postgres", "redis", "zookeeper", "redis+table")
+pytestmark = pytest.mark.stores(
+    "sqlite", "postgres", "redis", "cluster", "zookeeper", "redis+table"
+)
 
 
 def test_a_task_reenters_and_its_child_is_a_rival(store):

@@ -2,6 +2,7 @@
 
 import trustme
 
+from .relay import AnnouncedPorts
 from .servers import HOST, PASSWORD, USER, Redis, free_port
 from .waiting import wait_until
 
@@ -184,3 +185,136 @@ class RedisQuorum:
 
     def __getattr__(self, action):
         return lambda: [getattr(member, action)() for member in self.members]
+
+
+class ClusterMember(Redis):
+    """One node of a RedisCluster."""
+
+    def prepare(self):
+        self.bus_port = free_port()
+        self.arguments = (
+            *self.arguments,
+            *("--cluster-enabled", "yes", "--cluster-port", self.bus_port),
+            # Patient, or a busy machine would cause failovers of its own.
+            *("--cluster-node-timeout", 60_000, "--cluster-allow-replica-migration", "no"),
+            *("--repl-diskless-sync-delay", 0),
+        )
+
+    def call(self, *command):
+        """The reply as Redis sent it."""
+        with self.client() as client:
+            return client.execute_command(*(str(word).encode() for word in command))
+
+    @property
+    def id(self):
+        return self.call("CLUSTER", "MYID").decode()
+
+    def slot_map(self):
+        """Each range of slots, with the ports of its primary and then its replicas."""
+        return {
+            (first, last): [node[1] for node in nodes]
+            for first, last, *nodes in self.call("CLUSTER", "SLOTS")
+        }
+
+
+class RedisCluster(RedisQuorum):
+    """Three shards, then any `spares`, which have no slots. They can become replicas."""
+
+    def __init__(self, servers, spares=0, member=ClusterMember):
+        self.members = [member(servers) for _ in range(3 + spares)]
+        self.port = AnnouncedPorts(member.port for member in self.members)
+
+    def prepare(self):
+        for number, member in enumerate(self.members):
+            member.prepare()
+            member.start()
+            member.call("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            if number < 3:
+                first, end = (16384 * each // 3 for each in (number, number + 1))
+                member.call("CLUSTER", "ADDSLOTS", *range(first, end))
+            for other in self.members[:number]:
+                member.call("CLUSTER", "MEET", HOST, other.port, other.bus_port)
+
+    def start(self):
+        for member in self.members:
+            member.start()
+        self.settle()
+
+    def settle(self):
+        """Wait until the nodes that are running agree on who has each slot, and serve it."""
+        running = [member for member in self.members if member.process and not member.frozen]
+
+        def agree():
+            maps = [{slots: ports[0] for slots, ports in m.slot_map().items()} for m in running]
+            infos = [member.call("CLUSTER", "INFO") for member in running]
+            nodes = [member.call("CLUSTER", "NODES") for member in running]
+            return (
+                all(each == maps[0] for each in maps)
+                and all(b"cluster_state:ok" in info for info in infos)
+                and not any(b"handshake" in each for each in nodes)
+            )
+
+        wait_until(agree)
+
+    def slot_of(self, prefix):
+        """The slot of a PREFIX that has no odd characters."""
+        from redis.crc import key_slot
+
+        return key_slot(prefix.encode())
+
+    def owner(self, slot):
+        running = next(member for member in self.members if member.process and not member.frozen)
+        (port,) = (p[0] for (first, last), p in running.slot_map().items() if first <= slot <= last)
+        return self.members[self.port.index(port)]
+
+    def migration(self, slot, target=None):
+        """Begin to move a slot, by default to the next of the first three nodes."""
+        source = self.owner(slot)
+        target = target or self.members[(self.members.index(source) + 1) % 3]
+        return Migration(self, slot, source, target)
+
+    def replicate(self, replica, primary):
+        replica.call("CLUSTER", "REPLICATE", primary.id)
+        self.wait_for_replica(replica, primary)
+
+    def wait_for_replica(self, replica, primary):
+        """Wait until it has caught up, and every running node knows it as a replica."""
+        with primary.client() as client:
+            written = client.info("replication")["master_repl_offset"]
+        with replica.client() as client:
+            wait_until(lambda: client.info("replication").get("master_link_status") == "up")
+            wait_until(lambda: client.info("replication")["slave_repl_offset"] >= written)
+        known = f"slave {primary.id}".encode()
+        for member in self.members:
+            wait_until(lambda member=member: known in member.call("CLUSTER", "NODES"))
+
+    def promote(self, replica):
+        """Hold the election for a dead or frozen primary now, not after the nodes' timeout."""
+        replica.call("CLUSTER", "FAILOVER", "FORCE")
+        wait_until(lambda: replica.call("ROLE")[0] == b"master")
+        self.settle()
+
+
+class Migration:
+    """The steps of `redis-cli --cluster reshard` for one slot, so that a test can stop halfway."""
+
+    def __init__(self, cluster, slot, source, target):
+        self.cluster, self.slot, self.source, self.target = cluster, slot, source, target
+        target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
+        source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
+
+    def keys_left(self):
+        keys = self.source.call("CLUSTER", "GETKEYSINSLOT", self.slot, 1000)
+        return [key.decode() for key in keys]
+
+    def move(self, *keys):
+        """Raises if the target already has one of them."""
+        self.source.call("MIGRATE", HOST, self.target.port, "", 0, 30_000, "KEYS", *keys)
+
+    def finish(self):
+        while keys := self.keys_left():
+            self.move(*keys)
+        others = [m for m in self.cluster.members if m.call("ROLE")[0] == b"master"]
+        for member in dict.fromkeys((self.target, self.source, *others)):
+            member.call("CLUSTER", "SETSLOT", self.slot, "NODE", self.target.id)
+        self.cluster.settle()

@@ -17,6 +17,7 @@ class Relay:
         self._sockets, self._stranded = set(), set()
         self._closed = False
         self.replies_to_lose = 0
+        self.rewrites = {}  # bytes in replies, and what the client gets instead
         self.connections = 0  # all that clients have opened
         self.requests = 0  # packets from clients, which is round trips if they wait for each reply
         self.heal()
@@ -71,11 +72,11 @@ class Relay:
                     server.connect(self._target)
                     replies = threading.Thread(
                         target=self._pump,
-                        args=(server, client, self._drops_reply),
+                        args=(server, client, self._drops_reply, self.rewrites),
                         daemon=True,
                     )
                     replies.start()
-                    self._pump(client, server, self._drops_request)
+                    self._pump(client, server, self._drops_request, {})
                     replies.join()
             finally:
                 self._sockets -= {client, server}
@@ -90,7 +91,7 @@ class Relay:
             return True
         return self._drop_replies
 
-    def _pump(self, source, sink, dropping):
+    def _pump(self, source, sink, dropping, rewrites):
         lost = False
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -99,6 +100,8 @@ class Relay:
                     time.sleep(self._delay)
                 # TCP never delivers a stream with a hole in it.
                 lost = lost or dropping() or source in self._stranded
+                for old, new in rewrites.items():
+                    data = data.replace(old, new)
                 if not lost:
                     sink.sendall(data)
         self._hang_up(source, sink)
@@ -109,12 +112,22 @@ class Relay:
                 sock.shutdown(socket.SHUT_RDWR)
 
 
+class AnnouncedPorts(tuple):
+    """The ports of Redis servers that send their clients on to each other."""
+
+
 class Relays:
     """A relay to each of several ports, which all break together."""
 
     def __init__(self, ports):
         self.members = [Relay(port) for port in ports]
         self.port = tuple(member.port for member in self.members)
+        if isinstance(ports, AnnouncedPorts):
+            # This is how a port ends, both in CLUSTER SLOTS and in a redirection.
+            pairs = zip(ports, self.port, strict=True)
+            rewrites = {b":%d\r\n" % real: b":%d\r\n" % ours for real, ours in pairs}
+            for member in self.members:
+                member.rewrites = rewrites
 
     def __getattr__(self, action):
         return lambda *args: [getattr(member, action)(*args) for member in self.members]

@@ -11,7 +11,7 @@ from django.core.management import call_command
 from django.db import connection, connections
 from django.test import override_settings
 
-from .redis_servers import RedisQuorum
+from .redis_servers import RedisCluster, RedisQuorum
 from .servers import HOST, PSYCOPG, MariaDB, PgBouncer, Postgres, Redis, Server, ZooKeeper
 
 SQLITE = "django.db.backends.sqlite3"
@@ -24,6 +24,12 @@ def database_locks(port):
 def redis_locks(port):
     backend = "django_distlock.backends.redis.RedisBackend"
     return {"default": {"BACKEND": backend, "OPTIONS": {"URL": f"redis://{HOST}:{port}/1"}}}
+
+
+def cluster_locks(ports):
+    backend = "django_distlock.backends.redis.RedisBackend"
+    options = {"URL": f"redis://{HOST}:{ports[0]}", "CLUSTER": True}
+    return {"default": {"BACKEND": backend, "OPTIONS": options}}
 
 
 def redlock_locks(ports):
@@ -60,6 +66,7 @@ STORES = {
     "pgbouncer": Spec(PgBouncer),
     "mariadb": Spec(MariaDB),
     "redis": Spec(Postgres, lock_server=Redis, distlock=redis_locks),
+    "cluster": Spec(Postgres, lock_server=RedisCluster, distlock=cluster_locks),
     "redlock": Spec(Postgres, lock_server=RedisQuorum, distlock=redlock_locks),
     "zookeeper": Spec(Postgres, lock_server=ZooKeeper, distlock=zookeeper_locks),
     "redis+table": Spec(Postgres, lock_server=Redis, distlock=with_fallback(redis_locks)),
@@ -70,7 +77,7 @@ STORES = {
 # Only for tests that name them: a fault that other tests inject would make these switch.
 FALLBACK_STORES = ("redis+table", "zookeeper+table")
 # Only for tests that name them, and for tests/conformance: the rest would learn nothing new.
-CONFORMANCE_STORES = ("redlock",)
+CONFORMANCE_STORES = ("cluster", "redlock")
 VENDORS = ("sqlite", "postgres", "mariadb")
 DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
 

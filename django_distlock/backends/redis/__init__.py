@@ -1,16 +1,18 @@
 """Locks in Redis: each step is one Lua call, and a release pushes the grant to the next waiter."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import TypeVar
 from urllib.parse import quote
 
 from django.core import checks
 
 from django_distlock import conf
 from django_distlock.backends.base import NAMED_WAITERS, Backend, Busy, Claim, Grant, LockState
-from django_distlock.backends.redis.client import LuaScript, RedisClient
+from django_distlock.backends.redis.client import LuaScript, RedisClient, SlotMigrating
+from django_distlock.backends.redis.cluster import ClusterClient
 from django_distlock.backends.redis.options import caches_that_share, server_settings
 from django_distlock.backends.wakeups import WaiterState, WakeupListener
 from django_distlock.errors import LockUnavailable
@@ -22,6 +24,8 @@ _CLAIM, _RELEASE, _HOLDS = map(LuaScript, ("claim", "release", "holds"))
 _RENEW, _REVOKE, _INSPECT = map(LuaScript, ("renew", "revoke", "inspect"))
 _QUEUE_SUFFIX = b":line"
 _PUSH_BRIEFLY = b"redis.call('RPUSH', KEYS[1], '') redis.call('PEXPIRE', KEYS[1], 10000)"
+
+T = TypeVar("T")
 
 
 class RedisClaim(Claim):
@@ -56,8 +60,10 @@ class RedisClaim(Claim):
             self.backend.listener.expect(self.id, self.waiter)
         wakeup_key = self.backend.wakeup_key if queue else b""
         args = (self.id.encode(), self.label.encode(), b"%d" % micros(self.lease), wakeup_key)
+        # The key of another slot makes a cluster refuse even the first lock, if CLUSTER is not set.
+        keys = self.keys if self.backend.is_cluster else (*self.keys, self.backend.wakeup_key)
         sent = monotonic()
-        reply = self.backend.client.run(_CLAIM, self.keys, args)
+        reply = self.backend.client.run(_CLAIM, keys, args)
         if isinstance(reply, int):
             return Grant(reply, valid_until(sent, self.lease))
         self.waiter.seen_token, busy = read_busy(reply, self.lease)
@@ -74,10 +80,33 @@ def read_busy(reply: bytes, lease: float) -> tuple[int, Busy]:
     return int(token), Busy(rival_id.decode(), label, retry_in, ahead)
 
 
-class RedisBackend(Backend):
-    """Keeps locks in Redis 5 or later, alone or under Sentinel. It needs the extra `redis`.
+def _is_cluster(config: conf.AliasConfig, value: object, others: dict[str, object]) -> bool:
+    where, typed = f"{config}['OPTIONS']['CLUSTER']", str(value).strip().lower()
+    if typed in ("false", "0", "no", "off", "none", ""):
+        return False
+    if typed not in ("true", "1", "yes", "on"):
+        raise conf.SettingError("E006", f"{where} is neither True nor False.", "Set it to True.")
+    if "CACHE" in others:
+        problem = f"{where} needs URL. A CACHE's settings describe a single server or Sentinel."
+        raise conf.SettingError("E006", problem, "Replace CACHE with the URL of any one node.")
+    return True
 
-    Give one of two options: `URL`, or `CACHE`, an alias of `CACHES` that uses django-redis.
+
+def _in_batches(items: Sequence[T], send: Callable[[Sequence[T]], None]) -> None:
+    """Send many locks in each request, or one at a time while a cluster is moving them."""
+    for batch in batches(items):
+        try:
+            send(batch)
+        except SlotMigrating:
+            for item in batch:
+                send([item])
+
+
+class RedisBackend(Backend):
+    """Keeps locks in Redis 5 or later: alone, under Sentinel or as a cluster.
+
+    It needs the extra `redis`. Give one of two options: `URL`, or `CACHE`, the alias of a Redis
+    cache in `CACHES`. For Redis Cluster, give `URL` and set `CLUSTER` to True.
 
     Example:
         ::
@@ -90,21 +119,30 @@ class RedisBackend(Backend):
             }
     """
 
-    option_names = ("CACHE", "URL")
+    option_names = ("CACHE", "CLUSTER", "URL")
     claim_class = RedisClaim
 
     def __init__(self, config: conf.AliasConfig) -> None:
         super().__init__(config)
-        self._server = server_settings(config, self.options)
+        options = dict(self.options)
+        self.is_cluster = _is_cluster(config, options.pop("CLUSTER", False), options)
+        self._server = server_settings(config, options)
         self._prefix = quote(config.prefix, safe=":")
-        self.client = RedisClient(config, self._server, self.timeout)
+        self.client: RedisClient
+        if self.is_cluster:
+            # The first braces in a key choose its slot. `quote` has left none in the prefix.
+            self._prefix += f":{{{self._prefix}}}"
+            self.client = ClusterClient(config, self._server, self.timeout, self._prefix.encode())
+        else:
+            self.client = RedisClient(config, self._server, self.timeout)
         self.keys = lru_cache(256)(self._keys_of)
         self.listener = WakeupListener(lambda: self.client.pop_forever(self.wakeup_key))
         self.wakeup_key: bytes = f"{self._prefix}:doorbell:{self.listener.address}".encode()
 
     def renew(self, claims: Sequence[RedisClaim], timeout: float) -> dict[str, float]:
         renewed = {}
-        for batch in batches(claims):
+
+        def send(batch: Sequence[RedisClaim]) -> None:
             keys = [claim.keys[0] for claim in batch]
             args = [arg for c in batch for arg in (c.id.encode(), b"%d" % micros(c.lease))]
             sent = monotonic()
@@ -112,6 +150,8 @@ class RedisBackend(Backend):
             for position, claim in enumerate(batch):
                 if position not in gone:
                     renewed[claim.id] = valid_until(sent, claim.lease)
+
+        _in_batches(claims, send)
         return renewed
 
     def evict(self, name: str, claim_id: str) -> None:
@@ -123,10 +163,15 @@ class RedisBackend(Backend):
     def inspect(self, name: str | None = None) -> list[LockState]:
         locks = self._scan() if name is None else [self.keys(name)[0]]
         states = []
-        for batch in batches(locks):
+
+        def send(batch: Sequence[bytes]) -> None:
             keys = [key for lock in batch for key in (lock, lock + _QUEUE_SUFFIX)]
+            if self.is_cluster and len(batch) == 1:
+                keys.pop()
             for label, claim_id, *rest in self.client.run(_INSPECT, keys, [b"%d" % NAMED_WAITERS]):
                 states.append(LockState.from_row(label, claim_id.decode(), *rest))
+
+        _in_batches(locks, send)
         return states
 
     def check(self) -> list[checks.CheckMessage]:
@@ -159,17 +204,24 @@ class RedisBackend(Backend):
         """Also send the commands that only a listing, a wake-up or a restarted server needs."""
         super()._try_locks()
         key = b"%s:%s" % (self.wakeup_key, os.urandom(8).hex().encode())
-        self.client.command(b"SCAN", b"0", b"MATCH", key)
+        if self.is_cluster:
+            self._scan()
+        else:
+            self.client.command(b"SCAN", b"0", b"MATCH", key)
         self.client.command(b"LPOP", key)
         self.client.command(b"EVAL", _PUSH_BRIEFLY, b"1", key)  # so that BLPOP need not wait
         self.client.command(b"BLPOP", key, b"1")
 
-    def _keys_of(self, name: str) -> tuple[bytes, bytes]:
-        """The keys of a lock and of its queue. The braces put both in one slot of a cluster."""
+    def _keys_of(self, name: str) -> tuple[bytes, ...]:
+        """The keys that a lock's scripts declare: its own and, except on a cluster, its queue's."""
         lock = f"{self._prefix}:lock:{{{digest(name)}}}".encode()
-        return lock, lock + _QUEUE_SUFFIX
+        return (lock,) if self.is_cluster else (lock, lock + _QUEUE_SUFFIX)
 
     def _scan(self) -> list[bytes]:
+        if isinstance(self.client, ClusterClient):
+            start = f"{self._prefix}:lock:".encode()
+            keys = self.client.keys_in_slot()
+            return [key for key in keys if key.startswith(start) and key.endswith(b"}")]
         pattern, cursor, found = f"{self._prefix}:lock:{{*}}".encode(), b"0", set()
         while True:
             cursor, keys = self.client.command(

@@ -1,7 +1,7 @@
 """Our own connections to Redis. They are configured as django-redis's are, but not shared."""
 
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from hashlib import sha1
 from importlib import import_module
 from importlib.resources import files
@@ -30,7 +30,14 @@ _POOL_SIZE = 8
 _BAD_OPTION = (ValueError, TypeError, ImportError, ImproperlyConfigured, exceptions.RedisError)
 _LUA = files(__package__) / "lua"
 
+# What a node of a cluster says to a client that takes it for a single server.
+_FROM_A_CLUSTER = re.compile("hash to the same slot|MOVED|MovedError|not allowed in cluster mode")
+
 Command = Sequence[bytes]
+
+
+class SlotMigrating(Refused):
+    """A cluster is moving the slot, so a request can have only one key. Nothing was done."""
 
 
 class LuaScript:
@@ -101,8 +108,8 @@ class RedisClient:
         # Two more count towards that limit: the pool's spare one, and one for wake-ups.
         size = max(int(size) - 2, 1) if size else _POOL_SIZE
         self._pool = Pool(
-            lambda: _Connection(template),
-            _Connection.disconnect,
+            self._new_connection,
+            lambda connection: connection.disconnect(),
             min(size, 64),
             is_open=lambda connection: connection.is_open,
             server=f"Redis of {config}",
@@ -121,7 +128,7 @@ class RedisClient:
 
     def pop_forever(self, key: bytes) -> Generator[list[str], None, None]:
         """Yield what is pushed to a list, or nothing, at least once a second."""
-        connection = _Connection(self._template)
+        connection = self._new_connection()
         try:
             # The first batch tells the waiters that we listen, so it must not block.
             first = connection.send((b"LPOP", key))
@@ -134,6 +141,9 @@ class RedisClient:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _new_connection(self) -> _Connection:
+        return _Connection(self._template)
 
     def _send(
         self,
@@ -149,6 +159,9 @@ class RedisClient:
                 assert script
                 return connection.send((b"EVAL", script.source, *command[2:]), timeout)
 
+        return self._request(connection, send)
+
+    def _request(self, connection: _Connection, send: Callable[[], Any]) -> Any:
         def disconnect(_: Exception) -> None:
             connection.disconnect()
 
@@ -165,4 +178,7 @@ class RedisClient:
                 connection.disconnect()
             refused = answered or isinstance(error, exceptions.AuthenticationError)
             kind = Refused if refused else LockUnavailable
-            raise kind(f"Redis of {self._config}: {describe(error)}") from None
+            problem = describe(error)
+            if _FROM_A_CLUSTER.search(problem):
+                problem += ". This is a Redis Cluster, which needs the option CLUSTER."
+            raise kind(f"Redis of {self._config}: {problem}") from None

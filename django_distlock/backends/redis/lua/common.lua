@@ -17,14 +17,21 @@ local function keep_until(key, expires, shared)
   if not shared or call('PTTL', key) < needed then call('PEXPIRE', key, format('%d', needed)) end
 end
 
+-- On a cluster a script declares only the lock, so that it still runs while the slot migrates.
+-- Until that ends, it may use another key only if this node has both, which is when Redis allows
+-- a command on the two. It must not create one, since the other node may have it.
+local function within_reach(lock, key)
+  return KEYS[2] or type(redis.pcall('EXISTS', lock, key)) == 'number'
+end
+
 local function leave(lock, queue, id)
-  call('ZREM', queue, id)
+  if within_reach(lock, queue) then call('ZREM', queue, id) end
   call('HDEL', lock, id)
 end
 
 -- The first live waiter. Dead ones in front of it are removed.
 local function first_waiter(lock, queue)
-  while true do
+  while within_reach(lock, queue) do
     local id = call('ZRANGE', queue, '0', '0')[1]
     if not id then
       call('HDEL', lock, 'arrivals')
@@ -50,6 +57,7 @@ local function hand_over(lock, queue, last_token)
   leave(lock, queue, id)
   -- The new holder keeps the expiry that it had as a waiter, since it counts its deadline from that.
   local token = grant(lock, last_token, id, label, expires)
+  if not within_reach(lock, wakeup_key) then return end -- the waiter finds out when it polls
   call('RPUSH', wakeup_key, format('%s %d', id, token))
   keep_until(wakeup_key, expires, true)
 end

@@ -1,4 +1,4 @@
-local lock, queue, id = KEYS[1], KEYS[2], ARGV[1]
+local lock, queue, id = KEYS[1], KEYS[2] or KEYS[1] .. ':line', ARGV[1]
 
 local held = redis.call('HMGET', lock, 'claim', 'token', 'expires', 'arrivals')
 local is_holder = held[1] == id
