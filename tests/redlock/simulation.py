@@ -1,6 +1,7 @@
 """Redlock's real protocol, on made-up servers and links. Time is that of the fallback's model."""
 
 import math
+from operator import methodcaller
 
 from greenlet import greenlet
 
@@ -24,12 +25,14 @@ class Server:
 
     def __init__(self, world, skew):
         self.world, self.skew = world, skew
+        self.vote_numbers = {}  # what the clients remember, so a flush keeps it
         self.flush()
 
     def flush(self):
         self.is_known, self.counter, self.empty_since = False, 0, 0
         self.was_used, self.founders = False, ()
-        self.holder, self.confirmed, self.expires = None, None, 0
+        self.holder = self.confirmed = self.banned = None
+        self.expires = self.vote_number = 0
 
     def now(self):
         return micros(self.world.now + 1000 + self.skew)
@@ -57,14 +60,17 @@ class Server:
         if (rival := self.live_holder()) not in (None, claim.id):
             return Vote(self.state(), Busy(rival, "", 0.7), rival == self.confirmed)
         self.holder, self.expires = claim.id, self.world.now + claim.lease
+        self.vote_numbers[claim.id] = self.vote_number = self.counter
         return Vote(self.state())
 
     def confirm(self, claim, token):
         has_vote = self.state().has_vote
+        self.was_used |= not has_vote
         self.write_back(token)
-        if is_ours := has_vote and self.live_holder() == claim.id:
-            self.confirmed = claim.id
-        return is_ours
+        if not (has_vote and self.live_holder() == claim.id):
+            return 0
+        self.confirmed = claim.id
+        return self.vote_number
 
     def write_back(self, token):
         self.counter = max(self.counter, token)
@@ -74,21 +80,27 @@ class Server:
         return {claim.id: self._renew(claim) for claim in claims}
 
     def _renew(self, claim):
+        if self.banned == claim.id:
+            return Renewal.REVOKED
         holder = self.live_holder()
         if holder not in (None, claim.id) and holder == self.confirmed:
             return Renewal.TAKEN
         self.write_back(claim.token)
         self.holder = self.confirmed = claim.id
-        self.expires = self.world.now + claim.lease
+        self.expires, self.vote_number = self.world.now + claim.lease, 0
         return Renewal.KEPT if holder == claim.id else Renewal.PUT_BACK
 
-    def release(self, name, claim_id):
+    def release(self, name, claim_id, vote_number=None):
+        if vote_number not in (None, self.vote_number):
+            return
+        if self.confirmed == claim_id:
+            self.confirmed, self.banned = None, self.banned if vote_number else claim_id
         if self.holder == claim_id:
             self.holder = None
 
 
 class Servers:
-    """One process's links. Unlike real ones, they may deliver requests late and out of order."""
+    """One process's links. A request may arrive late, and after one that was sent later."""
 
     timeout = TIMEOUT
 
@@ -117,10 +129,9 @@ class Servers:
         self.links[server].send(lambda: request(server))
 
     def give_votes_back(self, claim):
-        # A real link keeps this ahead of the claim's next vote.
-        token = claim.token
         for server in self.all:
-            self.tell(server, lambda s: claim.token == token and s.release(claim.name, claim.id))
+            if number := server.vote_numbers.pop(claim.id, 0):
+                self.tell(server, methodcaller("release", claim.name, claim.id, number))
 
     def listen(self, claim):
         pass

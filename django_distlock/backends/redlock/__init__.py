@@ -10,8 +10,13 @@ from django.core import checks
 from django_distlock import conf
 from django_distlock.backends.base import Backend, LockState
 from django_distlock.backends.redis.options import address, check_url
-from django_distlock.backends.redlock.protocol import Quorum, RedlockClaim, check_distinct
-from django_distlock.backends.redlock.servers import Servers
+from django_distlock.backends.redlock.protocol import (
+    Quorum,
+    RedlockClaim,
+    ServerState,
+    check_distinct,
+)
+from django_distlock.backends.redlock.servers import Server, Servers
 from django_distlock.errors import LockUnavailable, Refused
 
 __all__ = ["RedlockBackend"]
@@ -60,25 +65,36 @@ class RedlockBackend(Backend):
 
     def inspect(self, name: str | None = None) -> list[LockState]:
         """The claims that have a majority, or may have one on servers that cannot say."""
-        replies = self._servers.ask(lambda s: (s.redis.inspect(name), s.state().has_vote))
-        copies = defaultdict(list)
-        for locks, _ in replies.values():
-            for lock in locks:
-                copies[lock.name, lock.claim_id].append(lock)
-        voters = [{lock.claim_id for lock in locks} for locks, votes in replies.values() if votes]
+
+        def read(server: Server) -> tuple[list[LockState], bool]:
+            return server.redis.inspect(name), self._is_complete(server.state())
+
+        replies = self._servers.ask(read, counts=lambda reply: reply[1]).values()
+        listings = [{lock.claim_id for lock in locks} for locks, is_all in replies if is_all]
         most_against = len(self._servers.all) - self._servers.majority
-        held = {}
-        for (lock_name, claim_id), found in sorted(copies.items(), key=lambda each: len(each[1])):
-            if sum(claim_id not in claims for claims in voters) <= most_against:
-                held[lock_name] = _merge(found)
-        return list(held.values())
+        if len(listings) <= most_against and len(replies) < len(self._servers.all):
+            raise LockUnavailable(
+                f"{self.config} cannot tell which locks are held: too many of its Redis servers "
+                "are empty or do not answer."
+            )
+        copies = defaultdict(list)
+        for locks, _ in replies:
+            for lock in locks:
+                copies[lock.claim_id].append(lock)
+        possible = [
+            _merge(found)
+            for claim_id, found in copies.items()
+            if sum(claim_id not in listing for listing in listings) <= most_against
+        ]
+        # The holder's token is above those of earlier holders, and a mere vote has the token 0.
+        return list({lock.name: lock for lock in sorted(possible, key=lambda e: e.token)}.values())
 
     def warning(self) -> str:
         states = self._servers.ask(lambda server: server.state(), grace=self.timeout / 2)
-        is_used = any(state.has_vote or state.was_used for state in states.values())
+        is_used = not all(state.is_new for state in states.values())
         faults = [f"{each} does not answer." for each in self._servers.all if each not in states]
         for server, state in states.items():
-            if is_used and not (state.has_vote or self.quorum.has_sat_out(state)):
+            if is_used and not self._is_complete(state):
                 faults.append(f"{server} has lost its data, and sits out for one LEASE.")
         return f"{self.config} is short of servers. {' '.join(faults)}" if faults else ""
 
@@ -111,11 +127,14 @@ class RedlockBackend(Backend):
         for server in self._servers.all:
             server.redis.close()
 
+    def _is_complete(self, state: ServerState) -> bool:
+        """Whether the server has forgotten no claim that may still be valid."""
+        return state.has_vote or self.quorum.has_sat_out(state)
+
 
 def _merge(copies: Sequence[LockState]) -> LockState:
-    # Until the write-back, a server shows a token from its clock, which is ahead of the counter.
     return max(copies, key=lambda lock: lock.waiters)._replace(
-        token=min(lock.token for lock in copies),
+        token=max(lock.token for lock in copies),
         expires_in=max(lock.expires_in or 0 for lock in copies),
         revoked=any(lock.revoked for lock in copies),
     )

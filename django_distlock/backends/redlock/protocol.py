@@ -5,7 +5,8 @@ This module sends nothing itself, so a test can run it against servers that it m
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from django_distlock.backends.redlock import RedlockBackend
     from django_distlock.backends.redlock.servers import Server, Servers
 
-# The pauses, in seconds, of a claim that keeps some votes while its rivals give theirs back.
+# The pauses, in seconds, between the rounds of a split vote.
 _BACK_OFF = [0.001 * 2**step for step in range(8)]
 _REJOIN_AFTER = 0.05  # for a waiter that has given a vote back, and with it its place there
 _RELEASE_GRACE = 0.005  # for the last servers, since the process may be about to exit
@@ -36,6 +37,11 @@ class ServerState(NamedTuple):
     @property
     def has_vote(self) -> bool:
         return not self.empty_since
+
+    @property
+    def is_new(self) -> bool:
+        """Whether, for all that this server knows, the quorum has never been used."""
+        return not (self.has_vote or self.was_used)
 
 
 class Vote(NamedTuple):
@@ -73,12 +79,13 @@ class RedlockClaim(Claim):
         self.ticket = 0  # its place in the queue, which is the same on every server
         self.token, self.granted_at, self.until = 0, 0.0, 0.0
         self.is_released = False
+        self._votes: dict[Server, Vote] = {}  # of the last round
 
     def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
-        self._quorum.admit_empty_servers()
+        self._quorum.admit_empty_servers({})
         joins = queue and self.ticket > 0
         answer = self._campaign(joins)
-        if isinstance(answer, RetryLater) and self._quorum.admit_empty_servers():
+        if isinstance(answer, RetryLater) and self._quorum.admit_empty_servers(self._votes):
             answer = self._campaign(joins)
         if isinstance(answer, Busy) and queue and not joins:  # that round gave it a ticket
             answer = self._campaign(joins=True)
@@ -94,6 +101,8 @@ class RedlockClaim(Claim):
 
     def release(self) -> None:
         self.abandon()
+        with suppress(LockUnavailable):  # a process that takes just one lock has no next poll
+            self._quorum.admit_empty_servers({})
         self._servers.ask(lambda server: server.release(self.name, self.id), grace=_RELEASE_GRACE)
 
     def abandon(self) -> None:
@@ -101,38 +110,39 @@ class RedlockClaim(Claim):
         self._servers.stop_listening(self)
 
     def _campaign(self, joins: bool) -> Grant | Busy | RetryLater:
-        """Collect votes. If they are split, the lowest id keeps its own, and the rest back off."""
+        """Collect votes. While they are split, the lowest id keeps its own, and all ask again."""
         if joins:
             self._servers.listen(self)
         for pause in _BACK_OFF:
             sent = self._servers.clock()
-            votes = self._quorum.vote(self, joins)
-            self.ticket = self.ticket or max(vote.state.counter for vote in votes.values())
-            yes = {server: vote for server, vote in votes.items() if vote.is_yes}
+            self._votes = self._quorum.vote(self, joins)
+            votes = self._votes.values()
+            self.ticket = self.ticket or max(vote.state.counter for vote in votes)
+            yes = {server: vote for server, vote in self._votes.items() if vote.is_yes}
+            rivals = [vote for vote in votes if vote.rival]
+            contenders = [v.rival.claim_id for v in votes if v.rival and not v.rival_is_confirmed]
             if len(yes) >= self._servers.majority:
                 if grant := self._confirm(yes, sent):
                     return grant
-            elif not (yes and self._should_keep_votes(list(votes.values()), joins)):
+            elif not contenders:
+                # A waiter with a vote stays: the holder's release may have reached only one server.
+                if not (joins and yes and rivals):
+                    break
+            elif _most_for_one_rival(votes) >= self._servers.majority:
                 break
+            elif min(contenders) < self.id:  # it may be dead, so that is no reason to give up
+                self._servers.give_votes_back(self)
             self._servers.sleep(pause * random.uniform(0.5, 1))
         self._servers.give_votes_back(self)
-        rivals = [vote for vote in votes.values() if vote.rival]
         if rivals and (busy := max(rivals, key=lambda vote: vote.rival_is_confirmed).rival):
-            is_split = yes and not any(vote.rival_is_confirmed for vote in rivals)
+            is_split = yes and contenders
             return busy._replace(retry_in=min(busy.retry_in, _REJOIN_AFTER)) if is_split else busy
-        return self._quorum.why_no_majority([vote.state for vote in votes.values()])
-
-    def _should_keep_votes(self, votes: Sequence[Vote], joins: bool) -> bool:
-        if any(vote.rival_is_confirmed for vote in votes):
-            return joins  # the holder's release may have reached only some servers so far
-        contenders = Counter(vote.rival.claim_id for vote in votes if vote.rival)
-        is_decided = max(contenders.values(), default=0) >= self._servers.majority
-        return bool(contenders) and not is_decided and self.id < min(contenders)
+        return self._quorum.why_no_majority([vote.state for vote in votes])
 
     def _confirm(self, yes: Mapping["Server", Vote], sent: float) -> Grant | None:
         """Write the token back. It also proves that a majority had the claim at one moment."""
         token = max(vote.state.counter for vote in yes.values())
-        if not self._quorum.write_back(self, token, set(yes)):
+        if not self._quorum.write_back(self, token, yes):
             return None
         self.token, self.granted_at, self.until = token, sent, valid_until(sent, self.lease)
         return Grant(token, self.until)
@@ -148,24 +158,29 @@ class Quorum:
     def vote(self, claim: RedlockClaim, joins: bool) -> dict["Server", Vote]:
         def ask(server: "Server") -> Vote:
             vote = server.vote(claim, joins)
-            state = vote.state
             # Noted here, since a slow server's reply comes after the round has been decided.
-            if not state.has_vote and (not state.was_used or self.has_sat_out(state)):
-                self._empty[server] = state
+            if self._may_be_admitted(vote.state):
+                self._empty[server] = vote.state
             return vote
 
         def is_decided(votes: Mapping["Server", Vote]) -> bool:
             yes = sum(vote.is_yes for vote in votes.values())
-            busy = sum(bool(vote.rival) for vote in votes.values())
-            return max(yes, busy) >= self.servers.majority
+            return max(yes, _most_for_one_rival(votes.values())) >= self.servers.majority
 
         return self.servers.ask(ask, is_decided, counts=lambda vote: vote.state.has_vote)
 
-    def write_back(self, claim: RedlockClaim, token: int, voters: set["Server"]) -> bool:
-        def is_confirmed(replies: Mapping["Server", bool]) -> bool:
-            return sum(replies.get(server, False) for server in voters) >= self.servers.majority
+    def write_back(self, claim: RedlockClaim, token: int, yes: Mapping["Server", Vote]) -> bool:
+        """Whether a majority still has the very votes that the token was taken from."""
 
-        return is_confirmed(self.servers.ask(lambda s: s.confirm(claim, token), is_confirmed))
+        def is_confirmed(numbers: Mapping["Server", int]) -> bool:
+            kept = sum(numbers.get(server) == vote.state.counter for server, vote in yes.items())
+            return kept >= self.servers.majority
+
+        def is_decided(numbers: Mapping["Server", int]) -> bool:
+            return is_confirmed(numbers) or yes.keys() <= numbers.keys()
+
+        numbers = self.servers.ask(lambda s: s.confirm(claim, token), is_decided, counts=bool)
+        return is_confirmed(numbers)
 
     def renew(self, claims: Sequence[RedlockClaim], timeout: float) -> list[bool | None]:
         """For each claim: True if it is renewed, False if it is lost, and None if nobody knows."""
@@ -174,11 +189,15 @@ class Quorum:
             return [self._verdict([each.get(c.id) for each in replies.values()]) for c in claims]
 
         def ask(server: "Server") -> Mapping[str, Renewal]:
-            # Read at the last moment, or this could put a claim back after its release.
-            return server.renew([claim for claim in claims if not claim.is_released], timeout)
+            # Read at the last moment, or this could put a claim back after its end.
+            now = self.servers.clock()
+            return server.renew([c for c in claims if not c.is_released and now < c.until], timeout)
 
         sent = self.servers.clock()
-        found = verdicts(self.servers.ask(ask, lambda r: None not in verdicts(r), timeout=timeout))
+        # A claim that is in doubt needs the last server's answer, however slow it is.
+        found = verdicts(
+            self.servers.ask(ask, lambda r: None not in verdicts(r), timeout=timeout, grace=timeout)
+        )
         for position, claim in enumerate(claims):
             if self.servers.clock() >= claim.until:  # another holder may have come and gone
                 found[position] = False
@@ -194,19 +213,25 @@ class Quorum:
             return False if len(answers) == total else None
         return True if count[Renewal.KEPT] + count[Renewal.PUT_BACK] >= majority else None
 
-    def admit_empty_servers(self) -> bool:
-        """Give the vote to those that may have it again. Return whether to ask for votes again."""
-        empty, self._empty = self._empty, {}
+    def admit_empty_servers(self, votes: Mapping["Server", Vote]) -> bool:
+        """Give the vote to those that may have it again. Return whether to ask for votes again.
+
+        `votes` are the caller's own, since another thread may have taken the notes on them.
+        """
+        noted, self._empty = self._empty, {}
+        empty = noted | {s: v.state for s, v in votes.items() if self._may_be_admitted(v.state)}
         if not empty:
             return False
-        states = self.states()
+        states, founders = self.states(), set[int]()
+        if self._are_all_new(states):
+            # Read twice, or the slowest reply could be from a server that has voted and lost it.
+            first, states = states, self.states()
+            if self._are_all_new(states):
+                empty, founders = first, {state.empty_since for state in first.values()}
+        founders.update(since for state in states.values() for since in state.founders)
         # Read after their wait, from a majority that has kept its data if there is one.
         counter = max(state.counter for state in states.values())
-        was_used = any(state.has_vote or state.was_used for state in states.values())
-        founders = {since for state in states.values() for since in state.founders}
-        if not was_used and len(states) == len(self.servers.all):  # a first start
-            founders = {state.empty_since for state in states.values()}
-            empty = states
+        was_used = not all(state.is_new for state in states.values())
         admitted = set()
         for server, state in empty.items():
             if state.empty_since in founders or self.has_sat_out(state):
@@ -230,12 +255,18 @@ class Quorum:
         reason = f"No majority of the {len(self.servers.all)} Redlock servers could vote."
         if waits:
             left = max(min(waits), 0)
-            reason += f" {len(waits)} lost their data, and the first votes again in {left:.1f} s."
+            reason += f" {len(waits)} lost their data or are new. The first votes in {left:.1f} s."
         return RetryLater(reason, max(min([*waits, 1]), _REJOIN_AFTER))
 
     def has_sat_out(self, state: ServerState) -> bool:
         """Whether every lease that the server has forgotten has run out."""
         return state.empty_for >= self.lease
+
+    def _may_be_admitted(self, state: ServerState) -> bool:
+        return state.is_new or (not state.has_vote and self.has_sat_out(state))
+
+    def _are_all_new(self, states: Mapping["Server", ServerState]) -> bool:
+        return sum(state.is_new for state in states.values()) == len(self.servers.all)
 
 
 def check_distinct(states: Mapping["Server", ServerState]) -> None:
@@ -244,6 +275,10 @@ def check_distinct(states: Mapping["Server", ServerState]) -> None:
     for server, state in states.items():
         if state.run_id and (first := seen.setdefault(state.run_id, server)) is not server:
             raise Refused(f"{first} and {server} are the same Redis server.")
+
+
+def _most_for_one_rival(votes: Collection[Vote]) -> int:
+    return max(Counter(vote.rival.claim_id for vote in votes if vote.rival).values(), default=0)
 
 
 def _admit(since: int, counter: int | None, founders: set[int]) -> Callable[["Server"], object]:

@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty
 from typing import Any, TypeVar
 from urllib.parse import quote
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from django_distlock import conf
 from django_distlock.backends.redis import RedisBackend, read_busy
@@ -24,8 +24,9 @@ from django_distlock.utils.threads import LazyThread
 
 T = TypeVar("T")
 
-_VOTE, _CONFIRM, _RENEW, _ADMIT, _REVOKE = (
-    LuaScript(f"redlock_{name}") for name in ("vote", "confirm", "renew", "admit", "revoke")
+_VOTE, _CONFIRM, _RENEW, _RELEASE, _ADMIT, _REVOKE = (
+    LuaScript(f"redlock_{name}")
+    for name in ("vote", "confirm", "renew", "release", "admit", "revoke")
 )
 _GRACE = 0.25  # how long a server may be silent and still be waited for, once a majority is in
 _LINGER = 1.0  # how long a server's thread outlives its last request
@@ -38,7 +39,7 @@ class Server:
         self._name = f"URLS[{number}]"
         self.redis = RedisBackend(replace(config, options={"URL": url}))
         self._state_key = f"{quote(config.prefix, safe=':')}:redlock".encode()
-        self.voted_for: WeakSet[RedlockClaim] = WeakSet()
+        self._vote_numbers: WeakKeyDictionary[RedlockClaim, int] = WeakKeyDictionary()
         self.silent_since = math.inf  # when it was sent the first request that it has not answered
         self._calls: SignalSafeQueue[Callable[[], None]] = SignalSafeQueue()
         self._thread = LazyThread("redlock", self._work, lambda: len(self._calls))
@@ -63,21 +64,22 @@ class Server:
     def vote(self, claim: RedlockClaim, joins: bool) -> Vote:
         wakeup_key = self.redis.wakeup_key if joins else b""
         args = claim.id, claim.label, micros(claim.lease), wakeup_key, claim.ticket
-        self.voted_for.add(claim)  # until the reply says otherwise
-        state, reply, confirmed = self._run(_VOTE, self.redis.keys(claim.name), args)
+        fields, reply, confirmed = self._run(_VOTE, self.redis.keys(claim.name), args)
+        state = _read_state(*fields)
         if isinstance(reply, int):
-            return Vote(_read_state(*state))
-        self.voted_for.discard(claim)
+            self._vote_numbers[claim] = state.counter
+            return Vote(state)
         rival = read_busy(reply, claim.lease)[1]
-        return Vote(_read_state(*state), rival, rival.claim_id == confirmed.decode())
+        return Vote(state, rival, rival.claim_id == confirmed.decode())
 
     def give_vote_back(self, claim: RedlockClaim) -> None:
         """If the vote went to another, the claim keeps its place in this server's queue."""
-        if claim in self.voted_for:
-            self.release(claim.name, claim.id)
+        if number := self._vote_numbers.pop(claim, 0):
+            self._run(_RELEASE, self.redis.keys(claim.name), (claim.id, number))
 
-    def confirm(self, claim: RedlockClaim, token: int) -> bool:
-        return bool(self._run(_CONFIRM, self.redis.keys(claim.name)[:1], (claim.id, token)))
+    def confirm(self, claim: RedlockClaim, token: int) -> int:
+        """Write the token back. Return the number of the claim's vote, or 0 if it has none."""
+        return int(self._run(_CONFIRM, self.redis.keys(claim.name)[:1], (claim.id, token)))
 
     def renew(self, claims: Sequence[RedlockClaim], timeout: float) -> dict[str, Renewal]:
         answers, now = {}, monotonic()
@@ -90,7 +92,7 @@ class Server:
         return answers
 
     def release(self, name: str, claim_id: str) -> None:
-        self.redis.evict(name, claim_id)
+        self._run(_RELEASE, self.redis.keys(name), (claim_id,))
 
     def revoke(self, name: str, claim_id: str) -> None:
         self._run(_REVOKE, self.redis.keys(name)[:1], (claim_id, micros(self.redis.config.lease)))
@@ -142,8 +144,8 @@ class Servers:
     ) -> dict[Server, T]:
         """Send `request` to every server, and return the replies as soon as they decide the round.
 
-        Once a majority has given a reply that `counts`, a silent server is no longer waited for.
-        Raises LockUnavailable if no majority answers.
+        Once a majority has given a reply that `counts`, a server that has been silent for `grace`
+        seconds is no longer waited for. Raises LockUnavailable if no majority answers.
         """
         timeout = timeout or self.timeout
         deadline = monotonic() + timeout

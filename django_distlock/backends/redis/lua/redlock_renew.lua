@@ -12,7 +12,7 @@ local function renew(lock, id, lease, label, token, age)
   raise_counter(tonumber(token))
   call('HSET', lock, 'claim', id, 'confirmed', id, 'label', label, 'token', token, 'revoked', '0',
     'granted', format('%d', now - age), 'expires', format('%d', expires))
-  call('HDEL', lock, id) -- it may still be in this server's queue
+  call('HDEL', lock, id, 'vote') -- its place in the queue, and a vote that could be given back
   keep_until(lock, expires, true)
   return holder == id and 'kept' or 'put back'
 end

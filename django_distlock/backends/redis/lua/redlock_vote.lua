@@ -1,5 +1,5 @@
 -- claim.lua, on a server that may vote. Returns the server's state, that script's reply, and the
--- last claim that was confirmed.
+-- last claim that was confirmed. The counter numbers each vote. The token is 0 until the write-back.
 
 -- include common.lua
 -- include redlock_state.lua
@@ -10,4 +10,6 @@ end
 
 if empty_since then return {describe_state(), 0, ''} end
 raise_counter(counter + 1)
-return {describe_state(), claim(), call('HGET', KEYS[1], 'confirmed') or ''}
+local reply = claim()
+if type(reply) == 'number' then call('HSET', KEYS[1], 'vote', format('%d', counter), 'token', '0') end
+return {describe_state(), reply, call('HGET', KEYS[1], 'confirmed') or ''}
