@@ -25,7 +25,6 @@ class Server:
 
     def __init__(self, world, skew):
         self.world, self.skew = world, skew
-        self.vote_numbers = {}  # what the clients remember, so a flush keeps it
         self.flush()
 
     def flush(self):
@@ -60,7 +59,7 @@ class Server:
         if (rival := self.live_holder()) not in (None, claim.id):
             return Vote(self.state(), Busy(rival, "", 0.7), rival == self.confirmed)
         self.holder, self.expires = claim.id, self.world.now + claim.lease
-        self.vote_numbers[claim.id] = self.vote_number = self.counter
+        claim.vote_numbers[self] = self.vote_number = self.counter
         return Vote(self.state())
 
     def confirm(self, claim, token):
@@ -130,7 +129,7 @@ class Servers:
 
     def give_votes_back(self, claim):
         for server in self.all:
-            if number := server.vote_numbers.pop(claim.id, 0):
+            if number := claim.vote_numbers.pop(server, 0):
                 self.tell(server, methodcaller("release", claim.name, claim.id, number))
 
     def listen(self, claim):

@@ -1,14 +1,17 @@
 import math
+import random
 
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from django_distlock.backends import get_backend
 from django_distlock.backends.redlock.protocol import Quorum
 from tests.fallback.simulation import LATENCY, LEASE, TwoHolders, World
 from tests.fallback.test_model import a_while, explore, who
 
 from .simulation import Process, Server
+from .test_servers import flush
 
 kinds = st.tuples(st.sampled_from([LEASE / 5, LEASE]), st.sampled_from([1, 0.96, 1.04]))
 which = st.integers(0, 2)
@@ -91,6 +94,59 @@ class ClusterThatRecovers(Cluster):
 
 def test_there_is_one_holder_and_tokens_rise_and_the_quorum_recovers():
     explore(lambda: ClusterThatRecovers(), 200)
+
+
+class ClusterOfAnySize(ClusterThatRecovers):
+    """Its faults begin before the first start."""
+
+    @initialize(three=st.lists(kinds, min_size=3, max_size=3), more=st.integers(0, 2))
+    def start(self, three, more):
+        self.servers += [Server(self.world, 0) for _ in range(more)]
+        for kind in three:
+            Process(self.world, self.servers, *kind)
+
+
+def test_the_same_holds_through_a_first_start_and_with_four_or_five_servers():
+    explore(lambda: ClusterOfAnySize(), 60)
+
+
+@pytest.mark.stores("redlock")
+def test_the_made_up_server_answers_as_the_scripts_do(store):
+    backend, choices = get_backend(), random.Random(1)
+    real, made_up = backend.quorum.servers.all[0], Server(World(), 0)
+    claims = [backend.claim("a", "label", 30) for _ in range(3)]
+
+    def vote(server, claim):
+        answer = server.vote(claim, False)
+        return answer.is_yes, answer.rival and answer.rival.claim_id, answer.rival_is_confirmed
+
+    def confirm(server, claim):
+        number = server.confirm(claim, 1)
+        return bool(number), 0 < number == claim.vote_numbers.get(server)
+
+    def give_vote_back(server, claim):
+        if server is real:
+            server.give_vote_back(claim)
+        elif number := claim.vote_numbers.pop(server, 0):
+            server.release("a", claim.id, number)
+
+    def renew(server, claim):
+        return server.renew([claim], 5)
+
+    def release(server, claim):
+        server.release("a", claim.id)
+
+    def admit(server, claim):
+        server.admit(server.state().empty_since, 1, ())
+
+    for step in range(600):
+        if step % 40 == 0:
+            flush(store.server.members[0])
+            made_up.flush()
+        request = choices.choice([vote, vote, confirm, give_vote_back, renew, release, admit])
+        claim = choices.choice(claims)
+        assert request(made_up, claim) == request(real, claim), (step, request)
+        assert made_up.state().is_new == real.state().is_new
 
 
 class NoWriteBack(Server):

@@ -79,6 +79,7 @@ class RedlockClaim(Claim):
         self.ticket = 0  # its place in the queue, which is the same on every server
         self.token, self.granted_at, self.until = 0, 0.0, 0.0
         self.is_released = False
+        self.vote_numbers: dict[Server, int] = {}  # of the votes that it may have to give back
         self._votes: dict[Server, Vote] = {}  # of the last round
 
     def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:

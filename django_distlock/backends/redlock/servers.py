@@ -9,7 +9,6 @@ from functools import partial
 from queue import Empty
 from typing import Any, TypeVar
 from urllib.parse import quote
-from weakref import WeakKeyDictionary
 
 from django_distlock import conf
 from django_distlock.backends.redis import RedisBackend, read_busy
@@ -39,8 +38,7 @@ class Server:
         self._name = f"URLS[{number}]"
         self.redis = RedisBackend(replace(config, options={"URL": url}))
         self._state_key = f"{quote(config.prefix, safe=':')}:redlock".encode()
-        self._vote_numbers: WeakKeyDictionary[RedlockClaim, int] = WeakKeyDictionary()
-        self.silent_since = math.inf  # when it was sent the first request that it has not answered
+        self.silent_since = math.inf  # when the first request that it has not answered was made
         self._calls: SignalSafeQueue[Callable[[], None]] = SignalSafeQueue()
         self._thread = LazyThread("redlock", self._work, lambda: len(self._calls))
 
@@ -67,14 +65,14 @@ class Server:
         fields, reply, confirmed = self._run(_VOTE, self.redis.keys(claim.name), args)
         state = _read_state(*fields)
         if isinstance(reply, int):
-            self._vote_numbers[claim] = state.counter
+            claim.vote_numbers[self] = state.counter
             return Vote(state)
         rival = read_busy(reply, claim.lease)[1]
         return Vote(state, rival, rival.claim_id == confirmed.decode())
 
     def give_vote_back(self, claim: RedlockClaim) -> None:
         """If the vote went to another, the claim keeps its place in this server's queue."""
-        if number := self._vote_numbers.pop(claim, 0):
+        if number := claim.vote_numbers.pop(self, 0):
             self._run(_RELEASE, self.redis.keys(claim.name), (claim.id, number))
 
     def confirm(self, claim: RedlockClaim, token: int) -> int:
@@ -148,10 +146,11 @@ class Servers:
         seconds is no longer waited for. Raises LockUnavailable if no majority answers.
         """
         timeout = timeout or self.timeout
-        deadline = monotonic() + timeout
+        asked = monotonic()
+        deadline = asked + timeout
         outcomes: SignalSafeQueue[tuple[Server, Any]] = SignalSafeQueue()
         for server in self.all:
-            server.submit(partial(_call, request, server, deadline, outcomes.put))
+            server.submit(partial(_call, request, server, asked, timeout, outcomes.put))
         pending = set(self.all)
         replies: dict[Server, T] = {}
         errors: dict[Server, Exception] = {}
@@ -177,7 +176,7 @@ class Servers:
 
     def tell(self, server: Server, request: Callable[[Server], object]) -> None:
         """Send a request without waiting for its reply. Later requests still come after it."""
-        server.submit(partial(_call, request, server, monotonic() + self.timeout, lambda _: None))
+        server.submit(partial(_call, request, server, monotonic(), self.timeout, lambda _: None))
 
     def give_votes_back(self, claim: RedlockClaim) -> None:
         for server in self.all:
@@ -209,12 +208,13 @@ class Servers:
 def _call(
     request: Callable[[Server], object],
     server: Server,
-    deadline: float,
+    asked: float,
+    timeout: float,
     report: Callable[[tuple[Server, object]], None],
 ) -> None:
-    if (now := monotonic()) >= deadline:  # so that a frozen server collects no backlog
+    if monotonic() >= asked + timeout:  # so that a frozen server collects no backlog
         return
-    server.silent_since = min(server.silent_since, now)
+    server.silent_since = min(server.silent_since, asked)
     try:
         outcome = request(server)
         server.silent_since = math.inf
