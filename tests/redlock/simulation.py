@@ -49,7 +49,7 @@ class Server:
         if self.state().empty_since == since != 0:
             self.was_used = True
             if counter is not None:
-                self.counter = max(self.counter, counter, self.now())
+                self.counter = max(self.counter, counter, 0 if since in founders else self.now())
                 self.empty_since, self.founders = 0, tuple(founders)
 
     def vote(self, claim, joins):

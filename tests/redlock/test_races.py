@@ -84,6 +84,12 @@ def test_a_server_that_is_flushed_during_the_first_start_does_not_vote(store, no
     assert third not in voters()
 
 
+def test_a_first_start_gives_each_server_the_same_counter(clients):
+    """A waiter's place in the queue comes from the counters of whichever servers answer first."""
+    states = get_backend().quorum.servers.ask(lambda server: server.state(), grace=5)
+    assert len({state.counter for state in states.values()}) == 1
+
+
 def test_of_threads_that_do_not_wait_each_gets_its_lock_at_a_first_start(store):
     together = threading.Barrier(16)
 

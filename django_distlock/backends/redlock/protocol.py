@@ -231,7 +231,7 @@ class Quorum:
                 empty, founders = first, {state.empty_since for state in first.values()}
         founders.update(since for state in states.values() for since in state.founders)
         # Read after their wait, from a majority that has kept its data if there is one.
-        counter = max(state.counter for state in states.values())
+        counter = max(*founders, *(state.counter for state in states.values()))
         was_used = not all(state.is_new for state in states.values())
         admitted = set()
         for server, state in empty.items():

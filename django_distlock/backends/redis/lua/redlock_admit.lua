@@ -7,8 +7,10 @@
 if empty_since and ARGV[1] == state[3] then
   call('HSET', state_key, 'was_used', '1')
   if ARGV[2] then
-    -- Never below the clock, so that tokens go on rising even if every counter was lost.
-    raise_counter(math.max(tonumber(ARGV[2]), now))
+    raise_counter(tonumber(ARGV[2]))
+    -- Never below the clock, so that tokens go on rising even if every counter was lost. Founders
+    -- are all given one reading of it, since unequal counters would put waiters out of order.
+    if not string.find(ARGV[3], ARGV[1], 1, true) then raise_counter(now) end
     call('HSET', state_key, 'founders', ARGV[3])
     call('HDEL', state_key, 'empty_since')
   end
