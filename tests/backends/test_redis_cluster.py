@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import subprocess
 import time
@@ -18,8 +19,8 @@ from django_distlock.utils import timers
 from django_distlock.utils.text import digest
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
-from tests.support.redis_servers import RedisCluster
-from tests.support.servers import HOST, PASSWORD, Redis
+from tests.support.redis_servers import RedisCluster, TlsRedis
+from tests.support.servers import HOST, PASSWORD, Redis, free_port
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores("cluster")
@@ -268,6 +269,46 @@ def test_a_process_has_one_connection_and_closes_it_when_idle(
     with Lock("a"), Lock("b"):
         wait_until(lambda: connected_nodes() == [store.server.owner(slot)])
     wait_until(lambda: not connected_nodes())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_leaves_its_parents_connection_alone(connected_nodes):
+    with Lock("a"):
+        if not (child := os.fork()):
+            try:
+                os._exit(0 if Lock("a").try_acquire() is None and held_names() == ["a"] else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        wait_until(lambda: len(connected_nodes()) == 1)
+        assert held_names() == ["a"]
+
+
+class TlsClusterOfOne(TlsRedis):
+    def prepare(self):
+        super().prepare()
+        self.arguments = (
+            *self.arguments,
+            *("--cluster-enabled", "yes", "--cluster-port", free_port(), "--tls-cluster", "yes"),
+            *("--tls-ca-cert-file", self.authority),
+        )
+
+    def ping(self):
+        with self.client() as client:
+            if not int(client.cluster("INFO")["cluster_slots_assigned"]):
+                client.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)
+            assert client.cluster("INFO")["cluster_state"] == "ok"
+
+
+def test_tls_checks_the_certificate(store, servers, settings):
+    server = servers.get(TlsClusterOfOne)
+    url = f"rediss://{HOST}:{server.tls_port}"
+    settings.DISTLOCK = with_options(store, URL=f"{url}?ssl_ca_certs={server.authority}")
+    with Lock("a"):
+        assert held_names() == ["a"]
+    settings.DISTLOCK = with_options(store, URL=url)
+    with pytest.raises(LockUnavailable, match="certificate verify failed"):
+        Lock("a").acquire()
 
 
 def test_a_signal_during_discovery_is_not_taken_for_an_outage(connected_nodes):

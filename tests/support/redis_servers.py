@@ -209,6 +209,10 @@ class ClusterMember(Redis):
     def id(self):
         return self.call("CLUSTER", "MYID").decode()
 
+    @property
+    def is_primary(self):
+        return self.call("ROLE")[0] == b"master"
+
     def slot_map(self):
         """Each range of slots, with the ports of its primary and then its replicas."""
         return {
@@ -268,9 +272,11 @@ class RedisCluster(RedisQuorum):
         return self.members[self.port.index(port)]
 
     def migration(self, slot, target=None):
-        """Begin to move a slot, by default to the next of the first three nodes."""
+        """Begin to move a slot, by default to another primary."""
         source = self.owner(slot)
-        target = target or self.members[(self.members.index(source) + 1) % 3]
+        at = self.members.index(source)
+        others = self.members[at + 1 :] + self.members[:at]
+        target = target or next(member for member in others if member.is_primary)
         return Migration(self, slot, source, target)
 
     def replicate(self, replica, primary):
@@ -291,7 +297,17 @@ class RedisCluster(RedisQuorum):
     def promote(self, replica):
         """Hold the election for a dead or frozen primary now, not after the nodes' timeout."""
         replica.call("CLUSTER", "FAILOVER", "FORCE")
-        wait_until(lambda: replica.call("ROLE")[0] == b"master")
+        wait_until(lambda: replica.is_primary)
+        self.settle()
+
+    def elect(self, replica):
+        """Let the nodes notice a dead primary by themselves, and wait for them to replace it."""
+        running = [member for member in self.members if member.process]
+        for member in running:
+            member.call("CONFIG", "SET", "cluster-node-timeout", 500)
+        wait_until(lambda: replica.is_primary)
+        for member in running:
+            member.call("CONFIG", "SET", "cluster-node-timeout", 60_000)
         self.settle()
 
 
@@ -314,7 +330,7 @@ class Migration:
     def finish(self):
         while keys := self.keys_left():
             self.move(*keys)
-        others = [m for m in self.cluster.members if m.call("ROLE")[0] == b"master"]
+        others = [member for member in self.cluster.members if member.is_primary]
         for member in dict.fromkeys((self.target, self.source, *others)):
             member.call("CLUSTER", "SETSLOT", self.slot, "NODE", self.target.id)
         self.cluster.settle()

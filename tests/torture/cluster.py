@@ -11,7 +11,7 @@ import psutil
 
 from tests.support.nodes import Node
 from tests.support.project import Project
-from tests.support.relay import Relay
+from tests.support.relay import Relay, Relays
 
 from . import actors
 from .notes import STANDBY
@@ -26,7 +26,7 @@ class Member:
     def __init__(self, role, name, setup, history):
         self.role, self.name, self._history = role, name, history
         self.database_links = [Relay(setup.database.port)] if setup.database else []
-        self.lock_links = [Relay(port) for port in setup.lock_ports]
+        self.lock_links = Relays(setup.lock_ports).members
         database_port = self.database_links[0].port if setup.database else None
         self._settings = setup.settings(database_port, [link.port for link in self.lock_links])
         self._settings["DISTLOCK_NODE"] = name

@@ -18,7 +18,7 @@ from django_distlock.backends import get_backend
 from django_distlock.utils.clock import monotonic
 from tests.support.database_faults import commits_stalled, server_full, tables_locked
 from tests.support.ensemble import Ensemble
-from tests.support.redis_servers import RedisQuorum, SentinelGroup
+from tests.support.redis_servers import RedisCluster, RedisQuorum, SentinelGroup
 from tests.support.relay import Relay
 from tests.support.servers import HOST, PgBouncer
 from tests.support.waiting import wait_until
@@ -125,6 +125,12 @@ def all_faults(setup, members):
             # Not a freeze, after which Sentinel does nothing for 30 s.
             Fault("restart Sentinel", "locks", 2, lambda _: setup.locks.sentinel.restart()),
         ]
+    elif setup.kind is RedisCluster:
+        faults += [
+            Fault("shard failover", "locks", 8, partial(_fail_shard_over, setup), True),
+            Fault("slot migration", "locks", 14, partial(_migrate_slot, setup)),
+            Fault("freeze primary", "locks", 2, lambda s: _freeze(setup.redis, s)),
+        ]
     elif setup.kind is Ensemble:
         faults += [
             Fault("kill leader", "locks", 4, partial(_lose_members, setup.locks, 1)),
@@ -139,7 +145,7 @@ def all_faults(setup, members):
         faults += _server_faults(setup.locks, "locks", 2, loses_data=bool(setup.redis))
     if setup.redis:
         faults += _redis_faults(lambda: setup.redis, loses_data=True)
-        if setup.kind is not SentinelGroup:
+        if setup.kind not in (SentinelGroup, RedisCluster):
             faults.append(Fault("read-only", "locks", 3, partial(_demote, setup.redis)))
     if setup.has_fallback:
         # Faults come too thick for the cluster to go back by itself very often.
@@ -279,6 +285,28 @@ def _database_answers():
 def _fail_over(group, _):
     group.fail_over()
     group.rejoin()
+
+
+def _fail_shard_over(setup, _):
+    """Kill the primary that has the locks. It comes back as the cluster's one replica."""
+    cluster, primary = setup.locks, setup.redis
+    (replica,) = (member for member in cluster.members if not member.is_primary)
+    cluster.replicate(replica, primary)
+    primary.kill()
+    cluster.elect(replica)
+    primary.start()
+    cluster.wait_for_replica(primary, replica)
+    cluster.settle()
+
+
+def _migrate_slot(setup, seconds):
+    """Leave every other key behind for a while. This excuses no overlap."""
+    migration = setup.locks.migration(setup.slot)
+    for _ in range(2):
+        if keys := migration.keys_left()[::2]:
+            migration.move(*keys)
+        time.sleep(seconds / 2)
+    migration.finish()
 
 
 def _lose_members(ensemble, count, seconds):

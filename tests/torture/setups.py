@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from tests.support.ensemble import Ensemble
-from tests.support.redis_servers import RedisQuorum, SentinelGroup
+from tests.support.redis_servers import RedisCluster, RedisQuorum, SentinelGroup
 from tests.support.servers import HOST, MariaDB, PgBouncer, Postgres, Redis, Servers, ZooKeeper
 from tests.support.stores import SQLITE
 from tests.support.zookeeper_client import lock_paths
@@ -18,6 +18,7 @@ SETUPS = {
     "sqlite": (None, None, False),
     "redis": (Postgres, Redis, False),
     "sentinel": (Postgres, SentinelGroup, False),
+    "cluster": (Postgres, RedisCluster, False),
     "redlock": (Postgres, RedisQuorum, False),
     "zookeeper": (Postgres, ZooKeeper, False),
     "ensemble": (Postgres, Ensemble, False),
@@ -41,6 +42,14 @@ class Setup(ExitStack):
         if self.kind is SentinelGroup:
             # Sentinel hands out the primary's own address, so no relay can stand before it.
             self.locks = self.enter_context(SentinelGroup(servers))
+        elif self.kind is RedisCluster:
+            servers.get(Redis).stop()  # only to learn whether it is installed
+            self.locks = RedisCluster(servers, spares=1)
+            self.callback(self.locks.remove)
+            self.locks.prepare()
+            self.locks.start()
+            self.slot, self.lock_ports = self.locks.slot_of("distlock"), self.locks.port
+            self.locks.replicate(self.locks.members[3], self.redis)
         elif self.kind is Ensemble:
             servers.get(ZooKeeper).stop()  # only to learn whether it is installed
             self.locks = Ensemble(servers)
@@ -65,6 +74,8 @@ class Setup(ExitStack):
             alias |= _backend("redis.RedisBackend", CACHE="default")
         elif self.kind is Redis:
             alias |= _backend("redis.RedisBackend", URL=f"redis://{addresses[0]}/1")
+        elif self.kind is RedisCluster:
+            alias |= _backend("redis.RedisBackend", URL=f"redis://{addresses[0]}", CLUSTER=True)
         elif self.kind is RedisQuorum:
             alias |= _backend("redlock.RedlockBackend", URLS=[f"redis://{a}" for a in addresses])
         elif self.kind:
@@ -78,15 +89,17 @@ class Setup(ExitStack):
         """The server that holds the locks now, if it is a Redis."""
         if self.kind is SentinelGroup:
             return self.locks.primary
+        if self.kind is RedisCluster:
+            return self.locks.owner(self.slot)
         return self.locks if self.kind is Redis else None
 
     def leftovers(self):
         """Keys or nodes on the lock server."""
+        if self.kind in (RedisCluster, RedisQuorum):
+            return [key for keys in map(_keys, self.locks.members) for key in keys - _NEVER_EXPIRE]
         if self.redis:
             with self.redis.client() as client:
                 return client.info("keyspace")
-        if self.kind is RedisQuorum:
-            return [key for keys in map(_keys, self.locks.members) for key in keys - _NEVER_EXPIRE]
         if self.kind:
             server = self.locks.leader() if self.kind is Ensemble else self.locks
             return [line for line in server.ask("dump").splitlines() if "/locks/" in line]
