@@ -10,6 +10,7 @@ import django
 
 _MODULES = {
     **dict.fromkeys(("pairs", "contention", "handoff", "permits", "minority"), "side_by_side"),
+    **dict.fromkeys(("sale", "crowd", "snapshot"), "real_work"),
     "jobs": "overhead",
     **dict.fromkeys(("held", "growth", "names"), "scale"),
     "scrape": "scrape",
