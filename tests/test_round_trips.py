@@ -1,5 +1,7 @@
 """The hot paths' round trips, counted on the wire, so that they cannot creep."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -8,6 +10,7 @@ from django_distlock import Lock, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.jobs import ledger
 from django_distlock.locks.lease import held_lock
+from tests.support.waiting import wait_until
 
 CENTURY = "36500d"
 
@@ -63,10 +66,10 @@ def call(options, key):
 @pytest.mark.parametrize(
     ("options", "key", "expected"),
     [
-        ({}, "a", 5),
-        ({"once_per": CENTURY}, "b", 6),
+        ({}, "a", 3),
+        ({"once_per": CENTURY}, "b", 4),
         ({"once_per": CENTURY}, "a", 2),
-        ({"atomic": True}, "a", 9),
+        ({"atomic": True}, "a", 7),
         ({"audit": False}, "a", 2),
     ],
     ids=["plain", "once_per", "skipped", "atomic", "unaudited"],
@@ -76,3 +79,27 @@ def test_a_job(node, options, key, expected):
     for _ in range(2):
         a.call(call, options, "a")
     assert counted(a, call, options, key) == expected
+
+
+def wait_in_threads(count):
+    threads = [threading.Thread(target=pair, args=["a"]) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+@pytest.mark.stores("mariadb", "pgbouncer")
+def test_only_the_first_waiter_of_a_process_polls(store):
+    waiters = get_backend().waiters
+    with ThreadPoolExecutor(1) as thread, Lock("a"):
+        crowd = thread.submit(wait_in_threads, 10)
+        wait_until(lambda: len(waiters.of(get_backend().row_id("a"))) == 10)
+        first = min(claim.place for claim in waiters.of(get_backend().row_id("a")))
+        kind = get_backend().claim_class
+        with mock.patch.object(kind, "poll", autospec=True, side_effect=kind.poll) as poll:
+            wait_until(lambda: poll.call_count >= 40)
+        # Each of the others may have been first when it last looked.
+        assert sum(call.args[0].place != first for call in poll.call_args_list) <= 18
+    crowd.result()
+    assert waiters.of(get_backend().row_id("a")) == []

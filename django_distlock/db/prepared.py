@@ -9,12 +9,14 @@ from django_distlock.db.sql import Connection, Params, fetch, last_result
 from django_distlock.utils.text import digest
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
+_TYPES = {"lease": "bigint"} | dict.fromkeys(("id", "space", "claim", "label", "doorbell"), "text")
 
 
 class PreparedSQL:
     """Statements that are sent together, and so form one transaction on the server."""
 
     def __init__(self, *statements: str) -> None:
+        self.statements = statements
         self._plain = "; ".join(statements)
         self._preparations: dict[str, str] = {}
         self._prepared = "; ".join(map(self._add_statement, statements))
@@ -42,7 +44,8 @@ class PreparedSQL:
     def _add_statement(self, statement: str) -> str:
         """Keep the PREPARE for `statement`, and return the EXECUTE that runs it."""
         name, used = f"distlock_{digest(statement)[:12]}", sorted({*_PARAMETER.findall(statement)})
-        types = ", ".join("bigint" if each == "lease" else "text" for each in used)
+        # The server infers each "unknown" from its column, but cannot do so in a SELECT's list.
+        types = ", ".join(_TYPES.get(each, "unknown") for each in used)
         numbered = _PARAMETER.sub(lambda match: f"${used.index(match[1]) + 1}", statement)
         self._preparations[name] = f"PREPARE {name} ({types}) AS {numbered}"
         return f"EXECUTE {name} ({', '.join(f'%({each})s' for each in used)})"

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable, Collection
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from django.core.signals import setting_changed
@@ -16,16 +17,18 @@ from django.db.models import Q, QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
+from django_distlock.backends.base import Companion
 from django_distlock.db import compat, failures, testcases
 from django_distlock.db.fields import CharField, TextField, unescape
 from django_distlock.db.orm import insert
+from django_distlock.db.prepared import PreparedSQL
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch, server_time
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, node_patterns
 from django_distlock.jobs.ticks import UTC, has_own_zone, stored_form
-from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.lease import Lease, held_lock, release_with
 from django_distlock.models import Job, Run
 from django_distlock.utils.clock import monotonic
 
@@ -173,8 +176,16 @@ _SET_END = """status = %(status)s, reason = %(reason)s, error = %(error)s,
     finished_at = %(finished_at)s, running_under = NULL,
     tick_claim = %(tick_claim)s, series = %(series)s, keep_until = %(keep_until)s"""
 # A success that was committed with the job's writes stands, whatever is raised afterwards.
-_OUR_ROW = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(claim)s
+_OUR_ROW = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(run_claim)s
     AND {_TABLE}.status <> 'succeeded'"""
+_UNFINISHED = f"FROM {_TABLE} WHERE running_under = %(lock)s AND status = 'running'"
+_END = f"UPDATE {_TABLE} SET {_SET_END} WHERE {_OUR_ROW}"
+_PREPARED_END = PreparedSQL(f"{_END} RETURNING id")
+_QUOTED_COLUMNS = ", ".join(f'"{column}"' for column in _COLUMNS)
+_PREPARED_INSERT = PreparedSQL(
+    f"""INSERT INTO {_TABLE} ({_QUOTED_COLUMNS}) VALUES ({_VALUES})
+    RETURNING id, ARRAY(SELECT id {_UNFINISHED})"""
+)
 
 
 class ConflictingRun(NamedTuple):
@@ -194,8 +205,7 @@ class ConflictingRun(NamedTuple):
 
 def unfinished_runs(running_under: str) -> list[tuple[int, str]]:
     """The id and claim of each run under this lock that has recorded neither end nor loss."""
-    sql = f"SELECT id, claim FROM {_TABLE} WHERE running_under = %(value)s AND status = 'running'"
-    return _with_connection(fetch, sql, {"value": running_under})
+    return _with_connection(fetch, f"SELECT id, claim {_UNFINISHED}", {"lock": running_under})
 
 
 def find_tick(tick_claim: str) -> ConflictingRun | None:
@@ -203,9 +213,13 @@ def find_tick(tick_claim: str) -> ConflictingRun | None:
     return _with_connection(_find, "tick_claim", tick_claim)
 
 
-def insert_run(run: Run) -> ConflictingRun | None:
-    """Store `run`. If another run has its attempt or its tick, return that one instead."""
-    return _with_connection(_insert_unless_taken, run)
+def insert_run(run: Run, unfinished: list[int] | None = None) -> ConflictingRun | None:
+    """Store `run`. If another run has its attempt or its tick, return that one instead.
+
+    Args:
+        unfinished: Gets the ids of the other `unfinished_runs` under its lock, if it is stored.
+    """
+    return _with_connection(_insert_unless_taken, run, unfinished)
 
 
 def end_run(run: Run) -> bool:
@@ -216,6 +230,16 @@ def end_run(run: Run) -> bool:
     return _with_connection(_update_end, run)
 
 
+def end_with_release(run: Run, lease: Lease) -> bool:
+    """Store how `run` ended, and release its lock, in one transaction. Return whether that worked.
+
+    If this is not possible, nothing is done. If it fails, the lease counts as released, but its
+    claim stays until the end is stored or the claim expires.
+    """
+    alias = conf.ledger_database()
+    return release_with(lease, Companion(alias, _END, partial(_values, run=run)))
+
+
 def update_reason(run: Run) -> None:
     runs(lambda rows: rows.filter(attempt=run.attempt).update(reason=run.reason))
 
@@ -223,7 +247,7 @@ def update_reason(run: Run) -> None:
 def delete_run(run: Run) -> None:
     """Remove the start of a run whose message goes back to the queue."""
     sql = f"DELETE FROM {_TABLE} WHERE {_OUR_ROW}"
-    _with_connection(execute, sql, {"attempt": run.attempt, "claim": run.claim})
+    _with_connection(execute, sql, {"attempt": run.attempt, "run_claim": run.claim})
 
 
 def keep_trying(write: Callable[[], None], lease: Lease) -> None:
@@ -248,17 +272,17 @@ def end_run_in_transaction(run: Run) -> bool:
         return _update_end(connection, run)
     # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
     # overlapping jobs would fail to commit. An upsert reads nothing.
-    columns = ", ".join(compat.quote_name(connection, column) for column in _COLUMNS)
     sql = f"""
-        INSERT INTO {_TABLE} (id, {columns}) VALUES (%(id)s, {_VALUES})
+        INSERT INTO {_TABLE} (id, {_QUOTED_COLUMNS}) VALUES (%(id)s, {_VALUES})
         ON CONFLICT (id) DO UPDATE SET {_SET_END} WHERE {_OUR_ROW}"""
     values = _values(connection, run) | {"id": run.pk, "running_under": None}
     return bool(execute(connection, sql, values))
 
 
 def _update_end(connection: Connection, run: Run) -> bool:
-    sql = f"UPDATE {_TABLE} SET {_SET_END} WHERE {_OUR_ROW}"
-    return bool(execute(connection, sql, _values(connection, run)))
+    if connection.vendor == "postgresql":
+        return bool(_PREPARED_END.run(connection, _values(connection, run)))
+    return bool(execute(connection, _END, _values(connection, run)))
 
 
 def _find(connection: Connection, column: str, value: str | None) -> ConflictingRun | None:
@@ -271,11 +295,22 @@ def _find(connection: Connection, column: str, value: str | None) -> Conflicting
     return None
 
 
-def _insert_unless_taken(connection: Connection, run: Run) -> ConflictingRun | None:
+def _insert_unless_taken(
+    connection: Connection, run: Run, unfinished: list[int] | None
+) -> ConflictingRun | None:
+    values = _values(connection, run) | {"lock": run.running_under or None}
+
+    def find_unfinished() -> list[int]:
+        sql = f"SELECT id {_UNFINISHED} AND claim <> %(claim)s"
+        return [] if unfinished is None else [pk for (pk,) in fetch(connection, sql, values)]
+
     # This may be the caller's connection, whose transaction must survive an IntegrityError.
     savepoint = compat.savepoint(connection)
     try:
-        run.pk = _insert(connection, run)
+        if connection.vendor == "postgresql":
+            run.pk, earlier = _PREPARED_INSERT.run(connection, values)
+        else:  # the INSERT comes last, so that a failure of the read leaves no row
+            earlier, run.pk = find_unfinished(), _insert(connection, values)
         if savepoint:
             compat.savepoint_commit(connection, savepoint)
     except IntegrityError:
@@ -286,18 +321,19 @@ def _insert_unless_taken(connection: Connection, run: Run) -> ConflictingRun | N
             if other := other or _find(connection, "tick_claim", run.tick_claim):
                 return other
             raise
-        run.pk = other.pk  # our own row: an earlier try stored it, but the reply was lost
+        # Our own row: an earlier try stored it, but the reply was lost.
+        run.pk, earlier = other.pk, find_unfinished()
     compat.mark_saved(run, connection.alias)
+    if unfinished is not None:
+        unfinished[:] = earlier
     return None
 
 
-def _insert(connection: Connection, run: Run) -> int:
+def _insert(connection: Connection, values: dict[str, Any]) -> int:
     columns = ", ".join(compat.quote_name(connection, column) for column in _COLUMNS)
-    returning = " RETURNING id" if connection.vendor == "postgresql" else ""
     with connection.cursor() as cursor:
-        sql = f"INSERT INTO {_TABLE} ({columns}) VALUES ({_VALUES}){returning}"
-        cursor.execute(sql, _values(connection, run))
-        return int(cursor.fetchone()[0] if returning else cursor.lastrowid)
+        cursor.execute(f"INSERT INTO {_TABLE} ({columns}) VALUES ({_VALUES})", values)
+        return int(cursor.lastrowid)
 
 
 def _values(connection: Connection, run: Run) -> dict[str, Any]:
@@ -307,5 +343,5 @@ def _values(connection: Connection, run: Run) -> dict[str, Any]:
     return (
         values
         | {name: compat.adapt_datetime(connection, values[name]) for name in _TIMES}
-        | {"status": str(run.status)}
+        | {"status": str(run.status), "run_claim": run.claim}
     )

@@ -13,7 +13,7 @@ from functools import partial
 
 from django.db import DatabaseError, connections, transaction
 
-from django_distlock import conf
+from django_distlock import conf, signals
 from django_distlock.db import compat, orm, testcases
 from django_distlock.db.failures import NotApplied, is_in_failed_transaction
 from django_distlock.db.sql import blocks_other_connections, execute
@@ -58,6 +58,8 @@ class Record:
         origin = origins.for_attempt(trigger.origin)
         self.message_hash = origin + unique[:32] if origin else unique  # `attempt` must hold it
         self._attempt_prefix = f"{self.message_hash}.{trigger.retries}:"
+        # Version 0.1 looks for one lock named by the key, and would take other runs for crashed.
+        self._running_under = digest(self.row.backend, key) if spec.is_one_lock else ""
         self._owed_id = ""
         if trigger.message and facts.may_be_owed:
             attempt = self.row.task_id, trigger.retries, trigger.message.replacements
@@ -110,19 +112,17 @@ class Record:
             facts.starts = sum(run.series is not None for run in same)
 
     def mark_earlier_holders_crashed(self, lease: Lease) -> None:
-        row = self.row
-        is_one_lock = not (self._spec.limit or self._spec.has_keys)
-        # Version 0.1 looks for one lock named by the key, and would take other runs for crashed.
-        row.running_under = digest(row.backend, row.key) if is_one_lock else ""
-        unfinished = (
-            ledger.unfinished_runs(row.running_under) if is_one_lock else self._unfinished(lease)
-        )
-        # If we still hold the lock after that read, the other rows are those of earlier holders.
-        if (crashed := [pk for pk, claim in unfinished if claim != row.claim]) and not lease.lost:
+        under = self._running_under
+        unfinished = ledger.unfinished_runs(under) if under else self._unfinished(lease)
+        self._mark_crashed([pk for pk, claim in unfinished if claim != self.row.claim], lease)
+
+    def _mark_crashed(self, unfinished: list[int], lease: Lease) -> None:
+        # If we still hold the lock after reading them, they are the runs of earlier holders.
+        if unfinished and not lease.lost:
             try:
-                crashes.record_crashes(crashed, "Its lock passed on before it recorded an end.")
+                crashes.record_crashes(unfinished, "Its lock passed on before it recorded an end.")
             except LockUnavailable as error:  # a frozen holder's transaction may lock its row
-                logger.warning("Cannot mark the last run of %r as crashed: %s", row.key, error)
+                logger.warning("Cannot mark the last run of %r as crashed: %s", self.row.key, error)
 
     def _unfinished(self, lease: Lease) -> list[tuple[int, str]]:
         """The id and claim of each run of this job that had our keys, or our permit."""
@@ -141,10 +141,18 @@ class Record:
         return [(pk, claim) for pk, claim in runs if has_lost_its_permit(claim)]
 
     def store_start(
-        self, now: datetime, tick_claim: str | None, keep_until: datetime | None
+        self,
+        now: datetime,
+        tick_claim: str | None,
+        keep_until: datetime | None,
+        lease: Lease | None = None,
     ) -> ledger.ConflictingRun | None:
-        """Insert the row as running, or return the run that has its tick or its attempt."""
+        """Insert the row as running, or return the run that has its tick or its attempt.
+
+        Given the `lease`, it also does what `mark_earlier_holders_crashed` does.
+        """
         row = self.row
+        row.running_under = self._running_under
         row.status, row.started_at = Run.Status.RUNNING, orm.stored(now)
         row.series, row.tick_claim = self.job_key_hash, tick_claim
         row.keep_until = keep_until and orm.stored(keep_until)
@@ -154,12 +162,17 @@ class Record:
             owed.cover(self._owed_id, row, self._attempt_prefix, self._trigger, budget, earlier)
         # Already, since an INSERT may succeed though a signal interrupts it or its reply is lost.
         self._may_have_row = True
+        unfinished: list[int] = []
         try:
-            other = ledger.insert_run(row)
+            other = ledger.insert_run(row, unfinished if lease else None)
         except NotApplied:
             self._may_have_row = False
             raise
         self._may_have_row = other is None
+        if lease and other:
+            self.mark_earlier_holders_crashed(lease)
+        elif lease:
+            self._mark_crashed(unfinished, lease)
         return other
 
     def _next_attempt(self) -> str:
@@ -230,6 +243,12 @@ class Record:
             with suppress(LockUnavailable):  # the sweep sees the success, and removes the row
                 self._settle()
             return True
+        # A receiver of `run_finished` is called while the lock is still held.
+        is_routine = patient and self.row.status == Run.Status.SUCCEEDED and not self._owed_id
+        if is_routine and not signals.run_finished.has_listeners(Run):
+            self.row.running_under = None
+            if ledger.end_with_release(self.row, lease):
+                return True
         own, write = connections[conf.ledger_database()], partial(self._write_end, lease)
         in_callers_transaction = compat.in_atomic_block(own) and blocks_other_connections(own)
         if in_callers_transaction:  # as happens on SQLite, and it may yet roll back

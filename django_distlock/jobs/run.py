@@ -258,12 +258,15 @@ class JobRun:
         row.token, row.claim = lease.token, held_lock(lease).claim.id
         if facts.has_ledger:
             with self._record.using_ledger(required=facts.needs_ledger):
-                self._record.mark_earlier_holders_crashed(lease)
                 # While we waited, earlier runs may have ended, and the controls may have changed.
-                if facts.same_attempt or self.spec.min_interval or facts.may_be_owed:
+                looks_back = facts.same_attempt or self.spec.min_interval or facts.may_be_owed
+                marks_first = looks_back or not self.spec.is_one_lock
+                if marks_first:
+                    self._record.mark_earlier_holders_crashed(lease)
+                if looks_back:
                     self._record.read_earlier_runs()
                 facts.controls = ledger.controls(self.spec)
-                self._claim_tick()
+                self._claim_tick(None if marks_first else lease)
         if self.state is State.WAITING:  # there is no ledger: audit=False, or it has failed
             self._raise_unless_run()
             row.status, row.started_at = Run.Status.RUNNING, self._record.now()
@@ -273,8 +276,11 @@ class JobRun:
         self._record.log_ledger_error()
         signals.run_started.send_robust(Run, run=row)
 
-    def _claim_tick(self) -> None:
-        """Insert the row as running. Unique indexes let one run have a tick, and one an attempt."""
+    def _claim_tick(self, lease: Lease | None = None) -> None:
+        """Insert the row as running. Unique indexes let one run have a tick, and one an attempt.
+
+        Given the `lease`, the same request finds what earlier holders have left unfinished.
+        """
         row, facts, now = self.row, self._facts, ledger.now()
         if facts.first_run:
             row.tick, self._tick_claim = facts.first_run.tick, None
@@ -288,7 +294,7 @@ class JobRun:
                 facts.last_start_age = now - orm.loaded(last[0])
         self._raise_unless_run()
         self.state = State.STARTING
-        if other := self._record.store_start(now, self._tick_claim, self._keep_until):
+        if other := self._record.store_start(now, self._tick_claim, self._keep_until, lease):
             self.state = State.WAITING
             same_attempt = other.attempt == row.attempt
             if same_attempt or self._is_own_task(other.task_id):

@@ -99,6 +99,11 @@ class JobSpec:
     def needs_ledger(self) -> bool:
         return bool(self.once_per or self.min_interval)
 
+    @property
+    def is_one_lock(self) -> bool:
+        """Whether the key is the name of the one lock that a run holds."""
+        return not (self.limit or self.has_keys)
+
     def unrecorded(self) -> "JobSpec":
         """The same job, with none of the options that need the ledger."""
         untimed = replace(self, once_per=None, is_scheduled=False, min_interval=timedelta())

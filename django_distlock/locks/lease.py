@@ -12,7 +12,7 @@ from enum import Enum
 from threading import RLock, current_thread
 from typing import TYPE_CHECKING
 
-from django_distlock.backends.base import Claim, Grant
+from django_distlock.backends.base import Claim, Companion, Grant
 from django_distlock.db.sql import Connection, blocks_other_connections
 from django_distlock.errors import LockLost, LockUnavailable
 from django_distlock.locks import transactions
@@ -215,6 +215,22 @@ def held_lock(lease: Lease) -> "HeldLock":
     return lease._deciding_lock()
 
 
+def release_with(lease: Lease, companion: Companion) -> bool:
+    """Release the claim now, in one transaction with `companion`. Return whether that was done.
+
+    The lease stays held if its backend cannot do this, or if the claim must not go yet.
+    """
+    held = lease._held
+    is_last = type(lease) is Lease and held.leases == [lease] and not lease.lost
+    if not (is_last and held.claim.is_in_postgresql(companion.database)):
+        return False
+    if transactions.open_transactions():
+        return False
+    held.claim.companion = companion
+    lease.release()
+    return held.claim.companion is None
+
+
 def durable_atomic(lease: Lease, using: str, wait: float) -> AbstractContextManager[None]:
     """Like `lease.atomic()`, for a block that must be the outermost transaction."""
     return lease._atomic(using, wait, True)
@@ -369,9 +385,10 @@ class HeldLock:
     ) -> Iterator[None]:
         """The transaction of `Lease.atomic`."""
         self._check()
-        with guarded_transaction(self.claim.name, using, wait, durable=durable):
+        claim = self.claim
+        with guarded_transaction(claim.name, using, wait, durable=durable, claim=claim) as is_held:
             # Asked under the row lock, so whoever is granted the lock next has to queue behind us.
-            if not self.claim.holds():
+            if not (is_held or claim.holds()):
                 self.lose(CLAIM_IS_GONE)
                 self._renewer.wake()
             self._check()

@@ -17,6 +17,7 @@ from django.db import (
 
 from django_distlock import conf
 from django_distlock.backends import memory
+from django_distlock.backends.base import Claim
 from django_distlock.db import compat
 from django_distlock.db.checks import check_supported
 from django_distlock.db.failures import error_code
@@ -78,22 +79,30 @@ def transaction_lock(
 
 @contextmanager
 def guarded_transaction(
-    name: str, using: str | None, wait: float | None, *, durable: bool = False
-) -> Iterator[None]:
-    """`transaction_lock` for arguments that are checked already. `durable` goes to `atomic()`."""
+    name: str,
+    using: str | None,
+    wait: float | None,
+    *,
+    durable: bool = False,
+    claim: Claim | None = None,
+) -> Iterator[bool]:
+    """`transaction_lock` for arguments that are checked already. `durable` goes to `atomic()`.
+
+    It yields True if the statement that locked the row also found that `claim` holds its lock.
+    """
     try:
         connection = connections[check_supported(conf.database(using or DEFAULT_DB_ALIAS, "using"))]
     except conf.SettingError as error:
         raise ValueError(str(error)) from None
     if memory.blocks:
         with memory.blocks[-1].row_lock(name, wait), _savepoint_if_in_transaction(connection):
-            yield
+            yield False
         return
     give_up_at = monotonic() + (_LONGEST_WAIT if wait is None else min(wait, _LONGEST_WAIT))
     while True:
         this_wait = min(max(give_up_at - monotonic(), 0), _longest_statement_wait(connection))
         try:
-            opened = _begin(connection, digest(name), this_wait, durable)
+            opened, is_held = _begin(connection, digest(name), this_wait, durable, claim)
             break
         except (OperationalError, InterfaceError) as error:
             if not (monotonic() < give_up_at and _can_try_again(connection, error)):
@@ -101,7 +110,7 @@ def guarded_transaction(
             if not this_wait:
                 time.sleep(_POLL)
     with opened:
-        yield
+        yield is_held
 
 
 def _savepoint_if_in_transaction(connection: Connection) -> AbstractContextManager[None]:
@@ -110,10 +119,12 @@ def _savepoint_if_in_transaction(connection: Connection) -> AbstractContextManag
     return transaction.atomic(using=connection.alias) if is_open else nullcontext()
 
 
-def _begin(connection: Connection, row: str, wait: float, durable: bool) -> ExitStack:
+def _begin(
+    connection: Connection, row: str, wait: float, durable: bool, claim: Claim | None
+) -> tuple[ExitStack, bool]:
     """Open the transaction and lock the row. Leaving the returned stack ends the transaction."""
     atomic = transaction.atomic(using=connection.alias, durable=durable)
-    params = {"id": row}
+    params, is_held = {"id": row}, None
     # Creates the row if need be, and locks it either way.
     upsert = (
         f"INSERT INTO {_TABLE} (id) VALUES (%(id)s) "
@@ -132,27 +143,37 @@ def _begin(connection: Connection, row: str, wait: float, durable: bool) -> Exit
             if not wait and _is_oracle_mysql(connection) and not locks_gap:
                 fetch(connection, f"{_SELECT} NOWAIT", params)
             stack.enter_context(atomic)
-            if not _lock_if_free(connection, params):
+            # An outer transaction's snapshot could show a claim that has since been revoked.
+            is_held = _lock_if_free(connection, params, None if nested else claim)
+            if is_held is None:
                 with _wait_limit(connection, wait):
                     execute(connection, upsert, params)
             if _may_have_mysql_snapshot(connection):
                 _replace_version(connection, params, check=nested)
-        return stack.pop_all()
+        return stack.pop_all(), bool(is_held)
 
 
-def _lock_if_free(connection: Connection, params: Params) -> bool:
-    """Lock the row in one statement. Return False if it is missing, or someone else has it."""
+def _lock_if_free(connection: Connection, params: Params, claim: Claim | None) -> bool | None:
+    """Lock the row in one statement. Return None if it is missing, or someone else has it.
+
+    Otherwise return whether that statement could also tell that `claim` holds its lock.
+    """
     if connection.vendor == "postgresql":
-        # Each holder writes the row, so that PostgreSQL refuses it to an older snapshot. Under
-        # SERIALIZABLE this search would put the holders of different names in conflict.
+        is_here = claim and claim.is_in_postgresql(connection.alias)
+        is_held = claim.held_sql() if claim and is_here else "FALSE"
+        # Each holder writes the row, so that PostgreSQL refuses it to an older snapshot. So the
+        # ctid matches only if no other holder came between this statement's snapshot and its lock.
+        # Under SERIALIZABLE this search would put the holders of different names in conflict.
         update = f"""
-            UPDATE {_TABLE} SET id = id WHERE id = ({_SELECT} SKIP LOCKED)
-            AND current_setting('transaction_isolation') <> 'serializable'"""
-        return bool(execute(connection, update, params))
+            UPDATE {_TABLE} SET id = id WHERE id = %(id)s
+            AND ctid = (SELECT ctid FROM {_TABLE} WHERE id = %(id)s FOR UPDATE SKIP LOCKED)
+            AND current_setting('transaction_isolation') <> 'serializable' RETURNING {is_held}"""
+        rows = fetch(connection, update, params)
+        return bool(rows[0][0]) if rows else None
     if _may_have_mysql_snapshot(connection):
-        return False  # a search for a missing row would lock the gap, and so other names
+        return None  # a search for a missing row would lock the gap, and so other names
     can_skip = compat.can_skip_locked(connection)
-    return can_skip and bool(fetch(connection, f"{_SELECT} SKIP LOCKED", params))
+    return False if can_skip and fetch(connection, f"{_SELECT} SKIP LOCKED", params) else None
 
 
 def _replace_version(connection: Connection, params: Params, *, check: bool) -> None:

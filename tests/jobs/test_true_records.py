@@ -18,7 +18,8 @@ from django_distlock.testing import held
 from tests.support.app.models import Counter
 from tests.support.database_faults import Admin
 from tests.support.databases import sql
-from tests.support.waiting import wait_until
+from tests.support.locks import state
+from tests.support.waiting import stays_true, wait_until
 
 from .test_run import call, increment, statuses
 
@@ -230,3 +231,36 @@ def test_a_start_that_is_requeued_in_a_short_outage_is_no_crash(store):
         restart.join()
         connection.close()
     assert statuses() == []
+
+
+def end_when_told(began, finish):
+    single_instance(name="job")(lambda: (began.set(), finish.wait()))()
+
+
+@pytest.mark.stores("postgres", "pgbouncer")
+def test_the_lock_does_not_pass_on_before_an_end_that_is_sent_with_its_release(store, node, flag):
+    began, finish = flag(), flag()
+    impatient = node(settings={"DISTLOCK": store.locks(TIMEOUT=0.2)})
+    running = impatient.start(end_when_told, began, finish)
+    began.wait()
+    with transaction.atomic():
+        Run.objects.select_for_update().get()
+        finish.set()
+        stays_true(lambda: state("job") and not running.done(), 1)
+    running.result()
+    assert statuses() == ["succeeded"]
+    wait_until(lambda: state("job") is None)
+
+
+@pytest.mark.stores("postgres")
+def test_a_receiver_of_run_finished_is_called_under_the_lock(store):
+    def receiver(run, **kwargs):
+        seen.append((statuses(), state(run.key) is not None))
+
+    seen = []
+    signals.run_finished.connect(receiver)
+    try:
+        call()
+    finally:
+        signals.run_finished.disconnect(receiver)
+    assert seen == [(["succeeded"], True)]

@@ -8,7 +8,7 @@ from django.db import DEFAULT_DB_ALIAS
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend, LockState
-from django_distlock.backends.database.polling import ClaimInTest, DatabaseClaim
+from django_distlock.backends.database.polling import ClaimInTest, DatabaseClaim, LocalWaiters
 from django_distlock.backends.database.postgresql import NotifyListener, PostgreSQLClaim
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.db import testcases
@@ -47,6 +47,7 @@ class DatabaseBackend(Backend):
         self.timeout = self.database.timeout(self.timeout)
         self.space = digest(config.prefix)  # keeps each PREFIX's rows apart
         self.sql = Statements(self.database.vendor)
+        self.waiters = LocalWaiters()
         self.listener = NotifyListener(self.database, self.timeout)  # only PostgreSQL starts it
 
     @property

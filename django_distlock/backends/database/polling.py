@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from threading import RLock
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from django.db import connections
@@ -35,6 +36,7 @@ class QueueSnapshot(NamedTuple):
     first_id: str | None
     first_label: str | None
     ahead: int  # waiters in front of the claim that read this
+    place: int | None  # the id of that claim's row in the queue
 
     def is_held_by(self, claim: Claim) -> bool:
         return self.holder_id == claim.id and self.micros_left > 0 and not self.revoked
@@ -66,6 +68,7 @@ class DatabaseClaim(Claim):
         # Each is set before its write is sent, since the reply may be lost.
         self.may_be_queued = self.may_be_holder = False
         self._last_token, self._token_changed_at = 0, 0.0
+        self.place = 0  # in the queue, once it is known
 
     def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
         try:
@@ -79,6 +82,8 @@ class DatabaseClaim(Claim):
         return bool(self._run(lambda db: fetch(db, self.backend.sql.holds, self.params)))
 
     def release(self) -> None:
+        self.abandon()
+
         def release(connection: Connection) -> None:
             if self.may_be_queued:
                 execute(connection, self.backend.sql.leave, self.params)
@@ -87,6 +92,13 @@ class DatabaseClaim(Claim):
 
         if self.may_be_queued or self.may_be_holder:
             self._run(release)
+            self.backend.waiters.wake_first(self.row_id)
+
+    def abandon(self) -> None:
+        self.backend.waiters.remove(self)
+
+    def wake_to_poll(self) -> None:
+        self.wake()
 
     def _run(self, work: Callable[[Connection], T], timeout: float | None = None) -> T:
         return self.backend.database.run(work, timeout or self.backend.timeout)
@@ -95,6 +107,7 @@ class DatabaseClaim(Claim):
         # Timed from after any login, which may be slower than a short lease.
         sent, snapshot = self._run(lambda db: (monotonic(), self._take_if_our_turn(db)))
         if snapshot.is_held_by(self):
+            self.backend.waiters.remove(self)
             return snapshot.grant(sent)
         if self._caller_blocks_others():
             return self._busy(snapshot)._replace(can_wait=False)
@@ -134,6 +147,9 @@ class DatabaseClaim(Claim):
         return monotonic() > self.waiter.refreshed_at + self.lease / 4
 
     def _busy(self, snapshot: QueueSnapshot) -> Busy:
+        if snapshot.place:
+            self.place = snapshot.place
+            self.backend.waiters.add(self)
         retry_in = min(self._poll_interval(snapshot), self.lease / 3)
         if snapshot.micros_left <= 0 and snapshot.first_id and snapshot.first_label:
             return Busy(snapshot.first_id, snapshot.first_label, retry_in, snapshot.ahead)
@@ -143,11 +159,45 @@ class DatabaseClaim(Claim):
 
     def _poll_interval(self, snapshot: QueueSnapshot) -> float:
         """Short while the lock changes hands quickly, and longer further back in the queue."""
-        now = monotonic()
+        now, neighbours = monotonic(), self.backend.waiters.of(self.row_id)
+        if snapshot.ahead and any(each.place < self.place for each in neighbours):
+            return self.lease / 3 * random.uniform(0.8, 1)  # it is woken when it is the first
         if snapshot.token != self._last_token:
             self._last_token, self._token_changed_at = snapshot.token, now
         interval = min(max((now - self._token_changed_at) / 10, 0.004), 0.05)
-        return interval * (1 + snapshot.ahead) * random.uniform(0.5, 1)
+        # It polls for all of them, so it may do so more often.
+        return interval * (1 + snapshot.ahead / max(len(neighbours), 1)) * random.uniform(0.5, 1)
+
+
+class LocalWaiters:
+    """This process's queued claims. Of those that wait for one lock, only the first polls often."""
+
+    def __init__(self) -> None:
+        # By the lock's row. Each set is replaced, not changed, so that readers need no lock.
+        self._claims: dict[str, frozenset[DatabaseClaim]] = {}
+        self._mutex = RLock()
+
+    def add(self, claim: DatabaseClaim) -> None:
+        with self._mutex:
+            if claim not in (claims := self._claims.get(claim.row_id, frozenset())):
+                self._claims[claim.row_id] = claims | {claim}
+
+    def remove(self, claim: DatabaseClaim) -> None:
+        if claim in self._claims.get(claim.row_id, ()):
+            with self._mutex:
+                self._claims[claim.row_id] = self._claims.get(claim.row_id, frozenset()) - {claim}
+                if not self._claims[claim.row_id]:
+                    del self._claims[claim.row_id]
+            self.wake_first(claim.row_id)
+
+    def of(self, row_id: str) -> list[DatabaseClaim]:
+        """Without those that have stopped polling, as one does whose event loop has stopped."""
+        now, claims = monotonic(), self._claims.get(row_id, ())
+        return [claim for claim in claims if now < claim.waiter.refreshed_at + claim.lease]
+
+    def wake_first(self, row_id: str) -> None:
+        if claims := self.of(row_id):
+            min(claims, key=lambda claim: claim.place).wake_to_poll()
 
 
 class ClaimInTest(DatabaseClaim):

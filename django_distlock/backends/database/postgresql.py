@@ -7,6 +7,7 @@ row lock. Each group locks the lock's row first, which puts all changes to a que
 import math
 import selectors
 from collections.abc import Generator
+from functools import cache
 from typing import Any
 
 from django_distlock.backends.base import Busy, Grant
@@ -54,6 +55,7 @@ _FREE = PreparedSQL(_sql.free, _HAND_OVER)
 _LEAVE_AND_FREE = PreparedSQL(
     f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", _sql.leave, _sql.free, _HAND_OVER
 )
+_prepared = cache(PreparedSQL)
 
 # Waiters poll instead of listening when the site needs the server's connections.
 _HAS_ROOM = """SELECT SUM(numbackends) <= current_setting('max_connections')::int / 2
@@ -68,7 +70,7 @@ class PostgreSQLClaim(DatabaseClaim):
         answer = self.waiter.pushed_grant(self.lease) or self._run(lambda db: self._ask(db, queue))
         if isinstance(answer, Grant):
             self.may_be_queued = False
-            self.backend.listener.forget(self.id)
+            self.abandon()
         elif queue:
             self.backend.listener.start()
         return answer
@@ -76,10 +78,29 @@ class PostgreSQLClaim(DatabaseClaim):
     def release(self) -> None:
         self.abandon()
         statements = _LEAVE_AND_FREE if self.may_be_queued else _FREE
-        self._run(lambda db: statements.run(db, self.params))
+        if companion := self.companion:
+            both = _prepared(companion.sql, *statements.statements)
+            self._run(lambda db: both.run(db, {**companion.params(db), **self.params}))
+            self.companion = None
+        else:
+            self._run(lambda db: statements.run(db, self.params))
+        self.backend.waiters.wake_first(self.row_id)
+
+    def is_in_postgresql(self, alias: str) -> bool:
+        return alias == self.backend.database.alias
+
+    def held_sql(self) -> str:
+        # Both ids are our own hex digits.
+        return f"EXISTS ({_sql.holds % {'id': repr(self.row_id), 'claim': repr(self.id)}})"
 
     def abandon(self) -> None:
+        """Stop waiting. A claim that has been granted does so too."""
+        super().abandon()
         self.backend.listener.forget(self.id)
+
+    def wake_to_poll(self) -> None:
+        if not self.backend.listener.listening:
+            self.wake()
 
     def _ask(self, connection: Connection, queue: bool) -> Grant | Busy:
         while True:

@@ -34,11 +34,11 @@ class Statements:
         )
         self.free = f"""
             UPDATE {LOCKS} SET claim = '', expires = 0 WHERE id = %(id)s AND claim = %(claim)s"""
+        place = f"(SELECT me.id FROM {WAITERS} me WHERE me.claim = %(claim)s)"
         self.snapshot = f"""
             SELECT claim, label, token, expires - {now}, revoked,
                    (SELECT w.claim {first}), (SELECT w.label {first}),
-                   (SELECT COUNT(*) {queue} AND w.id <
-                       (SELECT me.id FROM {WAITERS} me WHERE me.claim = %(claim)s))
+                   (SELECT COUNT(*) {queue} AND w.id < {place}), {place}
             FROM {LOCKS} WHERE id = %(id)s"""
 
         self.insert_waiter = f"INSERT INTO {WAITERS} (lock_id, claim, label, doorbell, expires)"
@@ -54,8 +54,8 @@ class Statements:
         waiting = f"""FROM {WAITERS} w WHERE w.lock_id = {LOCKS}.id
             AND w.expires > {now} AND w.claim <> {LOCKS}.claim"""
         labels = ", ".join(
-            f"(SELECT w.label {waiting} ORDER BY w.id LIMIT 1 OFFSET {place})"
-            for place in range(NAMED_WAITERS)
+            f"(SELECT w.label {waiting} ORDER BY w.id LIMIT 1 OFFSET {offset})"
+            for offset in range(NAMED_WAITERS)
         )
         self.inspect = f"""
             SELECT label, claim, token, {now} - granted, expires - {now},
