@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+from contextlib import closing
 from functools import cache, partial
 from statistics import median
 
@@ -119,13 +120,15 @@ def crowd(rig):
 
 
 def snapshot(rig):
-    print("\nPairs a second on one lock: at first, and after 35 s beside an open snapshot")
+    print("\nPairs a second on one lock: at first, after 35 s beside a snapshot, and after its end")
     for store in rig.stores("postgres"):
-        with rig.nodes(store, 1) as (node,):
-            first = [node.call(count_pairs, OURS, 1) for _ in range(3)]
-            with transaction.atomic(), connection.cursor() as cursor:
-                cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-                rates = [node.call(count_pairs, OURS, 1) for _ in range(35)]
-            after = [node.call(count_pairs, OURS, 1) for _ in range(3)]
-        figures = (f"{median(each):,.0f}" for each in (first, rates[-3:], after))
-        show(store, "{}, {}, and {} once it has ended".format(*figures))
+        for where, database in (("this", "postgres"), ("another", "template1")):
+            with rig.nodes(store, 1) as (node,):
+                first = [node.call(count_pairs, OURS, 1) for _ in range(3)]
+                login = connection.get_connection_params() | {"dbname": database}
+                with closing(connection.Database.connect(**login)) as backup:
+                    backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+                    beside = [node.call(count_pairs, OURS, 1) for _ in range(35)]
+                after = [node.call(count_pairs, OURS, 1) for _ in range(3)]
+            figures = (f"{median(each):,.0f}" for each in (first, beside[-3:], after))
+            show(f"a snapshot of {where} database", ", ".join(figures))

@@ -16,7 +16,6 @@ class PreparedSQL:
     """Statements that are sent together, and so form one transaction on the server."""
 
     def __init__(self, *statements: str) -> None:
-        self.statements = statements
         self._plain = "; ".join(statements)
         self._preparations: dict[str, str] = {}
         self._prepared = "; ".join(map(self._add_statement, statements))

@@ -6,7 +6,7 @@ LockUnavailable if the database fails.
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -168,9 +168,11 @@ def unmatched_attempt() -> str:
 _TABLE = Run._meta.db_table
 _COLUMNS = [field.attname for field in compat.concrete_fields(Run) if not field.primary_key]
 _TIMES = ("tick", "started_at", "finished_at", "keep_until")
-_TEXTS = [
-    field for field in compat.concrete_fields(Run) if isinstance(field, (CharField, TextField))
-]
+_TEXTS = {
+    field.attname: field
+    for field in compat.concrete_fields(Run)
+    if isinstance(field, (CharField, TextField))
+}
 _VALUES = ", ".join(f"%({column})s" for column in _COLUMNS)
 _SET_END = """status = %(status)s, reason = %(reason)s, error = %(error)s,
     finished_at = %(finished_at)s, running_under = NULL,
@@ -237,7 +239,7 @@ def end_with_release(run: Run, lease: Lease) -> bool:
     claim stays until the end is stored or the claim expires.
     """
     alias = conf.ledger_database()
-    return release_with(lease, Companion(alias, _END, partial(_values, run=run)))
+    return release_with(lease, Companion(alias, _END, partial(_end_values, run=run)))
 
 
 def update_reason(run: Run) -> None:
@@ -271,7 +273,10 @@ def end_run_in_transaction(run: Run) -> bool:
     if connection.vendor != "postgresql":
         return _update_end(connection, run)
     # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
-    # overlapping jobs would fail to commit. An upsert reads nothing.
+    # overlapping jobs would fail to commit. An upsert reads nothing, but takes longer.
+    sql = f"{_END} AND current_setting('transaction_isolation') <> 'serializable'"
+    if execute(connection, sql, _end_values(connection, run)):
+        return True
     sql = f"""
         INSERT INTO {_TABLE} (id, {_QUOTED_COLUMNS}) VALUES (%(id)s, {_VALUES})
         ON CONFLICT (id) DO UPDATE SET {_SET_END} WHERE {_OUR_ROW}"""
@@ -281,8 +286,8 @@ def end_run_in_transaction(run: Run) -> bool:
 
 def _update_end(connection: Connection, run: Run) -> bool:
     if connection.vendor == "postgresql":
-        return bool(_PREPARED_END.run(connection, _values(connection, run)))
-    return bool(execute(connection, _END, _values(connection, run)))
+        return bool(_PREPARED_END.run(connection, _end_values(connection, run)))
+    return bool(execute(connection, _END, _end_values(connection, run)))
 
 
 def _find(connection: Connection, column: str, value: str | None) -> ConflictingRun | None:
@@ -336,12 +341,14 @@ def _insert(connection: Connection, values: dict[str, Any]) -> int:
         return int(cursor.lastrowid)
 
 
-def _values(connection: Connection, run: Run) -> dict[str, Any]:
-    values = {column: getattr(run, column) for column in _COLUMNS}
-    for field in _TEXTS:
-        values[field.attname] = field.get_db_prep_value(values[field.attname], connection, True)
-    return (
-        values
-        | {name: compat.adapt_datetime(connection, values[name]) for name in _TIMES}
-        | {"status": str(run.status), "run_claim": run.claim}
-    )
+def _values(connection: Connection, run: Run, columns: Sequence[str] = _COLUMNS) -> dict[str, Any]:
+    values = {column: getattr(run, column) for column in columns}
+    for column, value in values.items():
+        if value and column in _TEXTS:
+            values[column] = _TEXTS[column].get_db_prep_value(value, connection, True)
+        elif value and column in _TIMES:
+            values[column] = compat.adapt_datetime(connection, value)
+    return values | {"status": str(run.status), "run_claim": run.claim}
+
+
+_end_values = partial(_values, columns=[column for column in _COLUMNS if f"({column})" in _END])

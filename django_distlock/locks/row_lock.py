@@ -165,8 +165,8 @@ def _lock_if_free(connection: Connection, params: Params, claim: Claim | None) -
         # ctid matches only if no other holder came between this statement's snapshot and its lock.
         # Under SERIALIZABLE this search would put the holders of different names in conflict.
         update = f"""
-            UPDATE {_TABLE} SET id = id WHERE id = %(id)s
-            AND ctid = (SELECT ctid FROM {_TABLE} WHERE id = %(id)s FOR UPDATE SKIP LOCKED)
+            UPDATE {_TABLE} SET id = id
+            WHERE ctid = (SELECT ctid FROM {_TABLE} WHERE id = %(id)s FOR UPDATE SKIP LOCKED)
             AND current_setting('transaction_isolation') <> 'serializable' RETURNING {is_held}"""
         rows = fetch(connection, update, params)
         return bool(rows[0][0]) if rows else None

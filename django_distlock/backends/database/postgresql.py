@@ -45,16 +45,21 @@ _HAND_OVER = f"""
 
 _SNAPSHOT = PreparedSQL(_sql.snapshot)
 _TAKE = PreparedSQL(_UPSERT.format(_UNLESS_HELD))
-_TAKE_OR_JOIN = PreparedSQL(
+_TAKE_OR_JOIN = (
     _UPSERT.format(""),
     f"{_sql.leave} AND {_WE_HOLD_IT}",
     f"{_sql.insert_waiter} SELECT {_sql.waiter_values} WHERE NOT {_WE_HOLD_IT} {_sql.keep_place}",
-    _sql.snapshot,
 )
-_FREE = PreparedSQL(_sql.free, _HAND_OVER)
-_LEAVE_AND_FREE = PreparedSQL(
-    f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", _sql.leave, _sql.free, _HAND_OVER
-)
+_FREE = (_sql.free, _HAND_OVER)
+_LEAVE_AND_FREE = (f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", _sql.leave, *_FREE)
+
+# A commit that grants nothing need not wait for the disk. If the server crashes and forgets it, a
+# waiter joins again, or a released lock stays taken until its lease ends. A grant always waits, and
+# so does a later refresh of a place, since a waiter counts its deadline from that.
+_NO_WAIT_FOR_DISK = "SELECT set_config('synchronous_commit', 'off', TRUE) WHERE NOT"
+_UNLESS_GRANTED = f"{_NO_WAIT_FOR_DISK} {_WE_HOLD_IT}"
+_UNLESS_HANDED_OVER = f"""{_NO_WAIT_FOR_DISK}
+    EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND expires > 0)"""
 _prepared = cache(PreparedSQL)
 
 # Waiters poll instead of listening when the site needs the server's connections.
@@ -79,11 +84,11 @@ class PostgreSQLClaim(DatabaseClaim):
         self.abandon()
         statements = _LEAVE_AND_FREE if self.may_be_queued else _FREE
         if companion := self.companion:
-            both = _prepared(companion.sql, *statements.statements)
+            both = _prepared(companion.sql, *statements)
             self._run(lambda db: both.run(db, {**companion.params(db), **self.params}))
             self.companion = None
         else:
-            self._run(lambda db: statements.run(db, self.params))
+            self._run(lambda db: _prepared(*statements, _UNLESS_HANDED_OVER).run(db, self.params))
         self.backend.waiters.wake_first(self.row_id)
 
     def is_in_postgresql(self, alias: str) -> bool:
@@ -110,7 +115,8 @@ class PostgreSQLClaim(DatabaseClaim):
             # A waiter only reads, unless its place is about to expire or the lock is its to take.
             snapshot = None if queue and self._place_needs_refresh() else self._read(connection)
             is_ours_to_take = snapshot and snapshot.micros_left <= 0 and snapshot.is_turn_of(self)
-            if queue and (snapshot is None or is_ours_to_take):
+            has_no_place = snapshot and not (snapshot.place or snapshot.is_held_by(self))
+            if queue and (snapshot is None or is_ours_to_take or has_no_place):
                 snapshot = self._take_or_join(connection, sent)
             if snapshot and snapshot.is_held_by(self):
                 return snapshot.grant(sent)
@@ -118,10 +124,12 @@ class PostgreSQLClaim(DatabaseClaim):
                 return self._busy(snapshot)
 
     def _take_or_join(self, connection: Connection, sent: float) -> QueueSnapshot:
+        if_first = () if self.may_be_queued else (_UNLESS_GRANTED,)
+        statements = _prepared(*_TAKE_OR_JOIN, *if_first, _sql.snapshot)
         self.may_be_queued = True
         self.params["doorbell"] = self.backend.listener.address
         self.backend.listener.expect(self.id, self.waiter)
-        snapshot = QueueSnapshot(*_TAKE_OR_JOIN.run(connection, self.params))
+        snapshot = QueueSnapshot(*statements.run(connection, self.params))
         self.waiter.refreshed_at, self.waiter.seen_token = sent, snapshot.token
         return snapshot
 
