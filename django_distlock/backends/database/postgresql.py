@@ -108,9 +108,12 @@ class PostgreSQLClaim(DatabaseClaim):
             self.wake()
 
     def _ask(self, connection: Connection, queue: bool) -> Grant | Busy:
+        # A process that has just had to wait will probably have to again.
+        joins_at_once = queue and self.backend.listener.listening
         while True:
             sent = monotonic()
-            if not self.may_be_queued and (row := _TAKE.run(connection, self.params)):
+            expects_a_wait = self.may_be_queued or joins_at_once
+            if not expects_a_wait and (row := _TAKE.run(connection, self.params)):
                 return Grant(row[0], valid_until(sent, self.lease))
             # A waiter only reads, unless its place is about to expire or the lock is its to take.
             snapshot = None if queue and self._place_needs_refresh() else self._read(connection)

@@ -28,6 +28,7 @@ _VOTE, _CONFIRM, _RENEW, _RELEASE, _ADMIT, _REVOKE = (
     for name in ("vote", "confirm", "renew", "release", "admit", "revoke")
 )
 _GRACE = 0.25  # how long a server may be silent and still be waited for, once a majority is in
+_LONGEST_BACKLOG = 200  # requests that wait for a silent server
 _LINGER = 1.0  # how long a server's thread outlives its last request
 
 
@@ -46,6 +47,8 @@ class Server:
         return self._name
 
     def submit(self, call: Callable[[], None]) -> None:
+        if len(self._calls) >= _LONGEST_BACKLOG and monotonic() > self.silent_since + _GRACE:
+            return  # it counts as unanswered
         self._calls.put(call)
         try:
             self._thread.start()
