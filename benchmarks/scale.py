@@ -114,11 +114,11 @@ def growth(rig):
     for store in rig.stores("postgres", "redis", "zookeeper"):
         with rig.nodes(store, 1) as (node,):
             times = []
-            for count in (500, 5000):  # a ZooKeeper session takes few more
+            for count in (400, 4000):  # a ZooKeeper session takes few more
                 node.start(keep, count).result(600)
                 rates = rounds(partial(node.call, count_pairs, OURS, rig.seconds / 2))
                 times.append(spread([1000 / rate for rate in rates], 2))
-            show(f"{store}, 500 and 5,000 held", *times)
+            show(f"{store}, 400 and 4,000 held", *times)
         with rig.nodes(store, 1) as (node,):
             lines = {n: partial(node.call, pass_along, "a", n, wait_for_waiters) for n in (10, 100)}
             show(
