@@ -17,10 +17,12 @@ from django_distlock import Lock, LockUnavailable
 from django_distlock.backends import get_backend
 from django_distlock.utils import timers
 from django_distlock.utils.text import digest
+from tests.backends.redis_helpers import djangos_cache
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.redis_servers import RedisCluster, TlsRedis
 from tests.support.servers import HOST, PASSWORD, Redis, free_port
+from tests.support.stores import cluster_locks, with_fallback
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores("cluster")
@@ -322,6 +324,42 @@ def test_a_signal_during_discovery_is_not_taken_for_an_outage(connected_nodes):
         get_backend("default").inspect()
     wait_until(lambda: not connected_nodes())
     assert held_names() == []
+
+
+def test_a_cache_on_the_cluster_is_not_told_to_take_another_database(store, settings):
+    url = url_of(store.server.members[0])
+    settings.CACHES = {"default": djangos_cache(url)}
+    assert "to another Redis" in found_by_checks()["W002"]
+
+
+def test_the_eviction_policy_is_that_of_the_locks_shard(store, slot):
+    owner = store.server.owner(slot)
+    owner.call("CONFIG", "SET", "maxmemory-policy", "volatile-lru")
+    try:
+        assert "volatile-lru" in found_by_checks()["W003"]
+    finally:
+        owner.call("CONFIG", "SET", "maxmemory-policy", "noeviction")
+
+
+def test_a_fallback_sits_out_a_migration_and_takes_over_from_a_silent_cluster(
+    store, node, settings, migrate
+):
+    aliases = with_fallback(cluster_locks)(store.server.port)
+    keys = {"PREFIX": store.prefix, "LEASE": 3, "TIMEOUT": 1}
+    settings.DISTLOCK = {name: alias | keys for name, alias in aliases.items()}
+    a = node("a", settings={"DISTLOCK": settings.DISTLOCK})
+    leases = [a.acquire(name) for name in ("stayed", "moved")]
+    migration = migrate()
+    migration.move(migration.keys_left()[0])
+    stays_true(lambda: len(held_names()) == 2 and get_backend().mode() == (0, False), 2.5)
+
+    store.server.freeze()
+    try:
+        wait_until(lambda: get_backend().mode() == (1, False))
+        assert held_names() == ["moved", "stayed"]
+        assert not any(lease.lost for lease in leases)
+    finally:
+        store.server.thaw()
 
 
 @pytest.mark.parametrize("database", ["/0", "/1"])

@@ -60,7 +60,8 @@ class RedisClaim(Claim):
             self.backend.listener.expect(self.id, self.waiter)
         wakeup_key = self.backend.wakeup_key if queue else b""
         args = (self.id.encode(), self.label.encode(), b"%d" % micros(self.lease), wakeup_key)
-        # The key of another slot makes a cluster refuse even the first lock, if CLUSTER is not set.
+        # The script ignores a third key. It is in another slot, so that a cluster for which
+        # CLUSTER is not set refuses the first lock, instead of a later renewal.
         keys = self.keys if self.backend.is_cluster else (*self.keys, self.backend.wakeup_key)
         sent = monotonic()
         reply = self.backend.client.run(_CLAIM, keys, args)
@@ -103,10 +104,11 @@ def _in_batches(items: Sequence[T], send: Callable[[Sequence[T]], None]) -> None
 
 
 class RedisBackend(Backend):
-    """Keeps locks in Redis 5 or later: alone, under Sentinel or as a cluster.
+    """Keeps locks in Redis 5 or later, or Valkey: alone, under Sentinel or as a cluster.
 
-    It needs the extra `redis`. Give one of two options: `URL`, or `CACHE`, the alias of a Redis
-    cache in `CACHES`. For Redis Cluster, give `URL` and set `CLUSTER` to True.
+    It needs the extra `redis`. Give one of two options: `URL`, or `CACHE`, an alias of `CACHES`
+    that uses Django's own `RedisCache` or django-redis. For Redis Cluster, give the `URL` of any
+    one node, and set the option `CLUSTER` to True.
 
     Example:
         ::
@@ -167,7 +169,7 @@ class RedisBackend(Backend):
         def send(batch: Sequence[bytes]) -> None:
             keys = [key for lock in batch for key in (lock, lock + _QUEUE_SUFFIX)]
             if self.is_cluster and len(batch) == 1:
-                keys.pop()
+                keys.pop()  # a single key can be reached even while the slot migrates
             for label, claim_id, *rest in self.client.run(_INSPECT, keys, [b"%d" % NAMED_WAITERS]):
                 states.append(LockState.from_row(label, claim_id.decode(), *rest))
 
@@ -175,11 +177,14 @@ class RedisBackend(Backend):
         return states
 
     def check(self) -> list[checks.CheckMessage]:
+        hint = "Give the locks a database number, and a cache alias, of their own."
+        if self.is_cluster:
+            hint = "A cluster has only database 0. Move the locks or the cache to another Redis."
         return [
             checks.Warning(
                 f"{self.config} shares a Redis database with the cache {alias!r}, "
                 "whose clear() would free every lock.",
-                "Give the locks a database number, and a cache alias, of their own.",
+                hint,
                 id="django_distlock.W002",
             )
             for alias in caches_that_share(self._server)

@@ -40,6 +40,7 @@ class _Nodes:
         self.connection_class = options.pop("connection_class", Connection)
         options.pop("max_connections", None)
         self.options = options | {"protocol": 2, "decode_responses": False}
+        # Has every known node. One that has never failed has the time -inf.
         self.failed_at: dict[Address, float] = {self.first: float("-inf")}
 
     def in_order(self) -> list[Address]:
@@ -125,6 +126,7 @@ class _ClusterConnection:
         self._close(keep=[])
 
     def _execute(self, command: Command, deadline: float, to: Address | None = None) -> Any:
+        """Send the command to the node `to`, or else to the slot's owner, and follow redirects."""
         try:
             router: Any = self._router or self._discover(deadline)
             self._router, self._deadline, self._route = router, deadline, []
@@ -142,6 +144,7 @@ class _ClusterConnection:
             self._open.pop(address).disconnect()
 
     def _discover(self, deadline: float) -> _Router:
+        """A new router, with the map of slots from the first node that answers."""
         *seeds, last = self._nodes.in_order()
         for seed in seeds:
             # A silent node may use only half of the time, so that another can still answer.
@@ -188,6 +191,7 @@ class _ClusterConnection:
         raise _Stop from failure
 
     def _connection_class(self) -> type:
+        """The class of the router's connections, which keep to the current request's deadline."""
         nodes, guarded, time_left = self._nodes, self._guarded, self._time_left
 
         class BoundedConnection(nodes.connection_class):  # type: ignore[name-defined,misc]
@@ -216,13 +220,15 @@ class _ClusterConnection:
 
 
 def _reason(error: BaseException) -> BaseException:
-    """What kept the router from starting. It wraps everything, even a signal's exception."""
+    """The error inside a _Stop, or inside redis-py's wrappers, which hide even a signal's."""
     while isinstance(error, (_Stop, exceptions.RedisClusterException)):
-        reply = error.__context__  # which it takes to mean that the server is no cluster
-        if not (error.__cause__ or isinstance(reply, exceptions.ResponseError)):
-            error = exceptions.ConnectionError(str(error))
+        if error.__cause__:
+            error = error.__cause__
+        elif isinstance(error.__context__, exceptions.ResponseError):
+            # redis-py takes any refusal of CLUSTER SLOTS, even an ACL's, for "not a cluster".
+            error = error.__context__
         else:
-            error = error.__cause__ or reply or error
+            error = exceptions.ConnectionError(str(error))
     if "cluster mode is not enabled" in (text := str(error).lower()) or "support disabled" in text:
         return exceptions.ResponseError("CLUSTER is set, but the server is not part of a cluster.")
     return error

@@ -17,9 +17,10 @@ local function keep_until(key, expires, shared)
   if not shared or call('PTTL', key) < needed then call('PEXPIRE', key, format('%d', needed)) end
 end
 
--- On a cluster a script declares only the lock, so that it still runs while the slot migrates.
--- Until that ends, it may use another key only if this node has both, which is when Redis allows
--- a command on the two. It must not create one, since the other node may have it.
+-- Whether the script may use `key` as well as the lock. It always may, unless a slot is migrating.
+-- On a cluster a script declares only the lock, so that it still runs during a migration. It must
+-- then leave alone a key that this node lacks, since the other node may have it. Redis refuses
+-- EXISTS on the two keys in just that case. A script with KEYS[2] has declared its queue.
 local function within_reach(lock, key)
   return KEYS[2] or type(redis.pcall('EXISTS', lock, key)) == 'number'
 end

@@ -3,7 +3,8 @@
 
 -- include common.lua
 
--- The hash names the waiters too, though not in order.
+-- For when the queue is out of reach: the hash names the waiters too, though not in order.
+-- Of its other fields, only the holder's label could pass for a waiter's entry.
 local function waiter_ids(lock)
   local ids = {}
   for _, field in ipairs(call('HKEYS', lock)) do
