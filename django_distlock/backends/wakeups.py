@@ -4,6 +4,7 @@ The release makes the next waiter the holder, and sends "<claim id> <token>" to 
 process. One connection in each process listens for all of its waiters.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -27,7 +28,7 @@ class WaiterState:
     """What a waiter knows of its place in the queue."""
 
     wake: Callable[[], object]
-    refreshed_at: float = 0  # just before the request that last extended the place's expiry
+    refreshed_at: float = -math.inf  # just before the request that last extended the place
     seen_token: int = 0  # the lock's token at that request
     pushed_token: int = 0  # the token that came with the latest wake-up
 

@@ -10,7 +10,8 @@ import pytest
 from django.db import connection, connections, transaction
 
 from django_distlock import Lock, LockBusy, LockUnavailable
-from django_distlock.backends.database.statements import LOCKS
+from django_distlock.backends import get_backend
+from django_distlock.backends.database.statements import LOCKS, WAITERS
 from django_distlock.db import private
 from django_distlock.db.sql import execute, fetch
 from django_distlock.locks.lease import held_lock
@@ -215,3 +216,41 @@ def test_a_stricter_default_isolation_does_not_fail_statements(store, node):
     databases["default"]["OPTIONS"]["options"] = "-c default_transaction_isolation=serializable"
     node(settings={"DATABASES": databases}).call(free_behind_an_update)
     assert state("a") is None
+
+
+def queued_claim(lease, wake=lambda: None):
+    """A waiter for "a" that knows its place, and polls only when a test does."""
+    claim = get_backend().claim("a", "", lease, wake)
+    for _ in range(2):
+        claim.poll(queue=True)
+    return claim
+
+
+@pytest.mark.stores("mariadb", "pgbouncer")
+def test_a_waiter_does_not_sleep_past_the_place_of_one_that_has_stopped_polling(store):
+    with Lock("a", lease=3600):
+        stalled, second = queued_claim(20), queued_claim(3600)
+        assert 1 < second.poll(queue=True).retry_in <= 20
+        stalled.release()
+        second.release()
+
+
+@pytest.mark.stores("pgbouncer")
+def test_a_first_waiter_that_loses_its_place_wakes_the_next(store):
+    woken = threading.Event()
+    with Lock("a"):
+        first, second = queued_claim(30), queued_claim(30, woken.set)
+        execute(connection, f"DELETE FROM {WAITERS} WHERE claim = %(id)s", {"id": first.id})
+        assert not woken.is_set()
+        assert first.poll(queue=True).ahead == 1
+        assert woken.is_set()
+        first.release()
+        second.release()
+
+
+@pytest.mark.each_vendor
+def test_a_waiter_joins_the_queue_though_its_lease_is_longer_than_the_hosts_uptime(store):
+    with Lock("a"):
+        waiter = queued_claim(100 * 365 * 86400)
+        assert state("a").waiters == 1
+        waiter.release()

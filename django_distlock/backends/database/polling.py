@@ -70,6 +70,10 @@ class DatabaseClaim(Claim):
         self._last_token, self._token_changed_at = 0, 0.0
         self.place = 0  # in the queue, once it is known
 
+    @property
+    def place_expires_at(self) -> float:
+        return self.waiter.refreshed_at + self.lease
+
     def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
         try:
             return self._poll(queue)
@@ -131,7 +135,7 @@ class DatabaseClaim(Claim):
             if taken and snapshot:
                 if self.may_be_queued:
                     execute(connection, sql.leave, self.params)
-                    self.may_be_queued, self.waiter.refreshed_at = False, 0
+                    self.may_be_queued, self.waiter.refreshed_at = False, -math.inf
                 break
         return snapshot
 
@@ -148,8 +152,10 @@ class DatabaseClaim(Claim):
 
     def _busy(self, snapshot: QueueSnapshot) -> Busy:
         if snapshot.place:
-            self.place = snapshot.place
+            has_moved, self.place = self.place not in (0, snapshot.place), snapshot.place
             self.backend.waiters.add(self)
+            if has_moved:  # it lost its place and joined again, so another may be the first now
+                self.backend.waiters.wake_first(self.row_id)
         retry_in = min(self._poll_interval(snapshot), self.lease / 3)
         if snapshot.micros_left <= 0 and snapshot.first_id and snapshot.first_label:
             return Busy(snapshot.first_id, snapshot.first_label, retry_in, snapshot.ahead)
@@ -160,8 +166,10 @@ class DatabaseClaim(Claim):
     def _poll_interval(self, snapshot: QueueSnapshot) -> float:
         """Short while the lock changes hands quickly, and longer further back in the queue."""
         now, neighbours = monotonic(), self.backend.waiters.of(self.row_id)
-        if snapshot.ahead and any(each.place < self.place for each in neighbours):
-            return self.lease / 3 * random.uniform(0.8, 1)  # it is woken when it is the first
+        in_front = [each.place_expires_at for each in neighbours if each.place < self.place]
+        if snapshot.ahead and in_front:
+            # It is woken when it is the first, unless those in front have stopped polling.
+            return min(self.lease / 3 * random.uniform(0.8, 1), max(in_front) - now)
         if snapshot.token != self._last_token:
             self._last_token, self._token_changed_at = snapshot.token, now
         interval = min(max((now - self._token_changed_at) / 10, 0.004), 0.05)
@@ -193,7 +201,7 @@ class LocalWaiters:
     def of(self, row_id: str) -> list[DatabaseClaim]:
         """Without those that have stopped polling, as one does whose event loop has stopped."""
         now, claims = monotonic(), self._claims.get(row_id, ())
-        return [claim for claim in claims if now < claim.waiter.refreshed_at + claim.lease]
+        return [claim for claim in claims if now < claim.place_expires_at]
 
     def wake_first(self, row_id: str) -> None:
         if claims := self.of(row_id):
