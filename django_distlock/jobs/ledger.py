@@ -180,13 +180,15 @@ _SET_END = """status = %(status)s, reason = %(reason)s, error = %(error)s,
 # A success that was committed with the job's writes stands, whatever is raised afterwards.
 _OUR_ROW = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(run_claim)s
     AND {_TABLE}.status <> 'succeeded'"""
-_UNFINISHED = f"FROM {_TABLE} WHERE running_under = %(lock)s AND status = 'running'"
+# A job that calls itself has several runs under one claim.
+_UNFINISHED = f"""SELECT id FROM {_TABLE}
+    WHERE running_under = %(lock)s AND status = 'running' AND claim <> %(claim)s"""
 _END = f"UPDATE {_TABLE} SET {_SET_END} WHERE {_OUR_ROW}"
 _PREPARED_END = PreparedSQL(f"{_END} RETURNING id")
 _QUOTED_COLUMNS = ", ".join(f'"{column}"' for column in _COLUMNS)
 _PREPARED_INSERT = PreparedSQL(
     f"""INSERT INTO {_TABLE} ({_QUOTED_COLUMNS}) VALUES ({_VALUES})
-    RETURNING id, ARRAY(SELECT id {_UNFINISHED})"""
+    RETURNING id, ARRAY({_UNFINISHED})"""
 )
 
 
@@ -205,9 +207,10 @@ class ConflictingRun(NamedTuple):
         return f"{self.node} (pid {self.pid})"
 
 
-def unfinished_runs(running_under: str) -> list[tuple[int, str]]:
-    """The id and claim of each run under this lock that has recorded neither end nor loss."""
-    return _with_connection(fetch, f"SELECT id, claim {_UNFINISHED}", {"lock": running_under})
+def unfinished_runs(running_under: str, our_claim: str) -> list[int]:
+    """The ids of other claims' runs under this lock that have recorded neither end nor loss."""
+    params = {"lock": running_under, "claim": our_claim}
+    return [pk for (pk,) in _with_connection(fetch, _UNFINISHED, params)]
 
 
 def find_tick(tick_claim: str) -> ConflictingRun | None:
@@ -219,7 +222,7 @@ def insert_run(run: Run, unfinished: list[int] | None = None) -> ConflictingRun 
     """Store `run`. If another run has its attempt or its tick, return that one instead.
 
     Args:
-        unfinished: Gets the ids of the other `unfinished_runs` under its lock, if it is stored.
+        unfinished: Gets the ids of the `unfinished_runs` under its lock, if it is stored.
     """
     return _with_connection(_insert_unless_taken, run, unfinished)
 
@@ -235,11 +238,10 @@ def end_run(run: Run) -> bool:
 def end_with_release(run: Run, lease: Lease) -> bool:
     """Store how `run` ended, and release its lock, in one transaction. Return whether that worked.
 
-    If this is not possible, nothing is done. If it fails, the lease counts as released, but its
-    claim stays until the end is stored or the claim expires.
+    If not, store the end with `end_run`, and then call `finish_release`.
     """
-    alias = conf.ledger_database()
-    return release_with(lease, Companion(alias, _END, partial(_end_values, run=run)))
+    companion = Companion(conf.ledger_database(), _END, partial(_end_values, run=run))
+    return run.pk is not None and release_with(lease, companion)
 
 
 def update_reason(run: Run) -> None:
@@ -306,8 +308,9 @@ def _insert_unless_taken(
     values = _values(connection, run) | {"lock": run.running_under or None}
 
     def find_unfinished() -> list[int]:
-        sql = f"SELECT id {_UNFINISHED} AND claim <> %(claim)s"
-        return [] if unfinished is None else [pk for (pk,) in fetch(connection, sql, values)]
+        return (
+            [] if unfinished is None else [pk for (pk,) in fetch(connection, _UNFINISHED, values)]
+        )
 
     # This may be the caller's connection, whose transaction must survive an IntegrityError.
     savepoint = compat.savepoint(connection)

@@ -22,7 +22,7 @@ from django_distlock.jobs import crashes, ledger, origins, owed
 from django_distlock.jobs.decisions import Decision, Facts, Outcome
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
-from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.lease import Lease, finish_release, held_lock
 from django_distlock.locks.semaphore import lock_of_permit
 from django_distlock.models import Run
 from django_distlock.utils.text import describe, digest, scrub
@@ -64,6 +64,7 @@ class Record:
         if trigger.message and facts.may_be_owed:
             attempt = self.row.task_id, trigger.retries, trigger.message.replacements
             self._owed_id = owed.row_id(spec.name, *attempt)
+        self.may_release = True  # whether storing the end may also release the lock
         self._may_have_row = False  # whether an INSERT of the start succeeded, or had no answer
         self._success_in_transaction = False  # whether the job's own transaction records it
         self._ledger_error = ""  # a failure of the ledger that is still to be logged
@@ -112,9 +113,10 @@ class Record:
             facts.starts = sum(run.series is not None for run in same)
 
     def mark_earlier_holders_crashed(self, lease: Lease) -> None:
-        under = self._running_under
-        unfinished = ledger.unfinished_runs(under) if under else self._unfinished(lease)
-        self._mark_crashed([pk for pk, claim in unfinished if claim != self.row.claim], lease)
+        if self._running_under:
+            self._mark_crashed(ledger.unfinished_runs(self._running_under, self.row.claim), lease)
+        else:
+            self._mark_crashed(self._unfinished(lease), lease)
 
     def _mark_crashed(self, unfinished: list[int], lease: Lease) -> None:
         # If we still hold the lock after reading them, they are the runs of earlier holders.
@@ -124,12 +126,13 @@ class Record:
             except LockUnavailable as error:  # a frozen holder's transaction may lock its row
                 logger.warning("Cannot mark the last run of %r as crashed: %s", self.row.key, error)
 
-    def _unfinished(self, lease: Lease) -> list[tuple[int, str]]:
-        """The id and claim of each run of this job that had our keys, or our permit."""
+    def _unfinished(self, lease: Lease) -> list[int]:
+        """The ids of other claims' runs of this job that had our keys, or our permit."""
         same_key = {"series": self.job_key_hash, "running_under": "", "status": "running"}
         runs = ledger.runs(lambda rows: list(rows.filter(**same_key).values_list("pk", "claim")))
+        others = {pk: claim for pk, claim in runs if claim != self.row.claim}
         if not self._spec.limit:
-            return runs
+            return list(others)
         ours, copy = held_lock(lease).claim, self._facts.same_attempt
 
         def has_lost_its_permit(claim: str) -> bool:
@@ -138,7 +141,7 @@ class Record:
                 return all(lock.claim_id != claim for lock in ours.backend.inspect(name))
             return name == ours.name
 
-        return [(pk, claim) for pk, claim in runs if has_lost_its_permit(claim)]
+        return [pk for pk, claim in others.items() if has_lost_its_permit(claim)]
 
     def store_start(
         self,
@@ -243,12 +246,17 @@ class Record:
             with suppress(LockUnavailable):  # the sweep sees the success, and removes the row
                 self._settle()
             return True
-        # A receiver of `run_finished` is called while the lock is still held.
         is_routine = patient and self.row.status == Run.Status.SUCCEEDED and not self._owed_id
-        if is_routine and not signals.run_finished.has_listeners(Run):
+        # A receiver of `run_finished` is called while the lock is still held.
+        if is_routine and self.may_release and not signals.run_finished.has_listeners(Run):
             self.row.running_under = None
             if ledger.end_with_release(self.row, lease):
                 return True
+        stored = self._store_end_alone(lease, patient)
+        finish_release(lease)
+        return stored
+
+    def _store_end_alone(self, lease: Lease, patient: bool) -> bool:
         own, write = connections[conf.ledger_database()], partial(self._write_end, lease)
         in_callers_transaction = compat.in_atomic_block(own) and blocks_other_connections(own)
         if in_callers_transaction:  # as happens on SQLite, and it may yet roll back

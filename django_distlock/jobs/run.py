@@ -40,7 +40,7 @@ from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acq
 from django_distlock.locks.lease import Lease, durable_atomic, held_lock
 from django_distlock.locks.row_lock import guarded_transaction
 from django_distlock.models import Run
-from django_distlock.utils.aio import in_thread
+from django_distlock.utils.aio import in_thread, is_under_async_to_sync
 from django_distlock.utils.text import describe, digest, printable
 
 logger = logging.getLogger("django_distlock")
@@ -140,6 +140,8 @@ class JobRun:
 
     async def arun(self, body: Callable[[], Awaitable[T]]) -> T | Skipped:
         """Like `run`, with each blocking step on a thread."""
+        # Those threads cannot see a transaction of the caller's, which the release must wait for.
+        self._record.may_release = not is_under_async_to_sync()
         try:
             try:
                 await in_thread(self._admit, executor="admissions")

@@ -218,7 +218,8 @@ def held_lock(lease: Lease) -> "HeldLock":
 def release_with(lease: Lease, companion: Companion) -> bool:
     """Release the claim now, in one transaction with `companion`. Return whether that was done.
 
-    The lease stays held if its backend cannot do this, or if the claim must not go yet.
+    The lease stays held if its backend cannot do this, or if the claim must not go yet. If the
+    request fails, the lease is released, but the claim stays until `finish_release` or its expiry.
     """
     held = lease._held
     is_last = type(lease) is Lease and held.leases == [lease] and not lease.lost
@@ -228,7 +229,20 @@ def release_with(lease: Lease, companion: Companion) -> bool:
         return False
     held.claim.companion = companion
     lease.release()
-    return held.claim.companion is None
+    if held.claim.companion is None:
+        return True
+    # The renewer would repeat the companion, and so hold up its other releases.
+    held._renewer.release_later(held.claim, delay=held.claim.lease)
+    return False
+
+
+def finish_release(lease: Lease) -> None:
+    """If `release_with` has failed, release the claim without its companion."""
+    held = lease._held
+    if held.claim.companion:
+        held.claim.companion = None
+        if not held.leases:
+            held._renewer.release(held.claim)
 
 
 def durable_atomic(lease: Lease, using: str, wait: float) -> AbstractContextManager[None]:

@@ -62,12 +62,16 @@ def _without_executor(work: Callable[[], T]) -> "Future[T]":
     return future
 
 
+def is_under_async_to_sync() -> bool:
+    return bool(getattr(AsyncToSync.executors, "current", None))
+
+
 async def in_transactions_thread(call: Callable[[], T], *, executor: str) -> T:
     """Like `in_thread`, but under `async_to_sync` use the thread that called it.
 
     The ORM runs on that thread then, so `call` can see a transaction that is open there.
     """
-    if getattr(AsyncToSync.executors, "current", None):
+    if is_under_async_to_sync():
         return await _finish_despite_cancel(asyncio.ensure_future(sync_to_async(call)()))
     return await in_thread(call, executor=executor)
 

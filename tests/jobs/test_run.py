@@ -238,7 +238,7 @@ def test_the_next_holder_records_a_crash(node, flag):
 
 @pytest.mark.each_vendor
 def test_a_job_may_call_itself(store):
-    assert call(call) == "ran"
+    assert call(lambda: call(statuses)) == ["running", "running"]
     assert statuses() == ["succeeded", "succeeded"]
 
 

@@ -5,12 +5,15 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack, closing, suppress
+from unittest import mock
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
 from django_distlock import LockBusy, LockUnavailable, signals, single_instance
+from django_distlock.jobs import ledger
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.models import Run
@@ -248,8 +251,42 @@ def test_the_lock_does_not_pass_on_before_an_end_that_is_sent_with_its_release(s
         finish.set()
         stays_true(lambda: state("job") and not running.done(), 1)
     running.result()
+    assert (statuses(), state("job")) == (["succeeded"], None)
+
+
+@pytest.mark.stores("postgres")
+def test_an_end_that_can_never_be_stored_does_not_keep_the_lock(store, caplog):
+    rename = f"ALTER TABLE {Run._meta.db_table} RENAME {{}} TO {{}}".format
+    try:
+        call(lambda: sql(rename("reason", "why")))
+    finally:
+        sql(rename("why", "reason"))
+    assert state("job") is None
+    assert "Not in the ledger" in caplog.text
+
+
+@pytest.mark.stores("postgres")
+def test_a_success_is_stored_though_its_start_had_no_answer(store):
+    def lose_the_first(*args):
+        if insert.call_count == 1:
+            raise LockUnavailable("no answer")
+        return mock.DEFAULT
+
+    with mock.patch.object(ledger, "insert_run", wraps=ledger.insert_run) as insert:
+        insert.side_effect = lose_the_first
+        assert call() == "ran"
     assert statuses() == ["succeeded"]
-    wait_until(lambda: state("job") is None)
+
+
+@pytest.mark.stores("postgres")
+def test_an_async_job_keeps_its_lock_until_its_callers_commit(store):
+    @single_instance(name="job")
+    async def job(): ...
+
+    with transaction.atomic():
+        async_to_sync(job)()
+        assert state("job")
+    assert (statuses(), state("job")) == (["succeeded"], None)
 
 
 @pytest.mark.stores("postgres")
