@@ -28,8 +28,6 @@ class LockBusy(LockError):
                 print("A report is already being built.")
     """
 
-    _holder_task_id = ""
-
 
 class LockLost(LockError):
     """The lease was lost, so someone else may hold the lock. A lost lease stays lost.

@@ -13,7 +13,7 @@ from django.utils import timezone
 from django_celery_beat.schedulers import DEFAULT_MAX_INTERVAL, ModelEntry
 
 from django_distlock.beat.scheduler import CeleryEntry
-from django_distlock.db import compat
+from django_distlock.db import compat, orm
 from django_distlock.db.private import private_database
 from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros, to_micros
 from django_distlock.models import BeatEntry
@@ -38,7 +38,7 @@ class PeriodicTaskEntry(CeleryEntry):
         super().__init__(scheduler, celery_entry, identity(task.pk), _utc(last_run))
         self._database_scheduler = scheduler
         # `date_changed` comes from another node's clock, which may be fast.
-        self._changed = min(_local(task.date_changed), scheduler._read_at)
+        self._changed = min(orm.loaded(task.date_changed), scheduler._read_at)
         self._has_run = task.total_run_count > 0
         self._schedule_hash = digest(type(task.scheduler).__name__, *_values(task.scheduler))
         self.signature = rows.DISABLED if was_disabled else self._schedule_hash
@@ -113,13 +113,13 @@ class PeriodicTaskEntry(CeleryEntry):
     def _noticed_from(self, now: datetime, *edits: datetime | None) -> datetime:
         """When an edit was made. Its times come from other nodes' clocks, so they are bounded."""
         longest_sleep = timedelta(seconds=max(self._scheduler.max_interval, DEFAULT_MAX_INTERVAL))
-        return min(max([now - longest_sleep, *(_local(at) for at in edits if at)]), now)
+        return min(max([now - longest_sleep, *(orm.loaded(at) for at in edits if at)]), now)
 
     def _was_sent_by_stock_beat(self) -> bool:
         """django-celery-beat counts a one-off task's run at once, but disables it only later."""
         if not self._task.clocked:
             return self._last_run is not None
-        ran = self._last_run or _local(self._task.date_changed)
+        ran = self._last_run or orm.loaded(self._task.date_changed)
         return bool(ran >= self.celery_entry.schedule.clocked_time)  # or else it has a new time
 
     def _disable(self, row: BeatEntry, reason: str, still_so: Q) -> bool:
@@ -162,13 +162,6 @@ def as_stored(value: datetime) -> datetime:
 def _utc(value: datetime | None) -> datetime | None:
     """Read as django-celery-beat does, for which a naive time is in UTC."""
     return value and maybe_make_aware(value).astimezone(UTC)
-
-
-def _local(value: datetime) -> datetime:
-    """Read a time that came from Django's `timezone.now()`."""
-    if timezone.is_naive(value):
-        value = timezone.make_aware(value, timezone.get_default_timezone())
-    return value.astimezone(UTC)
 
 
 def _values(instance: Model) -> list[str]:

@@ -82,7 +82,7 @@ def job_row(summary: JobSummary) -> Row:
 def table(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
     columns = columns or list(rows[0])
     lines = [[column.replace("_", " ").upper() for column in columns]]
-    lines += [[cell(column, row[column]) for column in columns] for row in rows]
+    lines += [[_cell(column, row[column]) for column in columns] for row in rows]
     widths = [max(map(_width, cells)) for cells in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
@@ -92,7 +92,7 @@ def table(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
     )
 
 
-def cell(column: str, value: Any) -> str:
+def _cell(column: str, value: Any) -> str:
     if column in _DURATIONS:
         value = brief(value)
     elif isinstance(value, datetime):

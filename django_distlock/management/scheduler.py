@@ -29,6 +29,7 @@ from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import brief
 from django_distlock.utils.queues import SignalSafeQueue
+from django_distlock.utils.text import local_time
 
 _BEFORE_KILL = 5.0  # seconds between the SIGTERM and the SIGKILL that end the runs
 
@@ -106,7 +107,7 @@ class SchedulerProcess:
         with suppress(Empty):
             self._wakeups.get(timeout=seconds)
         for child in self._children.reap():
-            self._say(f"{reports.cell('', datetime.now(UTC))}  {child.row.job}: {_outcome(child)}")
+            self._say(f"{local_time(datetime.now(UTC))}  {child.row.job}: {_outcome(child)}")
 
     def _print_jobs(self) -> None:
         rows = _job_rows(self._children.jobs, "a child process")

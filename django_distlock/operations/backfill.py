@@ -10,6 +10,7 @@ from django_distlock import conf
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC, Cron, Every
 from django_distlock.utils.durations import brief
+from django_distlock.utils.text import local_time
 
 _DAY = timedelta(days=1)
 _ZONE_NAME = re.compile(r"(.*\d) ?([A-Z]{3,5})")  # as `distlock history` prints times
@@ -26,7 +27,7 @@ def instant_for(spec: JobSpec, typed: str, now: datetime) -> datetime:
     except OverflowError:
         raise ValueError(f"{typed[:50]!r} is too far from today.") from None
     if instant > now:
-        raise ValueError(f"{instant.astimezone(zone):%Y-%m-%d %H:%M:%S %Z} is in the future.")
+        raise ValueError(f"{local_time(instant)} is in the future.")
     if (now - instant).total_seconds() > conf.retention():
         raise ValueError(
             f"{typed[:50]!r} is older than DISTLOCK_RETENTION ({brief(conf.retention())}), so the "

@@ -16,7 +16,7 @@ from django_distlock.models import Event, Job, OwedRun, SchedulerRow
 from django_distlock.operations.actions import log_event, new_event
 from django_distlock.operations.declared import Declaration
 from django_distlock.operations.jobs import find_job, match_name
-from django_distlock.utils.text import describe, digest
+from django_distlock.utils.text import describe, digest, local_time
 
 _REQUESTED = "on request, by a scheduler or a beat"
 _DOUBLE_CLICK = timedelta(seconds=5)  # a quick job may have ended before the second click
@@ -59,9 +59,8 @@ def begin(job: DeclaredJob, backfill: datetime | None, *, actor: str, reason: st
     _check_not_paused(spec.name)
     event.detail, event.nonce = "in the foreground", uuid4().hex
     if backfill and spec.once_per:
-        zone = timezone.get_default_timezone()
-        tick = spec.once_per.tick_at(backfill, zone).start.astimezone(zone)
-        event.detail += f", for the tick {tick:%Y-%m-%d %H:%M:%S %Z}"
+        tick = spec.once_per.tick_at(backfill, timezone.get_default_timezone())
+        event.detail += f", for the tick {local_time(tick.start)}"
     event.created_at = orm.stored(now)
     ledger.query(lambda using: orm.insert_once(using, event))
     log_event(event)

@@ -88,11 +88,8 @@ def _record_crashes() -> None:
 def _finish_lost_runs(silent_since: datetime) -> None:
     """End the runs that went on without their lock, and then gave no more signs of life."""
     lost = all_runs().filter(running_under__gte="", status=Run.Status.LOST)
-    for run in lost.filter(finished_at__lt=orm.stored(silent_since)):
-        if cause := crashes.forced_release(run):
-            crashes.record_given_up(run, cause)
-        else:
-            crashes.record_crashes([run.pk], "It lost its lock, and then recorded no end.")
+    silent = lost.filter(finished_at__lt=orm.stored(silent_since)).values_list("pk", flat=True)
+    crashes.record_crashes(silent, "It lost its lock, and then recorded no end.")
 
 
 def _owed_runs(using: str, now: datetime) -> Iterator[int]:

@@ -31,11 +31,17 @@ from django_distlock.operations import actions, backfill, by_hand, jobs, locks, 
 from django_distlock.operations.reading import ledger_is_down
 from django_distlock.operations.status import current_status
 from django_distlock.utils.durations import brief
-from django_distlock.utils.text import checked_name, describe, printable, suggestion, whole_number
+from django_distlock.utils.text import (
+    checked_name,
+    describe,
+    local_time,
+    printable,
+    suggestion,
+    whole_number,
+)
 
 logger = logging.getLogger("django_distlock")
 
-EXIT_UNAVAILABLE = 69
 _ACTIONS = (
     "list",
     "history",
@@ -109,9 +115,9 @@ class Command(BaseCommand):
         except (LookupError, ValueError, conf.SettingError) as error:
             raise CommandError(printable(error)) from None
         except LockUnavailable as error:
-            raise CommandError(printable(error), returncode=EXIT_UNAVAILABLE) from None
+            raise CommandError(printable(error), returncode=exits.UNAVAILABLE) from None
         except DatabaseError as error:
-            raise CommandError(ledger_is_down(error), returncode=EXIT_UNAVAILABLE) from None
+            raise CommandError(ledger_is_down(error), returncode=exits.UNAVAILABLE) from None
 
     def _list(self) -> None:
         """Show the locks that are held."""
@@ -244,7 +250,7 @@ class Command(BaseCommand):
             raise CommandError(printable(f"--tick: {error}"), returncode=exits.USAGE) from None
         run = call.run(by_hand.begin(job, instant, **self._who_and_why()), self.stderr.write)
         row = reports.run_row(run)
-        for_tick = f", for the tick {reports.cell('', row['tick'])}" if run.tick else ""
+        for_tick = f", for the tick {local_time(row['tick'])}" if run.tick else ""
         self._say(f"{run.job} succeeded in {brief(row['duration'])}{for_tick}.")
 
     def _prune(self) -> None:
