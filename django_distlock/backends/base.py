@@ -75,7 +75,7 @@ class LockState(NamedTuple):
 
 
 class Companion(NamedTuple):
-    """A statement that a release runs first, in its own transaction, to save a round trip."""
+    """A statement that a release runs first, in the same transaction, to save a round trip."""
 
     database: str  # an alias of DATABASES
     sql: str

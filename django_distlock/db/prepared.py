@@ -9,6 +9,7 @@ from django_distlock.db.sql import Connection, Params, fetch, last_result
 from django_distlock.utils.text import digest
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
+# The server infers any other parameter's type from its column. In a SELECT's list it cannot.
 _TYPES = {"lease": "bigint"} | dict.fromkeys(("id", "space", "claim", "label", "doorbell"), "text")
 
 
@@ -43,7 +44,6 @@ class PreparedSQL:
     def _add_statement(self, statement: str) -> str:
         """Keep the PREPARE for `statement`, and return the EXECUTE that runs it."""
         name, used = f"distlock_{digest(statement)[:12]}", sorted({*_PARAMETER.findall(statement)})
-        # The server infers each "unknown" from its column, but cannot do so in a SELECT's list.
         types = ", ".join(_TYPES.get(each, "unknown") for each in used)
         numbered = _PARAMETER.sub(lambda match: f"${used.index(match[1]) + 1}", statement)
         self._preparations[name] = f"PREPARE {name} ({types}) AS {numbered}"

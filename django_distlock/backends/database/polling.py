@@ -86,7 +86,7 @@ class DatabaseClaim(Claim):
         return bool(self._run(lambda db: fetch(db, self.backend.sql.holds, self.params)))
 
     def release(self) -> None:
-        self.abandon()
+        self._stop_waiting()
 
         def release(connection: Connection) -> None:
             if self.may_be_queued:
@@ -99,10 +99,14 @@ class DatabaseClaim(Claim):
             self.backend.waiters.wake_first(self.row_id)
 
     def abandon(self) -> None:
-        self.backend.waiters.remove(self)
+        self._stop_waiting()
 
     def wake_to_poll(self) -> None:
+        """Called on a process's first waiter, when the lock may have become its own."""
         self.wake()
+
+    def _stop_waiting(self) -> None:
+        self.backend.waiters.remove(self)
 
     def _run(self, work: Callable[[Connection], T], timeout: float | None = None) -> T:
         return self.backend.database.run(work, timeout or self.backend.timeout)
@@ -111,7 +115,7 @@ class DatabaseClaim(Claim):
         # Timed from after any login, which may be slower than a short lease.
         sent, snapshot = self._run(lambda db: (monotonic(), self._take_if_our_turn(db)))
         if snapshot.is_held_by(self):
-            self.backend.waiters.remove(self)
+            self._stop_waiting()
             return snapshot.grant(sent)
         if self._caller_blocks_others():
             return self._busy(snapshot)._replace(can_wait=False)
@@ -173,7 +177,7 @@ class DatabaseClaim(Claim):
         if snapshot.token != self._last_token:
             self._last_token, self._token_changed_at = snapshot.token, now
         interval = min(max((now - self._token_changed_at) / 10, 0.004), 0.05)
-        # It polls for all of them, so it may do so more often.
+        # The first polls for all of this process's waiters, so it may do so more often.
         return interval * (1 + snapshot.ahead / max(len(neighbours), 1)) * random.uniform(0.5, 1)
 
 

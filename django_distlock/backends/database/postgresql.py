@@ -56,10 +56,10 @@ _LEAVE_AND_FREE = (f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", _sql.lea
 # A commit that grants nothing need not wait for the disk. If the server crashes and forgets it, a
 # waiter joins again, or a released lock stays taken until its lease ends. A grant always waits, and
 # so does a later refresh of a place, since a waiter counts its deadline from that.
-_NO_WAIT_FOR_DISK = "SELECT set_config('synchronous_commit', 'off', TRUE) WHERE NOT"
-_UNLESS_GRANTED = f"{_NO_WAIT_FOR_DISK} {_WE_HOLD_IT}"
-_UNLESS_HANDED_OVER = f"""{_NO_WAIT_FOR_DISK}
-    EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND expires > 0)"""
+_NO_FLUSH = "SELECT set_config('synchronous_commit', 'off', TRUE)"
+_NO_FLUSH_UNLESS_GRANTED = f"{_NO_FLUSH} WHERE NOT {_WE_HOLD_IT}"
+_NO_FLUSH_IF_FREE = f"""{_NO_FLUSH}
+    WHERE NOT EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND expires > 0)"""
 _prepared = cache(PreparedSQL)
 
 # Waiters poll instead of listening when the site needs the server's connections.
@@ -75,20 +75,20 @@ class PostgreSQLClaim(DatabaseClaim):
         answer = self.waiter.pushed_grant(self.lease) or self._run(lambda db: self._ask(db, queue))
         if isinstance(answer, Grant):
             self.may_be_queued = False
-            self.abandon()
+            self._stop_waiting()
         elif queue:
             self.backend.listener.start()
         return answer
 
     def release(self) -> None:
-        self.abandon()
+        self._stop_waiting()
         statements = _LEAVE_AND_FREE if self.may_be_queued else _FREE
         if companion := self.companion:
             both = _prepared(companion.sql, *statements)
             self._run(lambda db: both.run(db, {**companion.params(db), **self.params}))
             self.companion = None
         else:
-            self._run(lambda db: _prepared(*statements, _UNLESS_HANDED_OVER).run(db, self.params))
+            self._run(lambda db: _prepared(*statements, _NO_FLUSH_IF_FREE).run(db, self.params))
         self.backend.waiters.wake_first(self.row_id)
 
     def is_in_postgresql(self, alias: str) -> bool:
@@ -98,14 +98,13 @@ class PostgreSQLClaim(DatabaseClaim):
         # Both ids are our own hex digits.
         return f"EXISTS ({_sql.holds % {'id': repr(self.row_id), 'claim': repr(self.id)}})"
 
-    def abandon(self) -> None:
-        """Stop waiting. A claim that has been granted does so too."""
-        super().abandon()
-        self.backend.listener.forget(self.id)
-
     def wake_to_poll(self) -> None:
         if not self.backend.listener.listening:
             self.wake()
+
+    def _stop_waiting(self) -> None:
+        super()._stop_waiting()
+        self.backend.listener.forget(self.id)
 
     def _ask(self, connection: Connection, queue: bool) -> Grant | Busy:
         # A process that has just had to wait will probably have to again.
@@ -127,7 +126,7 @@ class PostgreSQLClaim(DatabaseClaim):
                 return self._busy(snapshot)
 
     def _take_or_join(self, connection: Connection, sent: float) -> QueueSnapshot:
-        if_first = () if self.may_be_queued else (_UNLESS_GRANTED,)
+        if_first = () if self.may_be_queued else (_NO_FLUSH_UNLESS_GRANTED,)
         statements = _prepared(*_TAKE_OR_JOIN, *if_first, _sql.snapshot)
         self.may_be_queued = True
         self.params["doorbell"] = self.backend.listener.address
