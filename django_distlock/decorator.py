@@ -125,8 +125,8 @@ def single_instance(
         nodes: The nodes that may run the job, as names or globs that ``DISTLOCK_NODE`` must
             match. Other nodes skip the call, after requeueing a Celery message for about a
             minute. An operator's pin overrides this.
-        audit: ``False`` records no runs. The job then cannot use ``once_per`` or
-            ``min_interval``, and cannot be paused or pinned.
+        audit: ``False`` records no runs. The job then cannot use ``once_per``, ``schedule``,
+            ``min_interval`` or ``recover``, and cannot be paused or pinned.
         lease: How long the lock outlives a holder that has died. The default is the backend's
             ``LEASE``. The lease is renewed while the job runs, so the job may take longer.
         max_hold: Give up the lock after this long, even if the function is still running. The
@@ -156,7 +156,7 @@ def single_instance(
         ValueError: When decorating, if an option has a bad value.
         LockBusy: From a call, if the lock is busy and ``on_busy`` says to raise.
         LockUnavailable: From a call, if the backend is down, or if the ledger is down and the
-            job has ``once_per`` or ``min_interval``.
+            job has ``once_per``, ``schedule`` or ``min_interval``.
         LockLost: From a call, if the lock was lost before the function ended.
         RuntimeError: From a call inside a transaction, if ``atomic`` is true.
 

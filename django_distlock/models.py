@@ -17,7 +17,7 @@ class Run(models.Model):
 
     Attributes:
         job: The job's name.
-        key: The name of the lock that the call needed.
+        key: The name of the lock or the semaphore that the call needed. With `keys`, a JSON list.
         tick: The start of the `once_per` period that the run belongs to, or None.
         status: One of `Run.Status`.
         reason: Why the call was skipped, or why the run failed.
@@ -333,7 +333,10 @@ class LiveLock(LockRow):
 
 
 class Waiter(models.Model):
-    """A place in a lock's queue. It decides the order of waiters, but never who holds the lock."""
+    """A place in a lock's queue. It decides the order of waiters, but never who holds the lock.
+
+    A fallback also keeps each node's report of a failure here, since these rows expire.
+    """
 
     lock_id = models.CharField(max_length=40)
     claim = models.CharField(max_length=40)

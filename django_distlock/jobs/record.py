@@ -236,7 +236,7 @@ class Record:
         return True
 
     def store_end(self, lease: Lease, *, patient: bool = True) -> bool:
-        """Store the end before the lock is let go. Return whether the ledger has it.
+        """Store the end, before the lock's release or with it. Return whether the ledger has it.
 
         If `patient`, it keeps trying through an outage.
         """

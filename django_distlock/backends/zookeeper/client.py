@@ -107,9 +107,8 @@ class ZooKeeperClient(KazooClient):  # type: ignore[misc]
             self._queue.extend(work)
             wakeup_socket.send(signals)
         except BaseException:
-            wakeup_socket.send(
-                signals
-            )  # kazoo sends one request for each byte, and ignores spare ones
+            # kazoo sends one request for each byte, and ignores spare ones.
+            wakeup_socket.send(signals)
             raise
         return replies
 

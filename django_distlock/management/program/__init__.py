@@ -1,1 +1,1 @@
-"""What `run_locked` runs: an external program, or a management command in its own process."""
+"""The parts of `run_locked`: how it waits, runs a program or a management command, and exits."""

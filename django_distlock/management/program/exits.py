@@ -1,4 +1,4 @@
-"""How `run_locked` ends: its exit codes, its signals, and exiting when output is blocked."""
+"""How our commands end: their exit codes, their signals, and exiting when output is blocked."""
 
 import logging
 import os
