@@ -308,9 +308,8 @@ def _insert_unless_taken(
     values = _values(connection, run) | {"lock": run.running_under or None}
 
     def find_unfinished() -> list[int]:
-        return (
-            [] if unfinished is None else [pk for (pk,) in fetch(connection, _UNFINISHED, values)]
-        )
+        rows = [] if unfinished is None else fetch(connection, _UNFINISHED, values)
+        return [pk for (pk,) in rows]
 
     # This may be the caller's connection, whose transaction must survive an IntegrityError.
     savepoint = compat.savepoint(connection)
