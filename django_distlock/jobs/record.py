@@ -321,6 +321,8 @@ class Record:
                 if ledger.insert_run(row):
                     self.read_earlier_runs()
                     return False
+        elif self._spec.audit and decision.outcome is Outcome.DROP:
+            self._ledger_error = self._ledger_error or str(refusal)  # no caller sees that error
         return True
 
     def store_failure_to_start(self) -> None:

@@ -301,3 +301,15 @@ def test_a_receiver_of_run_finished_is_called_under_the_lock(store):
     finally:
         signals.run_finished.disconnect(receiver)
     assert seen == [(["succeeded"], True)]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_duplicate_that_the_ledger_cannot_take_is_logged(store, caplog):
+    job = single_instance(name="job")(increment)._distlock_job
+    trigger = Trigger(timezone.now(), "task", message=Message(is_sent_once=True))
+    job.call(trigger)
+    down = mock.patch.object(ledger, "unfinished_runs", side_effect=LockUnavailable("It is down."))
+    with down, pytest.raises(NotRun, match="copy"):
+        job.call(trigger)
+    assert (statuses(), Counter.read()) == (["succeeded"], 1)
+    assert "The ledger misses a run of job: It is down." in caplog.text

@@ -72,6 +72,8 @@ def inflict(plan, aim_at, history, deadline):
         facts = {"kind": fault.kind, "target": fault.target, "began": monotonic()}
         try:
             fault.strike(seconds)
+            if fault.target == "database":  # PgBouncer may refuse for another second
+                wait_until(_database_answers)
         finally:
             history.note("fault", loses_data=fault.loses_data, **facts)
             turns[fault.target].release()
@@ -255,8 +257,6 @@ def _block(fault, database, seconds):
 
 
 def _kill_connections(_):
-    # After the last fault, PgBouncer may refuse for another second.
-    wait_until(_database_answers)
     with connection.cursor() as cursor:
         if connection.vendor == "mysql":
             cursor.execute(
