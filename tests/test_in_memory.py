@@ -109,11 +109,11 @@ def test_it_decorates_a_coroutine_and_a_test_case():
 @in_memory()
 def test_run_locked(capsys):
     for _ in range(2):
-        call_command("run_locked", "--once-per=1h", "check")
-    call_command("run_locked", "--standby", "check")
-    with held("check"):
-        call_command("run_locked", "--once-per=1h", "--recover=1", "check")
-    assert capsys.readouterr().out.count("no issues") == 3
+        call_command("run_locked", "--once-per=1h", "diffsettings")
+    call_command("run_locked", "--standby", "diffsettings")
+    with held("diffsettings"):
+        call_command("run_locked", "--once-per=1h", "--recover=1", "diffsettings")
+    assert capsys.readouterr().out.count("SECRET_KEY") == 3
 
 
 @in_memory()

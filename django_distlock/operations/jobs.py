@@ -92,7 +92,7 @@ def runs_of(name: str) -> QuerySet[Run]:
     return (
         all_runs()
         .filter(job=name)
-        .filter(job=Subquery(all_jobs().filter(name=name).values("name")))
+        .filter(job=Subquery(all_jobs().filter(name=name).values("name")[:1]))
     )
 
 

@@ -30,7 +30,7 @@ const texts = document.createTreeWalker(document.querySelector("main"), NodeFilt
 while (texts.nextNode()) {
   range.selectNodeContents(texts.currentNode);
   const text = range.getBoundingClientRect();
-  if (!text.width) continue;
+  if (!text.width || texts.currentNode.parentElement.closest(".visually-hidden")) continue;
   let box = texts.currentNode.parentElement, right = page.clientWidth;
   for (; box; box = box.parentElement) {
     if (box.matches("td, th") || getComputedStyle(box).overflowX != "visible")

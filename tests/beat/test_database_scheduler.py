@@ -340,13 +340,13 @@ def test_edits_to_a_large_table_cost_no_reload_of_it_and_no_tick(beats):
     for second in range(1, 21):
         first.save()
         with (
-            mock.patch.object(tasks, "from_db", side_effect=tasks.from_db) as loaded,
+            mock.patch.object(tasks, "__init__", autospec=True, side_effect=tasks.__init__) as made,
             mock.patch.object(
                 CursorWrapper, "_execute", autospec=True, side_effect=CursorWrapper._execute
             ) as execute,
         ):
             assert beats.seconds(beats.run_until(second)) == [second]
-        assert loaded.call_count == 1
+        assert made.call_count == 1
         assert execute.call_count <= 15
     assert BeatEntry.objects.count() == 1
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
@@ -14,9 +15,11 @@ from tests.support.waiting import TIMEOUT, wait_until
 WORKERS, ROUNDS, LEASE = 4, 10, 2
 
 GUNICORN = "gunicorn --preload --no-control-socket --bind {host}:{port} --workers {workers}"
+# From 3.13, Python itself can crash if it is forked without its hooks while a thread waits.
+NEEDS_HOOKS = sys.version_info >= (3, 13)
 SERVERS = {
     "uwsgi": "tests.hosting.run_uwsgi --http-socket {host}:{port} --processes {workers}"
-    " --module tests.hosting.web:wsgi",
+    " --module tests.hosting.web:wsgi" + " --py-call-uwsgi-fork-hooks" * NEEDS_HOOKS,
     "gunicorn": f"{GUNICORN} tests.hosting.web:wsgi",
     "gunicorn-gevent": f"{GUNICORN} --worker-class gevent tests.hosting.web_gevent:wsgi",
     "uvicorn": "uvicorn --host {host} --port {port} --workers {workers} --lifespan off"
@@ -68,6 +71,7 @@ def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_p
     assert tokens == sorted(set(tokens))
 
 
+@pytest.mark.skipif(NEEDS_HOOKS, reason="docs/deploying.md asks for fork hooks on this Python")
 @pytest.mark.with_fallback_too
 def test_a_child_forked_without_hooks_is_a_rival_that_does_no_harm(project, store):
     project.configure(DISTLOCK=store.locks(LEASE=LEASE))

@@ -197,7 +197,7 @@ def test_a_longer_lease_is_refused(members):
 
 
 def messages(**options):
-    found = run_checks(**options)
+    found = run_checks(tags=["distlock"], **options)
     return [f"{each.id[-4:]} {each.msg}" for each in found if each.id.startswith("django_distlock")]
 
 

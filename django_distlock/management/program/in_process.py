@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -150,10 +151,7 @@ class _CommandThreads:
     def wait(self) -> None:
         """Wait for those that are not daemons, as Python does when it exits."""
         if self._any_non_daemon():
-            # An executor's idle workers end only at this call, so a plain join() would never
-            # return. It has no public form; multiprocessing ends its children with it too.
-            # tests/test_canaries.py fails if Python changes it.
-            threading._shutdown()  # type: ignore[attr-defined]
+            _join_as_at_exit()
         while self._any_non_daemon():
             time.sleep(0.02)
 
@@ -176,3 +174,25 @@ class _CommandThreads:
 
     def _any_non_daemon(self) -> bool:
         return any(not thread.daemon for thread in self.running())
+
+
+def _join_as_at_exit() -> None:
+    """An executor's idle workers end only at this call, so a plain join() would never return."""
+    hook, swallowed = sys.unraisablehook, []
+
+    def keep_interruptions(error: "sys.UnraisableHookArgs") -> None:
+        if isinstance(error.exc_value, (*_INTERRUPTIONS, TimeoutError)):
+            swallowed.append(error.exc_value)
+        else:
+            hook(error)
+
+    # From Python 3.13, a signal handler's exception goes to this hook, and the call just returns.
+    sys.unraisablehook = keep_interruptions
+    try:
+        # It has no public form; multiprocessing ends its children with it too.
+        # tests/test_canaries.py fails if Python changes it.
+        threading._shutdown()  # type: ignore[attr-defined]
+    finally:
+        sys.unraisablehook = hook
+    if swallowed:
+        raise swallowed[0]
