@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
 from datetime import datetime
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_import_once = cache(import_module)  # a signal in an import can leave Python's import lock held
 
 
 class _Decorator(Protocol):
@@ -277,7 +279,7 @@ def _wrap(
 
 def _celery_support() -> Any:
     """Our Celery module, or None if the project has not imported Celery, which is optional."""
-    return sys.modules.get("celery") and import_module("django_distlock.celery")
+    return sys.modules.get("celery") and _import_once("django_distlock.celery")
 
 
 def _check_target(function: Any) -> None:

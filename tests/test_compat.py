@@ -371,7 +371,7 @@ def test_a_commands_streams():
 
 
 def test_every_function_of_compat_has_a_canary():
-    functions = inspect.getmembers(compat, inspect.isfunction)
+    functions = inspect.getmembers(compat, lambda each: inspect.isfunction(inspect.unwrap(each)))
     assert {name for name, each in functions if each.__module__ == compat.__name__} == covered
 
 

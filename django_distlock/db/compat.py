@@ -7,6 +7,7 @@ that names what changed, so that the repair is made here and nowhere else.
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
+from functools import cache
 from typing import Any, TypeVar
 
 from django.core import management
@@ -40,6 +41,7 @@ def thread_connections() -> list[Connection]:
     return [each for alias in connections.settings if (each := getattr(local, alias, None))]
 
 
+@cache  # a signal in an import can leave its lock held, and so block the renewer
 def connection_class(engine: str) -> type[Connection]:
     """The `DatabaseWrapper` class of an ENGINE."""
     return load_backend(engine).DatabaseWrapper  # type: ignore[no-any-return]

@@ -109,8 +109,18 @@ def guarded_transaction(
                 raise _lock_error(connection, name, error) from None
             if not this_wait:
                 time.sleep(_POLL)
-    with opened:
-        yield is_held
+    refusal = None
+    try:
+        with opened:
+            try:
+                yield is_held
+            except LockError as error:
+                refusal = error
+                raise
+    except (OperationalError, InterfaceError):
+        if refusal:  # Django connects again after a rollback that failed, which must not hide this
+            raise refusal from None
+        raise
 
 
 def _savepoint_if_in_transaction(connection: Connection) -> AbstractContextManager[None]:

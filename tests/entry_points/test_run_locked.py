@@ -120,6 +120,8 @@ def test_a_stopped_commands_threads_are_dead_before_the_next_holder_starts(
     )
     assert process.stdout.readline() == "working\n"
     if not options:
+        # Python misses a signal that comes just as its main thread begins to wait.
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
         process.send_signal(stop)
     with Lock("in_threads", wait=TIMEOUT):
         assert psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE

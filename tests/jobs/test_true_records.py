@@ -12,7 +12,7 @@ from asgiref.sync import async_to_sync
 from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
-from django_distlock import LockBusy, LockUnavailable, signals, single_instance
+from django_distlock import Lock, LockBusy, LockUnavailable, signals, single_instance
 from django_distlock.jobs import ledger
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.spec import Message, Trigger
@@ -313,3 +313,18 @@ def test_a_duplicate_that_the_ledger_cannot_take_is_logged(store, caplog):
         job.call(trigger)
     assert (statuses(), Counter.read()) == (["succeeded"], 1)
     assert "The ledger misses a run of job: It is down." in caplog.text
+
+
+@pytest.mark.stores("postgres")
+def test_a_failed_rollback_does_not_hide_why_an_atomic_block_ended(store):
+    lease = Lock("a").acquire()
+
+    def die():
+        store.server.kill()
+        raise LockUnavailable("It is down.")
+
+    with pytest.raises(LockUnavailable, match="It is down"), lease.atomic():
+        die()
+    store.server.start()
+    connection.close()
+    lease.release()
