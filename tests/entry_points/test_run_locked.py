@@ -12,7 +12,7 @@ from django_distlock.testing import held
 from tests.support.app.models import Counter
 from tests.support.locks import state
 from tests.support.pipes import full_pipe
-from tests.support.waiting import TIMEOUT, stays_true
+from tests.support.waiting import TIMEOUT, stays_true, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
 
