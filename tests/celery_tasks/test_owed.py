@@ -17,6 +17,7 @@ from django_distlock import Lock, LockLost
 from django_distlock.celery import FIRED_AT
 from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.spec import BY_HAND
+from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import Job, LockRow, OwedRun, Run, SchedulerRow
 from tests.support.celery_cluster import start_beat, start_worker, wait_until_ready
 from tests.support.waiting import wait_until
@@ -260,7 +261,8 @@ def test_a_recovery_that_expires_fails(cluster, scene):
     row = OwedRun.objects.filter(task_id=result.id)
     wait_until(row.filter(crashes=1).exists)
     with transaction.atomic():
-        row.update(expires=0)
+        # Not long ago, or a sweep that lacks the task would stop waiting for one that has it.
+        row.update(expires=to_micros(ledger.now()))
         Job.objects.update(paused=False)
     assert_failed_once(result, scene, starts=1)
     assert "could not start in time" in str(result.result)
