@@ -6,9 +6,10 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
@@ -16,6 +17,7 @@ from django.http import JsonResponse
 from django.urls import path
 
 from django_distlock import Lock
+from tests.support.waiting import wait_until
 
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
 
@@ -27,11 +29,24 @@ def start_up():
         pass
 
 
+def other_threads_are_asleep():
+    def activity():
+        threads = [psutil.Process(t.id) for t in psutil.Process().threads() if t.id != os.getpid()]
+        return [(thread.status(), thread.num_ctx_switches()) for thread in threads]
+
+    with suppress(psutil.NoSuchProcess):  # a thread has just ended
+        before = activity()
+        time.sleep(0.1)
+        return before == activity() and all(state == psutil.STATUS_SLEEPING for state, _ in before)
+
+
 if "uvicorn" in sys.modules:  # it imports the site in its event loop, where nothing may block
     with ThreadPoolExecutor() as thread:
         thread.submit(start_up).result()
 else:
     start_up()
+    # Without fork hooks, a worker hangs if it is forked while a thread is waiting for the GIL.
+    wait_until(other_threads_are_asleep)
 
 
 def wait_for_the_other_workers():
