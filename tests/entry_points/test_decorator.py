@@ -48,8 +48,8 @@ def test_misuse_is_refused_where_it_is_written(options, error, says):
 @pytest.mark.parametrize(
     ("target", "says"),
     [
-        (shared_task(sell), "below @shared_task"),
-        (Celery(set_as_current=False).task(sell, lazy=False), "below @shared_task"),
+        (shared_task(name="unlocked")(sell), "below @shared_task"),
+        (Celery(set_as_current=False).task(sell, lazy=False, shared=False), "below @shared_task"),
         (staticmethod(sell), "below @staticmethod"),
         ("name", "keywords"),
         (dict, "decorates a function"),
@@ -88,7 +88,7 @@ def test_methods(db):
 
 def test_messages_are_stamped_with_the_time_they_fired():
     with Celery(set_as_current=False, broker="memory://") as app:
-        task = app.task(single_instance(sell))
+        task = app.task(single_instance(sell), shared=False)
         with pytest.raises(TypeError, match="event_id"):
             task.delay()
         before = datetime.now(timezone.utc)
