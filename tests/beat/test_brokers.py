@@ -28,6 +28,14 @@ def rabbitmq(servers):
     return servers.get(RabbitMQ)
 
 
+@pytest.fixture(autouse=True)
+def _hang_up(turns):
+    """A scheduler, like Celery's own, keeps its broker connection until the process ends."""
+    yield
+    for scheduler in turns.schedulers:
+        scheduler._broker.disconnect()
+
+
 def start(turns, urls, **conf):
     app = turns.app(broker_url=urls, beat_schedule={"entry": every(10)}, **conf)
     turns.schedulers = [Scheduler(app)]
