@@ -6,7 +6,7 @@ SHOP_LOCK_SERVER      host:port of that Redis or ZooKeeper (default: its usual p
 SHOP_METRICS_TOKEN    the token that opens /distlock/metrics (default: none, so only staff can)
 SHOP_STATE_DIR        where the database, broker and cache live (default: in the temp folder)
 SHOP_NODE             this node's name (default: the host name)
-SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 5, or 8 without Celery)
+SHOP_WARM_UP_SECONDS  how often the cache is warmed (default: 8)
 """
 
 import os
@@ -17,13 +17,11 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from . import USE_CELERY
-
 STATE_DIR = Path(os.environ.get("SHOP_STATE_DIR") or Path(tempfile.gettempdir(), "distlock-shop"))
 STATE_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
 # A crashed tick is recovered only until the next one starts, so a tick must leave time for two
-# runs. Without Celery, each run first starts a process, which takes seconds on a busy machine.
-WARM_UP_SECONDS = int(os.environ.get("SHOP_WARM_UP_SECONDS") or (5 if USE_CELERY else 8))
+# runs. Each can take seconds to start on a busy machine.
+WARM_UP_SECONDS = int(os.environ.get("SHOP_WARM_UP_SECONDS") or 8)
 LOCK_BACKEND = os.environ.get("SHOP_BACKEND", "").strip().lower() or "database"
 LOCK_SERVER = os.environ.get("SHOP_LOCK_SERVER")
 

@@ -37,8 +37,14 @@ def stopped_at(point: str) -> Run | None:
 
 
 def _on_run_started(run: Run, **kwargs: Any) -> None:
-    if run.job == "shop.tasks.warm_cache":
+    if run.job == "shop.tasks.warm_cache" and _leaves_time_to_recover(run):
         _stop_if_set(WARM_UP_STARTED, run)
+
+
+def _leaves_time_to_recover(run: Run) -> bool:
+    """A tick that waited for the workers to start could be replaced before it was recovered."""
+    assert run.tick
+    return (run.started_at - run.tick).total_seconds() < settings.WARM_UP_SECONDS / 2
 
 
 def _on_event_saved(**kwargs: Any) -> None:
