@@ -11,6 +11,7 @@ from django_distlock import LockBusy, send_once, single_instance
 from django_distlock.models import Job, Run, WaitingMessage
 from django_distlock.operations.pruning import prune
 from django_distlock.testing import in_memory
+from tests.support.waiting import TIMEOUT
 
 from .tasks import per_scene
 
@@ -40,7 +41,10 @@ def reindex(app):
 
 
 @pytest.mark.each_vendor
-def test_a_burst_sends_one_message_for_each_key(store, app, reindex):
+def test_a_burst_sends_one_message_for_each_key(store, app, reindex, monkeypatch):
+    # A caller that tires of waiting for a stalled sender sends a second message, by design.
+    monkeypatch.setattr("django_distlock.celery.send_once._SENDER_WAIT", TIMEOUT)
+
     def save(number):
         try:
             return send_once(reindex.s(key="a", note=number), countdown="1m").id

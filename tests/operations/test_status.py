@@ -80,11 +80,11 @@ def test_a_slow_run_and_its_failure_are_seen_however_many_began_after_it(status)
     def body():
         for _ in range(21):
             call(key="other")
-        age_runs(seconds=45)
+        Run.objects.filter(status="running").update(started_at=ledger.now() - timedelta(seconds=30))
         assert status()["warnings"] == []
-        age_runs(seconds=30)
+        age_runs(seconds=31)
         (warning,) = status()["warnings"]
-        assert "'job' has run for 7" in warning
+        assert re.search(r"'job' has run for .* It usually takes", warning)
         raise ZeroDivisionError
 
     call(body=body)

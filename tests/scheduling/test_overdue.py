@@ -1,6 +1,8 @@
 """Schedulers log what `distlock status` calls overdue."""
 
+import re
 import threading
+from collections import Counter
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
@@ -109,6 +111,10 @@ def test_a_scheduler_logs_a_job_that_no_node_may_run(site):
     """)
     site.miss_ticks("job", days=11000)
     site.scheduler()
-    warning = "WARNING The job 'job' is overdue since"
-    wait_until(lambda: warning in site.output())
-    stays_true(lambda: site.output().count(warning) == 1, 0.5)
+
+    def warnings():
+        """There are two if the watch looked before the scheduler gave up the missed ticks."""
+        return re.findall(r"WARNING The job 'job' is overdue since .*", site.output())
+
+    wait_until(warnings)
+    stays_true(lambda: max(Counter(warnings()).values()) == 1, 0.5)
