@@ -71,7 +71,7 @@ def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_p
     assert tokens == sorted(set(tokens))
 
 
-@pytest.mark.skipif(NEEDS_HOOKS, reason="docs/deploying.md asks for fork hooks on this Python")
+@pytest.mark.xfail(NEEDS_HOOKS, run=False, reason="This Python needs fork hooks: docs/deploying.md")
 @pytest.mark.with_fallback_too
 def test_a_child_forked_without_hooks_is_a_rival_that_does_no_harm(project, store):
     project.configure(DISTLOCK=store.locks(LEASE=LEASE))
