@@ -80,12 +80,21 @@ class RecoveryRules:
 
     def _was_reported(self, skips, job, words, since):
         """Whether it has both a record and a WARNING, and neither came too early to be true."""
-        return any(
+        records = [s for s in skips if words in s.error and s.began >= since - _CLOCK_ERROR]
+        if any(
             line.pid == skip.pid and line.at < skip.began + 2 * _SILENCE
-            for skip in skips
-            if words in skip.error and skip.began >= since - _CLOCK_ERROR
+            for skip in records
             for line in self._logged("WARNING", job, words, skip.began - _CLOCK_ERROR)
+        ):
+            return True
+        # The record comes first, since a log handler can block.
+        was_killed = any(
+            kill.victim == skip.pid and abs(kill.at - skip.began) < _CLOCK_ERROR
+            for skip in records
+            for kill in self._events["killed"]
         )
+        self.counts["warnings that died with their process"] += was_killed
+        return was_killed
 
     def _nobody_could_fire(self, job, due, end):
         """Only the latest tick is fired, so both the start and the end of this one met a fault."""

@@ -29,6 +29,10 @@ def logged(level, text, at=12):
     return "logged", {"level": level, "text": f"invoice {text}", "at": at, "pid": 1}
 
 
+def killed(victim, at):
+    return "killed", {"victim": victim, "at": at}
+
+
 def alive(claim, at):
     return "alive", {"claim": claim, "at": at}
 
@@ -64,6 +68,10 @@ NEXT_WROTE = {"invoice 12 n": 0}
         ([OUTAGE, WARNED], {}, [], None),
         ([BLIP, logged("WARNING", DROPPED, at=30)], {}, [skip(DROPPED)], None),
         ([BLIP], {}, [skip(DROPPED)], None),
+        ([BLIP, killed(1, at=12.1)], {}, [skip(DROPPED)], "dropped with a warning"),
+        ([BLIP, killed(1, at=13)], {}, [skip(DROPPED)], None),
+        ([BLIP, killed(2, at=12.1)], {}, [skip(DROPPED)], None),
+        ([BLIP, killed(1, at=12.1)], {}, [], None),
         ([BLIP, WARNED], {}, [skip("")], None),
         ([BLIP, WARNED], {}, [skip(DROPPED, began=9)], None),
         ([WARNED], {}, [skip(DROPPED)], None),
