@@ -59,7 +59,7 @@ class Cluster:
         wait_until_ready(new_beat)
         self.wait_for_ticks(3)
         stop(old_beat)
-        self.wait_for_ticks(1, node="new-beat")
+        self.wait_for_ticks(2, node="new-beat")  # the first may be the old beat's, sent again
         stop(new_beat)
 
         # A beat that stalls in mid-publish has its tick sent again, under the same id.
