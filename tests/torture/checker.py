@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from .actors import ATOMIC_JOBS, JOBS, LEASE, SHOWS, SPARE_LOCK
@@ -78,9 +78,9 @@ class Verdict(RecoveryRules, KindsRules):
     def _spans(self, show):
         ends = {end.lease: end.at for end in self._events["ended"]}
         if show == STANDBY:  # its successor is on the same machine, so it may evict a dead holder
-            kills = {kill.victim: kill for kill in self._events["killed"]}
-            dead = (grant for grant in self._events["granted"] if grant.pid in kills)
-            ends = {grant.lease: kills[grant.pid].at for grant in dead} | ends
+            for grant, kill in product(self._events["granted"], self._events["killed"]):
+                if kill.victim == grant.pid and grant.at < kill.at + LEASE:
+                    ends.setdefault(grant.lease, kill.at)
         until = {valid.lease: valid.until for valid in self._events["valid"]}
         return sorted(
             Span(
@@ -262,7 +262,8 @@ class Verdict(RecoveryRules, KindsRules):
             return self._was_cut_off(run, run.began + LEASE / 2, run.began + LEASE)
         if not (finished := self._note_of(run, "finished")):
             # `run_locked` ends its process within a second of a loss, with or without a record.
-            gone = next((e for e in self._events["exited"] if e.process == run.pid), None)
+            exits = (e for e in self._events["exited"] if e.at > started.at)
+            gone = next((e for e in exits if e.process == run.pid), None)
             return bool(gone) and self._was_cut_off(run, gone.at - LEASE, gone.at)
         since = (self._note_of(run, "body ended") or started).at
         kept_trying = finished.lost or finished.at - since >= LEASE
@@ -293,8 +294,14 @@ class Verdict(RecoveryRules, KindsRules):
 
 
 def last_runs_of_the_killed(events, runs):
-    killed = {kill.victim for kill in events["killed"]}
-    return list({run.pid: run for run in runs if run.pid in killed}.values())
+    """The system reuses pids in a long run, so what begins well after a kill is another's."""
+    by_pid = defaultdict(list)
+    for run in runs:
+        by_pid[run.pid].append(run)
+    last = []
+    for kill in events["killed"]:
+        last += [run for run in by_pid[kill.victim] if run.began < kill.at + LEASE][-1:]
+    return last
 
 
 def failed_then_killed(events, runs):

@@ -138,6 +138,7 @@ def test_succeeded_means_that_the_work_stands(events, rows, runs, found):
         ([KILLED], [], True),
         ([], [], False),
         ([KILLED], [run("skipped", claim="later")], False),
+        ([KILLED], [run("skipped", claim="of a process that got the same pid", began=99)], True),
         ([KILLED, finished(11.1)], [], False),
         ([fault(11, "database"), finished(11 + LEASE)], [], True),
         ([fault(11, "database"), finished(11.2, lost=True)], [], True),
