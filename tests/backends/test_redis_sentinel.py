@@ -11,7 +11,7 @@ from tests.support.redis_servers import SentinelGroup
 from tests.support.servers import HOST, PASSWORD
 from tests.support.waiting import wait_until
 
-pytest.importorskip("redis")
+redis = pytest.importorskip("redis")
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +77,11 @@ def test_a_failed_login_gives_its_cause_and_no_password(secured, use, whose, mis
     entry["OPTIONS"][whose] |= mistake
     use(entry, lease=1)
     shown = unavailable()
-    assert cause in shown
     for password in (PASSWORD, secured.sentinel.password, "not-the-right-one"):
         assert password not in shown
+    if redis.VERSION < (8, 2, 1) and shown.endswith(" - network:ConnectionError\n"):
+        pytest.xfail("This redis-py gives only the class of a Sentinel's error")
+    assert cause in shown
 
 
 def test_a_silent_sentinel_is_unavailable(server, use):
