@@ -84,7 +84,7 @@ def test_a_slow_run_and_its_failure_are_seen_however_many_began_after_it(status)
         assert status()["warnings"] == []
         age_runs(seconds=31)
         (warning,) = status()["warnings"]
-        assert re.search(r"'job' has run for .* It usually takes", warning)
+        assert re.search(r"'job' has run for 6\d.* It usually takes", warning)
         raise ZeroDivisionError
 
     call(body=body)
