@@ -28,6 +28,10 @@ def fault(at, target, loses_data=False, kind="kill"):
     return "fault", facts | {"loses_data": loses_data}
 
 
+def killed(victim, at):
+    return "killed", {"victim": victim, "at": at}
+
+
 def started(task="", claim="c"):
     facts = {"at": 10, "job": "j", "tick": "1", "task": task, "claim": claim}
     return "started", facts | {"logged_gap": False}
@@ -70,7 +74,7 @@ def sales(*leases):
 
 A, B, FLUSH = lease("a", 1, 2, 1), lease("b", 3, 4, 2), fault(2, "locks", loses_data=True)
 MISSED = "a tick was missed"
-KILLED = "killed", {"victim": 1, "at": 19}
+KILLED = killed(1, at=19)
 CUT = fault(0.9, "database", kind="kill connections")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from .notes import BUDGET, SCHEDULES, STANDBY
-from .test_checker import KILLED, assert_verdict, body, fault, run
+from .test_checker import KILLED, assert_verdict, body, fault, killed, run
 
 # The one tick of "invoice" that is judged runs from 6 to 12.
 EXPECTED = "ticks expected", {"job": "invoice", "since": 6, "until": 12, "offset": 0}
@@ -27,10 +27,6 @@ def skip(error, began=12):
 
 def logged(level, text, at=12):
     return "logged", {"level": level, "text": f"invoice {text}", "at": at, "pid": 1}
-
-
-def killed(victim, at):
-    return "killed", {"victim": victim, "at": at}
 
 
 def alive(claim, at):
