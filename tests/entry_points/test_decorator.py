@@ -88,6 +88,7 @@ def test_methods(db):
 
 def test_messages_are_stamped_with_the_time_they_fired():
     with Celery(set_as_current=False, broker="memory://") as app:
+        app.conf.task_default_queue = "stamped"  # other tests leave messages on this broker
         task = app.task(single_instance(sell), shared=False)
         with pytest.raises(TypeError, match="event_id"):
             task.delay()
@@ -96,7 +97,7 @@ def test_messages_are_stamped_with_the_time_they_fired():
         task.delay(1)
         task.apply_async([1], eta=eta)
         task.apply_async([1], eta=eta, headers={"distlock_fired_at": before.isoformat()})
-        with app.connection() as connection, connection.SimpleQueue("celery") as queue:
+        with app.connection() as connection, connection.SimpleQueue("stamped") as queue:
             now, later, kept = (
                 datetime.fromisoformat(queue.get(timeout=5).headers["distlock_fired_at"])
                 for _ in range(3)
