@@ -53,6 +53,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self._entries: dict[str, Entry] = {}  # by row id
         self._celery_entries: dict[str, Any] = {}  # what those were made from, by name
         self._job_threads = ExitStack()
+        self._must_exit = False
         super().__init__(*args, **kwargs)
 
     def setup_schedule(self) -> None:
@@ -61,8 +62,15 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self.install_default_entries(self.schedule)
 
     def tick(self, *args: object, **kwargs: object) -> float:
-        """Send what is due, and return the seconds until Celery should call this again."""
-        return self._loop.run_once(self.max_interval)
+        """Send what is due, and return the seconds until Celery should call this again.
+
+        Raises:
+            SystemExit: Beat has been told to stop.
+        """
+        seconds = self._loop.run_once(self.max_interval)
+        if self._must_exit:
+            raise SystemExit
+        return seconds
 
     def close(self) -> None:
         """Stop the threads that serve declared jobs. Celery may call this twice."""
@@ -77,6 +85,16 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self._job_threads.callback(jobs.close)
         self._job_threads.enter_context(watch_in_background(watch))
         self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
+        # Not in `close()`, since a program that drives the scheduler itself may tick again.
+        self._job_threads.callback(self._exit_after_this_tick)
+
+    def _exit_after_this_tick(self) -> None:
+        """On SIGTERM, `celery beat` calls `close()` and raises `SystemExit`.
+
+        Python drops that exception if the signal arrives in a `__del__`, such as that of each
+        `AsyncResult`. Beat would then go on sending, with no watch for crashes.
+        """
+        self._must_exit = True
 
     def _current_entries(self) -> dict[str, Entry]:
         schedule = self.schedule

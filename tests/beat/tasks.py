@@ -34,3 +34,16 @@ def spring_a_trap(headers, **kwargs):
         Path("note").rename(f"{number.name}.sprung")
         os.kill(os.getpid(), number)
         return
+
+
+class SendsSigterm:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+
+@before_task_publish.connect
+def terminate_in_a_finalizer(**kwargs):
+    """The signal's handler runs inside `__del__`, as it may in that of Celery's `AsyncResult`."""
+    if Path("terminate").exists():
+        Path("terminate").unlink()
+        SendsSigterm()

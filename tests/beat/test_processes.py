@@ -250,7 +250,6 @@ def test_a_database_beat_fires_a_jobs_schedule(periodic_tasks, cluster, settings
 
 def test_a_database_beat_can_start_before_its_database(periodic_tasks, cluster, store, settings):
     cluster.project.configure(INSTALLED_APPS=settings.INSTALLED_APPS)
-    cluster.tick_every(0.25)
     connection.close()
     store.server.stop()
     try:
@@ -260,3 +259,10 @@ def test_a_database_beat_can_start_before_its_database(periodic_tasks, cluster, 
         store.server.start()
     wait_until(cluster.sent)
     stop(beat)
+
+
+def test_a_sigterm_that_arrives_in_a_finalizer_still_stops_beat(cluster):
+    (beat,) = cluster.start(0)
+    (cluster.project.folder / "terminate").touch()
+    assert beat.wait(30) == 0
+    assert "Exception ignored" in beat.log.read_text()
