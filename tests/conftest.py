@@ -37,6 +37,7 @@ on it. `lease` is its LEASE, which is the only way to shorten one on ZooKeeper.
 `skew` moves its wall clock by that many seconds. Unless `same_host`, it passes for another machine.
 """
 
+import gc
 import itertools
 import os
 import shutil
@@ -112,6 +113,13 @@ def pytest_collection_modifyitems(config, items):
         (selected if store and runs_on(store, vendor) else deselected).append(item)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
+
+
+def pytest_collection_finish():
+    # A full garbage collection stops every thread, the ones that keep a short lease alive too.
+    # Spare it the test suite's own objects, which take a fifth of a second even on an idle core.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):
