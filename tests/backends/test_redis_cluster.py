@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
 
@@ -245,10 +245,13 @@ def test_silent_nodes_cost_one_timeout_however_many_they_are(store, settings):
     store.server.freeze()
 
     for request in (claim.holds, claim.holds, backend.inspect, lambda: backend.renew([claim], 0.5)):
-        began = time.monotonic()
+        with ThreadPoolExecutor(1) as thread:
+            call, tenths = thread.submit(request), 0
+            while not wait([call], 0.1).done:  # a pause of this process counts as just one
+                tenths += 1
         with pytest.raises(LockUnavailable, match="did not answer"):
-            request()
-        assert time.monotonic() - began < 1.2  # a timeout for each node would be 1.5
+            call.result()
+        assert tenths < 12  # a timeout for each node would be 15
     store.server.thaw()
     assert claim.holds()
 
@@ -345,7 +348,8 @@ def test_a_fallback_sits_out_a_migration_and_takes_over_from_a_silent_cluster(
     store, node, settings, migrate
 ):
     aliases = with_fallback(cluster_locks)(store.server.port)
-    keys = {"PREFIX": store.prefix, "LEASE": 3, "TIMEOUT": 1}
+    keys = {"PREFIX": store.prefix, "LEASE": 3}
+    aliases["default"]["TIMEOUT"] = 1  # not the table's, which has to answer
     settings.DISTLOCK = {name: alias | keys for name, alias in aliases.items()}
     a = node("a", settings={"DISTLOCK": settings.DISTLOCK})
     leases = [a.acquire(name) for name in ("stayed", "moved")]

@@ -22,6 +22,7 @@ from django_distlock.checks import check_settings
 from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import digest
+from tests.conformance.renewals import renew_now
 from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.relay import Relay
@@ -39,7 +40,7 @@ LOGIN = {"USERNAME": USER, "PASSWORD": PASSWORD}
 def configure(store):
     """Point this process at some ports, with more OPTIONS."""
 
-    def configure(*ports, lease=5, **options):
+    def configure(*ports, lease=30, **options):
         locks = store.locks(LEASE=lease)
         hosts = [f"{HOST}:{port}" for port in ports or [store.server.port]]
         locks["default"]["OPTIONS"] = {"HOSTS": hosts} | options
@@ -184,14 +185,13 @@ def test_create_whose_reply_was_lost_leaves_no_orphan(node, line, contended):
 
 
 def test_suspended_connection_is_no_loss(configure, relay):
-    configure(relay.port, lease=3)
+    configure(relay.port)
     with Lock("a") as lease:
-        first_deadline = held_lock(lease).until
         relay.cut()
         wait_until(lambda: not get_backend().session._client.connected)
         stays_true(lambda: not lease.lost, 0.3)
         relay.heal()
-        wait_until(lambda: monotonic() > first_deadline)
+        renew_now(lease)
         assert not lease.lost
 
 
@@ -206,13 +206,13 @@ def test_lease_is_lost_before_its_session_expires(configure, relay, line):
     assert wait_until(try_to_use) > lease.token
 
 
-def test_expired_session_is_a_loss_ahead_of_the_deadline(store, configure):
-    configure(lease=6)
+def test_expired_session_is_a_loss_ahead_of_the_deadline(store):
     lease = Lock("a").acquire()
     client_id = get_backend().session._client.client_id
     with connected(f"{HOST}:{store.server.port}", client_id=client_id):
         pass  # closing a session ends it for everyone who shares it
-    wait_until(lambda: lease.lost)
+    renew_now(lease)
+    assert lease.lost
     assert "gone" in held_lock(lease).cause
     lease.release()
 
@@ -335,7 +335,7 @@ def test_reset_during_an_outage_leaves_no_thread_or_socket(node):
 @pytest.mark.parametrize("fault", ["refused", "silent"])
 def test_dead_host_is_passed_over(store, configure, silent_port, monkeypatch, fault):
     monkeypatch.setattr("kazoo.protocol.connection.random.shuffle", lambda hosts: None)
-    configure(silent_port if fault == "silent" else free_port(), store.server.port, lease=30)
+    configure(silent_port if fault == "silent" else free_port(), store.server.port)
     assert use() > 0
 
 
@@ -360,7 +360,7 @@ def test_digest_login_keeps_others_out(configure, observer):
 def test_tls(servers, configure):
     server = servers.get(TlsZooKeeper)
     files = {"CA": server.folder / "ca.pem", "CERT": server.folder / "client.pem"}
-    configure(server.tls_port, lease=30, TLS=files)
+    configure(server.tls_port, TLS=files)
     wait_until(try_to_use)  # a cold JVM is slow to shake hands
     for number in range(40):
         use(f"name-{number}")
@@ -375,6 +375,7 @@ def test_retries_back_off(configure, caplog):
     caplog.set_level(logging.INFO, "django_distlock.kazoo")
     configure(free_port(), RETRY={"DELAY": 0.01, "BACKOFF": 1000, "MAX_DELAY": 60})
     assert try_to_use() is None
+    wait_until(lambda: caplog.text.count("Connecting to") >= 2)  # it is logged in the background
     assert caplog.text.count("Connecting to") == 2  # at once, after DELAY, and then not for seconds
 
 

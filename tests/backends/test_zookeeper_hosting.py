@@ -17,8 +17,8 @@ from django_distlock.backends import get_backend
 from django_distlock.backends.base import CLAIM_ID_LENGTH, Busy, Grant
 from django_distlock.backends.holder import this_process, write_label
 from django_distlock.locks.lease import held_lock
-from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import digest
+from tests.conformance.renewals import renew_now
 from tests.docs.pages import blocks
 from tests.support.ensemble import Ensemble
 from tests.support.locks import holder, wait_for_waiters
@@ -260,9 +260,11 @@ def test_servers_that_are_all_down_are_not_waited_for(configure):
 
 
 @pytest.mark.stores("zookeeper+table")
-def test_silent_servers_cause_a_switch_to_the_fallback(configure, silent_port, monkeypatch):
+def test_silent_servers_cause_a_switch_to_the_fallback(store, settings, silent_port, monkeypatch):
     monkeypatch.setattr("django_distlock.backends.zookeeper._FAILOVER_TIME", 3600)
-    configure(silent_port(), silent_port(), silent_port(), LEASE=2, TIMEOUT=0.5)
+    locks = distlock(store, silent_port(), silent_port(), silent_port(), LEASE=2)
+    locks["default"]["TIMEOUT"] = 0.5  # not the table's, which has to answer
+    settings.DISTLOCK = locks
     with Lock("a", wait=20) as lease:
         assert lease.epoch == 1
 
@@ -300,19 +302,18 @@ def test_a_blocked_log_handler_costs_no_lease(configure, relay, stack):
     class FullPipe(logging.Handler):
         def emit(self, record):
             blocked.set()
-            unblock.wait(30)
+            unblock.wait()
 
-    configure(relay.port, LEASE=4)
+    configure(relay.port)
     logger, handler = logging.getLogger("django_distlock.kazoo"), FullPipe(logging.WARNING)
     stack.callback(logger.removeHandler, handler)
     stack.callback(unblock.set)
     with Lock("a") as lease:
         logger.addHandler(handler)
-        first_deadline = monotonic() + 4 * 2 / 3
         relay.cut()
         assert blocked.wait(30)
         relay.heal()
-        wait_until(lambda: monotonic() > first_deadline)
+        renew_now(lease)
         assert not lease.lost
 
 

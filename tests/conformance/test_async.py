@@ -114,14 +114,15 @@ def test_a_crowd_does_not_sit_through_one_timeout_each(store):
 
 def test_a_waiter_whose_loop_has_stopped_loses_its_place(store, settings, node):
     settings.DISTLOCK = store.locks(LEASE=2)
-    first, loop = node().acquire("a"), asyncio.new_event_loop()
+    rival = node()  # it also watches the queue, since a pause can cost this process its session
+    first, loop = rival.acquire("a"), asyncio.new_event_loop()
     stalled = loop.create_task(Lock("a", wait=None).aacquire())
-    loop.run_until_complete(asyncio.to_thread(wait_for_waiters, "a", 1))
+    loop.run_until_complete(asyncio.to_thread(rival.call, wait_for_waiters, "a", 1))
     aio._pools().pop("waiters-default").shutdown()  # a request under way could still win the lock
     first.release()
 
-    second = node().acquire("a", wait=15)
-    loop.run_until_complete(asyncio.to_thread(wait_for_waiters, "a", 1))
+    second = rival.acquire("a", wait=15)
+    loop.run_until_complete(asyncio.to_thread(rival.call, wait_for_waiters, "a", 1))
     second.release()
     lease = loop.run_until_complete(stalled)
     assert lease.token > second.token
@@ -156,7 +157,9 @@ def test_a_cancelled_task_leaves_no_claim_at_any_point(store):
 
 
 @pytest.mark.stores(exclude=["sqlite"])
-def test_the_loop_runs_while_the_server_is_frozen(store):
+def test_the_loop_runs_while_the_server_is_frozen(store, settings):
+    settings.DISTLOCK = store.locks(TIMEOUT=10)  # the requests must outlast the freeze
+
     async def main():
         lease = await Lock("held").aacquire()
         store.server.freeze()

@@ -235,10 +235,10 @@ def test_a_first_waiter_whose_loop_has_stopped_loses_its_place(store, settings, 
 
 @pytest.mark.stores("redis")
 @pytest.mark.parametrize("cancelled", [False, True], ids=["waits", "cancelled"])
-def test_an_outage_does_not_cost_a_waiter_a_timeout_for_each_permit(store, settings, cancelled):
-    settings.DISTLOCK = store.locks(TIMEOUT=0.5)
+def test_an_outage_does_not_cost_a_waiter_a_timeout_for_each_permit(store, cancelled):
     leases, asked = [permit(20) for _ in range(20)], set()
     claims, backend = get_backend("default").claim_class, get_backend("default")
+    backend.timeout = 0.5  # its connections keep the longer one that they were made with
 
     def time_out(claim, **options):
         if "waiters" in threading.current_thread().name:  # not the renewer's repeats
@@ -431,7 +431,7 @@ def test_opposite_orders_do_not_deadlock(node):
 
 def test_it_is_lost_if_any_of_its_locks_is(store):
     told = []
-    lease = take(pair, lease=LEASE)
+    lease = take(pair)
     lease.on_lost(told.append)
     assert get_backend("default").revoke("b", state("b").claim_id)
     with pytest.raises(LockLost, match="'b'"):

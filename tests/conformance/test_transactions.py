@@ -8,9 +8,12 @@ from django.db import connection, transaction
 
 from django_distlock import Lock, LockBusy, LockLost, transaction_lock
 from django_distlock.backends import get_backend
+from django_distlock.locks.lease import held_lock
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state
 from tests.support.waiting import stays_true, wait_until
+
+from .renewals import renew_now
 
 pytestmark = pytest.mark.with_fallback_too
 
@@ -110,9 +113,10 @@ def test_lease_atomic_commits_or_rolls_back(store):
 
 @concurrent_writers
 def test_lease_atomic_does_not_block_the_renewer(store):
-    with Lock("a", lease=1.5) as lease, lease.atomic():
+    with Lock("a") as lease, lease.atomic():
         Counter.write(1)
-        stays_true(lambda: not lease.lost, 1.8)
+        renew_now(lease)
+        assert not lease.lost
     assert Counter.read() == 1
 
 
@@ -121,10 +125,11 @@ def test_a_lease_lost_inside_atomic_rolls_back(store):
         with lease.atomic():
             Counter.write(1)
             wrote.append(True)
+            held_lock(lease).limit_hold(0)
             wait_until(lambda: lease.lost)
 
     wrote = []
-    lease = Lock("a", max_hold=1).acquire()
+    lease = Lock("a").acquire()
     with pytest.raises(LockLost):
         write_too_slowly()
     lease.release()

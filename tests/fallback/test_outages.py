@@ -88,8 +88,8 @@ def test_a_lock_keeps_its_wait_in_an_outage(node, wait):
 
 @on_redis
 def test_a_restart_that_loses_the_data_costs_its_leases_and_no_switch(store, node):
-    a = node(lease=9)
-    lease = a.acquire("a")
+    a = node()  # with a LEASE of 9, a restart that took 3 s would cause a switch
+    lease = a.acquire("a", lease=9)
     store.server.kill()
     waiter = a.start(acquire, "b", wait=20)
     stays_true(lambda: not waiter.done(), 1.5)
@@ -127,6 +127,7 @@ def test_two_short_outages_do_not_add_up(node):
             a.acquire("a", wait=0)
         a.relay.heal()
         stays_true(lambda: epochs() == [], 1.2)
+        wait_until(lambda: get_backend().switch.read().outage is None)  # a probe has ended it
 
 
 @on_redis
@@ -227,7 +228,8 @@ def test_a_node_without_the_setting_notices_that_the_cluster_is_on_the_table(sto
 def test_a_node_without_the_setting_notices_holders_that_have_returned(store, node):
     flip(0)
     flip(1)
-    lease = node("web-2", lease=2).acquire("a")
+    SwitchRow.objects.update(switched=0, failed=0)  # ends the pause
+    lease = node("web-2").acquire("a")
     with without_fallback(store):
         assert "web-2" in problems()
         assert len(deploy_checks("E012")) == 1
@@ -256,6 +258,7 @@ def test_an_idle_process_brings_the_cluster_back_and_keeps_no_connection_for_it(
     a = node(lease=1)
     a.call(go_idle_at_once)
     flip()
+    SwitchRow.objects.update(switched=0)  # ends the pause, so that the grant precedes the return
     a.acquire("a").release()
 
     wait_for_epoch(2)

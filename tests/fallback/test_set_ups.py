@@ -40,9 +40,9 @@ def test_the_alias_ignores_case_and_spaces(settings):
     assert get_backend().config.fallback == "table"
 
 
-def locks(port):
+def locks(port, lease=30):
     aliases = with_fallback(redis_locks)(port)
-    aliases["default"]["LEASE"] = 2
+    aliases["default"]["LEASE"] = lease
     return override_settings(DISTLOCK=aliases)
 
 
@@ -52,7 +52,7 @@ def test_each_database_can_be_the_fallback_for_async_code_too(store):
         async with Lock("a") as lease:
             return lease.epoch
 
-    with locks(free_port()):
+    with locks(free_port(), lease=2):
         assert asyncio.run(main()) == 1
         wait_until(lambda: "could not use the primary" in get_backend().why_on_the_table())
     assert Event.objects.get().epoch == 1
@@ -86,5 +86,5 @@ def test_a_users_test_case_stays_on_the_primary(db, servers):
             assert Lock("a").try_acquire() is None
         with Lock("a") as lease, lease.atomic():
             assert lease.epoch == 0
-    with locks(free_port()), pytest.raises(LockUnavailable, match="Redis"):
+    with locks(free_port(), lease=2), pytest.raises(LockUnavailable, match="Redis"):
         Lock("a").acquire()

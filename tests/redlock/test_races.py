@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from django.test import override_settings
@@ -131,6 +132,8 @@ def test_a_contender_waits_for_its_own_vote_if_the_others_are_split(clients, mon
     for each, server in zip(claims, clients, strict=True):
         server.vote(each, joins=False)
     before_each(monkeypatch, clients[0], "vote", lambda: time.sleep(0.02))
+    servers = get_backend().quorum.servers
+    monkeypatch.setattr(servers, "ask", partial(servers.ask, grace=5))  # a pause is not silence
     assert get_backend().quorum.vote(claims[0], joins=False)[clients[0]].is_yes
 
 

@@ -173,16 +173,19 @@ def test_of_callers_that_do_not_wait_exactly_one_wins_even_at_a_first_start(node
 
 
 @on_redlock
-def test_contenders_that_split_the_vote_all_get_their_turn(members):
+def test_contenders_that_split_the_vote_all_get_their_turn(store):
+    token()
+    wait_until(lambda: len(voters()) == 3)
     backend, together = get_backend(), threading.Barrier(3)
     label = '["a", "node", 1]'
-    claims = [backend.claim("a", label, LEASE) for _ in members]
+    claims = [backend.claim("a", label, 30) for _ in store.server.members]
     for claim, server in zip(claims, backend.quorum.servers.all, strict=True):
         assert server.vote(claim, joins=False).is_yes
 
     def take_turn(claim):
         together.wait()
-        grant = wait_until(lambda: getattr(claim.poll(queue=True), "token", None), LEASE / 2)
+        # Before the others' votes expire.
+        grant = wait_until(lambda: getattr(claim.poll(queue=True), "token", None), claim.lease / 2)
         claim.release()
         return grant
 
