@@ -4,6 +4,7 @@ import pytest
 from django.db.backends.utils import CursorWrapper
 
 from django_distlock import single_instance
+from django_distlock.backends import get_backend
 from django_distlock.models import Event, Job, Run
 from tests.support.waiting import wait_until
 
@@ -14,7 +15,7 @@ NEW_YEAR = datetime(2024, 1, 1, tzinfo=timezone.utc)
 LISTS = {"view_livelock": LOCKS, "view_job": JOBS, "view_run": RUNS, "view_event": EVENTS}
 
 
-@single_instance(name="hang", lease=1)
+@single_instance(name="hang")
 def hang(started, finish):
     started.set()
     finish.wait()
@@ -74,6 +75,7 @@ def test_a_running_row_without_its_claim_shows_as_crashed(operator, node, flag):
     [run] = listed(client, status="running")
     assert not listed(client, status="crashed")
     worker.kill()
+    get_backend().evict("hang", Run.objects.get().claim)  # as if it had run out
     wait_until(lambda: listed(client, status="crashed") == [run])
     assert not listed(client, status="running")
     assert "presumed crashed on node-1" in text(client.get(JOBS))

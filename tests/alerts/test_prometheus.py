@@ -104,9 +104,9 @@ def test_an_alert_fires_when_a_node_is_killed(prometheus, shop):
     doomed.kill()
     wait_until(lambda: values(f"distlock_job_last_run_failed{{name='{JOB}'}}") == [1, 1])
     labels = {"alertname": "DistlockJobFailed", "job": "shop", "name": JOB, "severity": "warning"}
-    wait_until(prometheus.alerts)
-    assert prometheus.alerts() == [labels | {"state": "firing"}]
+    # A scrape that times out hides its gauges until the next, and can make other alerts pending.
+    wait_until(lambda: prometheus.alerts() == [labels | {"state": "firing"}])
 
     # A rule on a misspelt gauge would never fire.
     gauges = set(re.findall(r"distlock_\w+", RULES.read_text()))
-    assert [gauge for gauge in gauges if not values(gauge)] == []
+    assert [gauge for gauge in gauges if not values(f"last_over_time({gauge}[1h])")] == []

@@ -147,9 +147,11 @@ def test_the_group_does_not_run_on_without_its_watchdog(project):
 
 
 def test_what_the_command_leaves_behind_is_ended_under_the_lock(project):
-    straggler = "trap 'echo term' TERM; while :; do sleep 0.1; done"
-    process = start(project, f"({straggler}) & echo $!")
-    pids = read_pids(process)
+    straggler = "trap 'echo term' TERM; sh -c 'echo $PPID'; while :; do sleep 0.1; done"
+    process = start(project, f"({straggler}) & read _")
+    pids = read_pids(process)  # so it has set its trap
+    process.stdin.write("\n")
+    process.stdin.flush()
     assert process.stdout.readline() == "term\n"
     assert state("job")
     assert (process.wait(TIMEOUT), Run.objects.get().status) == (0, "succeeded")

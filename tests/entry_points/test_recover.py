@@ -4,6 +4,7 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from django_distlock.models import OwedRun, Run
+from tests.support.databases import sql
 from tests.support.waiting import TIMEOUT, wait_until
 
 on_postgres = pytest.mark.stores("postgres")
@@ -11,7 +12,7 @@ on_postgres = pytest.mark.stores("postgres")
 ONCE = ("--once-per", "36500d")
 # Each prints a line, and then ends when it has read one.
 COMMAND = ("in_threads", "thread", "join")
-PROGRAM = ("--name", "job", "--lease=3", "--exec", "sh", "-c", "echo working; read line")
+PROGRAM = ("--name", "job", "--exec", "sh", "-c", "echo working; read line")
 
 
 def start(project, *args, budget=1):
@@ -30,12 +31,23 @@ def waiting(project, count, *args, **options):
     return copies
 
 
+def newest_copy_follows():
+    """A copy stores its skip, then asks who holds the lock, and only then reads runs again."""
+    [query] = sql(
+        "SELECT query FROM pg_stat_activity WHERE starts_with(application_name, 'django_distlock')"
+        " ORDER BY backend_start DESC"
+    )
+    return query.startswith(('SELECT "django_distlock_owedrun"', 'SELECT "django_distlock_run"'))
+
+
 def started():
     return list(Run.objects.exclude(status="skipped").order_by("pk"))
 
 
 @on_postgres
-@pytest.mark.parametrize("line", [(*ONCE, *COMMAND), PROGRAM], ids=["command", "program"])
+@pytest.mark.parametrize(
+    "line", [(*ONCE, *COMMAND), ("--lease=3", *PROGRAM)], ids=["command", "program"]
+)
 def test_one_waiting_copy_takes_over(project, line):
     first, copies = running(project, *line), waiting(project, 2, *line)
     first.kill()
@@ -70,6 +82,7 @@ def test_a_crash_in_the_next_tick_is_recovered_on_its_own_tick(project, copy_is_
     first = running(project, *line)
     wait_until(lambda: copy_is_of == "the same tick" or time.time() > boundary)
     [copy] = waiting(project, 1, *line)
+    wait_until(newest_copy_follows)
     wait_until(lambda: time.time() > boundary)
     first.kill()
     copy.communicate("\n", timeout=TIMEOUT)

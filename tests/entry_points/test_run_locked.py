@@ -162,8 +162,10 @@ def block_logging(project):
 
 def test_a_blocked_log_handler_does_not_keep_it_from_ending(project):
     block_logging(project)
-    done = project.manage("run_locked", "--max-hold=0.5", "count", "--hang", "plainly")
-    assert (done.returncode, done.stdout, Run.objects.get().status) == (75, "n is 1\n", "lost")
+    process = project.start("django", "run_locked", "--lease=3", "count", "--hang", "plainly")
+    assert process.stdout.readline() == "n is 1\n"
+    get_backend("default").evict("count", Run.objects.get().claim)
+    assert (process.wait(TIMEOUT), Run.objects.get().status) == (75, "lost")
 
 
 def test_a_blocked_warning_of_an_outage_does_not_keep_it_from_ending(project, store):

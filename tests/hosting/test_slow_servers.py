@@ -16,6 +16,7 @@ from django_distlock.backends import get_backend
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import execute
 from django_distlock.models import Run
+from tests.hosting.test_database_settings import renew
 from tests.support.app.models import Counter
 from tests.support.databases import databases, sql
 from tests.support.locks import holder
@@ -74,8 +75,8 @@ def test_a_slow_login_may_take_the_users_connect_timeout(store, node):
 def test_slow_writes_do_not_cost_a_lease(store, node):
     a = node("a", relay=store.name == "redis")
     # Opens whatever connection renewals use, since the relay would slow each step of a login.
-    warm_up = a.acquire("warm-up", lease=1.5)
-    stays_true(lambda: not warm_up.lost, 0.7)
+    warm_up = a.acquire("warm-up")
+    assert a.call(renew, warm_up) == 1
     warm_up.release()
 
     lease = a.acquire("a", lease=10)

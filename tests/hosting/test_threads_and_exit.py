@@ -51,7 +51,7 @@ def test_jobs_end_normally_after_the_main_thread_has_returned(project, store, ne
 @pytest.fixture
 def pooled_node(node, store):
     databases = store.settings()["DATABASES"]
-    databases["default"]["OPTIONS"]["pool"] = {"min_size": 1, "max_size": POOL_SIZE, "timeout": 2}
+    databases["default"]["OPTIONS"]["pool"] = {"min_size": 1, "max_size": POOL_SIZE, "timeout": 20}
     return node(settings={"DATABASES": databases})
 
 

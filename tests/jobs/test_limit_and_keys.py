@@ -44,7 +44,7 @@ def start(node, job, *args):
 
 @each_backend
 def test_three_run_at_once_and_only_a_dead_one_is_marked_crashed(node, flag):
-    finish, done, dying = flag(), flag(), node(lease=2)
+    finish, done, dying = flag(), flag(), node(same_host=True)
     start(dying, render, flag())
     calls = [start(each, render, finish) for each in [node()] * 2]
     assert render(finish) is None
@@ -75,7 +75,8 @@ def test_operators_see_each_holder_and_release_one(node, flag):
 
     for call in waiting:
         call.result()
-    wait_until(lambda: "lost" in statuses())
+    # The event follows the revocation, so the run's first report may not name the release.
+    wait_until(Run.objects.filter(reason__contains="released by").exists)
     lost = Run.objects.get(status="lost")
     assert (lost.token, "released by" in lost.reason) == (second["token"], True)
     assert statuses().count("running") == 2

@@ -16,6 +16,7 @@ from django_distlock import (
     signals,
     single_instance,
 )
+from django_distlock.locks.lease import held_lock
 from django_distlock.models import Job, Run
 from django_distlock.testing import held
 from tests.support.app.models import Counter
@@ -198,10 +199,11 @@ def test_a_run_that_loses_its_lock_says_so(store, atomic, kept):
 def test_a_committed_atomic_run_has_succeeded(store):
     def lose_after_commit():
         lease = current_lease()
+        transaction.on_commit(lambda: held_lock(lease).limit_hold(0))
         transaction.on_commit(lambda: wait_until(lambda: lease.lost))
         return increment()
 
-    assert call(lose_after_commit, atomic=True, max_hold=1.5) == "ran"
+    assert call(lose_after_commit, atomic=True) == "ran"
     with pytest.raises(ZeroDivisionError):
         call(lambda: transaction.on_commit(lambda: 1 / 0), atomic=True, wait=10)
     assert statuses() == ["succeeded", "succeeded"]
@@ -267,7 +269,12 @@ def test_without_the_ledger_only_jobs_that_need_it_stop(store, settings, caplog)
 
 @pytest.mark.stores("postgres")
 def test_an_outage_in_mid_run_does_not_hide_the_result(store):
-    assert call(lambda: store.server.stop() or "result", lease=2) == "result"
+    def stop_the_server():
+        store.server.stop()
+        held_lock(current_lease()).claim.lease = 1  # for how long it tries to store the end
+        return "result"
+
+    assert call(stop_the_server) == "result"
 
 
 @pytest.mark.each_vendor

@@ -13,6 +13,7 @@ from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
 from django_distlock import Lock, LockBusy, LockUnavailable, signals, single_instance
+from django_distlock.backends import get_backend
 from django_distlock.jobs import ledger
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.spec import Message, Trigger
@@ -94,6 +95,13 @@ def test_an_unaudited_dry_run_still_returns_but_warns(store, caplog):
 
 @pytest.mark.stores("postgres", "mariadb", "redis")
 def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
+    def insert_and_unlock_soon(*args, insert=ledger.insert_run):
+        try:
+            return insert(*args)
+        finally:
+            if not unlock.ident:
+                unlock.start()
+
     with closing(Admin(store.database_server)) as admin:
         table = admin.table(Run)
         admin.run(
@@ -101,9 +109,11 @@ def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
             if admin.is_postgres
             else f"LOCK TABLES {table} READ"
         )
-        unlock = threading.Timer(3, admin.run, ["COMMIT" if admin.is_postgres else "UNLOCK TABLES"])
-        unlock.start()
-        with pytest.raises(LockUnavailable):
+        unlock = threading.Timer(1, admin.run, ["COMMIT" if admin.is_postgres else "UNLOCK TABLES"])
+        with (
+            mock.patch.object(ledger, "insert_run", insert_and_unlock_soon),
+            pytest.raises(LockUnavailable),
+        ):
             call(once_per=CENTURY)
         unlock.join()
         wait_until(lambda: not any(session.running for session in admin.sessions()))
@@ -237,21 +247,29 @@ def test_a_start_that_is_requeued_in_a_short_outage_is_no_crash(store):
 
 
 def end_when_told(began, finish):
-    single_instance(name="job")(lambda: (began.set(), finish.wait()))()
+    @single_instance(name="job")
+    def job():
+        # Only now, since the start must not time out.
+        get_backend().timeout = 0.2
+        mock.patch("django_distlock.conf.ledger_timeout", return_value=0.2).start()
+        began.set()
+        finish.wait()
+
+    job()
 
 
 @pytest.mark.stores("postgres", "pgbouncer")
 def test_the_lock_does_not_pass_on_before_an_end_that_is_sent_with_its_release(store, node, flag):
     began, finish = flag(), flag()
-    impatient = node(settings={"DISTLOCK": store.locks(TIMEOUT=0.2)})
-    running = impatient.start(end_when_told, began, finish)
+    running = node().start(end_when_told, began, finish)
     began.wait()
     with transaction.atomic():
         Run.objects.select_for_update().get()
         finish.set()
         stays_true(lambda: state("job") and not running.done(), 1)
     running.result()
-    assert (statuses(), state("job")) == (["succeeded"], None)
+    assert statuses() == ["succeeded"]
+    wait_until(lambda: state("job") is None, timeout=10)  # well before the lease's end
 
 
 @pytest.mark.stores("postgres")

@@ -193,11 +193,12 @@ def test_bad_nodes_are_refused_at_import(nodes):
 
 
 def test_history_shows_a_run_whose_claim_is_gone_as_crashed(distlock, node, flag):
-    a, started = node(lease=2), flag()
+    a, started = node(), flag()
     a.start(hang, started, flag())
     started.wait()
     assert [row["status"] for row in distlock("history", "hang", "--json")] == ["running"]
     a.kill()
+    get_backend().evict("hang", Run.objects.get().claim)  # as if it had run out
     wait_until(lambda: holder("hang") is None)
     assert "crashed" in distlock("history")
     assert Run.objects.get().status == "running"

@@ -154,12 +154,15 @@ def test_prune_does_not_take_a_flush_for_a_death(distlock, store, sleeper, caplo
 @pytest.mark.stores("postgres")
 @pytest.mark.parametrize("recorded_by", ["itself", "the next holder", "prune"])
 def test_a_forced_release_is_lost_with_no_scheduler(distlock, sleeper, caplog, recorded_by):
-    running = sleeper(lease=2)
+    running = sleeper(lease=6 if recorded_by == "itself" else 30)
     if recorded_by != "itself":
         running.freeze()
     distlock("release", "job", "--reason", "It hangs.")
     says = r"lost\b.*released by \S+@.* Its code may still be running"
-    assert re.search(says, distlock("history"))
+    # The event follows the revocation, so a live run's first report may not name the release.
+    wait_until(lambda: re.search(says, distlock("history")))
+    if recorded_by != "itself":
+        get_backend().evict("job", Run.objects.get().claim)  # as if it had run out
     wait_until(lambda: holder("job") is None)
     assert re.search(says, distlock("status"))
     if recorded_by == "prune":

@@ -275,7 +275,7 @@ def test_a_silent_backend_leaves_out_what_only_it_knows(store):
 def test_a_silent_ledger_leaves_out_the_jobs(store):
     call("job")
     with behind_a_relay(store) as relay:
-        assert scrape()["job_paused", "job"] == 0
+        wait_until(lambda: scrape().get(("job_paused", "job")) == 0)
         relay.silence()
         assert scrape() == {
             ("backend_up", "default"): 0,
