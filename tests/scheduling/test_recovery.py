@@ -85,8 +85,9 @@ def test_a_job_that_kills_its_process_stops_at_its_budget(site):
     site.scheduler(same_host=True)
 
     wait_until(lambda: "ERROR job (key 'job') has died 3 times" in site.output(), 60)
-    assert (statuses(), settled()) == (["crashed"] * 3, True)
-    assert site.output().count("job: crashed (killed by signal 9)") == 3
+    wait_until(settled)  # the sweep reports first, and deletes afterwards
+    wait_until(lambda: site.output().count("job: crashed (killed by signal 9)") == 3)
+    assert statuses() == ["crashed"] * 3
 
 
 @pytest.mark.stores("postgres")
@@ -131,8 +132,8 @@ def test_a_run_that_dies_after_it_lost_its_lock_is_recovered(site, begin):
 @pytest.mark.stores("redis")
 def test_no_crash_is_recorded_while_the_backend_is_down(site, begin, store):
     first = begin()
+    os.kill(first.pid, signal.SIGKILL)  # first, or it might live to record that its lease is lost
     store.server.kill()
-    os.kill(first.pid, signal.SIGKILL)
     stays_true(lambda: statuses() == ["running"], LEASE + 2)
 
     site.set("finish")

@@ -12,7 +12,7 @@ from django.utils import timezone
 from django_distlock import Lock, single_instance
 from django_distlock.jobs.spec import Controls
 from django_distlock.management.scheduler import SchedulerProcess
-from django_distlock.models import BeatEntry, OwedRun, Run, SchedulerRow
+from django_distlock.models import BeatEntry, LockRow, OwedRun, Run, SchedulerRow
 from tests.docs.pages import blocks
 from tests.support.waiting import stays_true, wait_until
 
@@ -58,7 +58,7 @@ def test_schedulers_share_the_ticks_and_sit_out_an_outage(site, store):
     wait_until(lambda: len(site.notes("ran")) >= 2)
     assert "every 4 s" in site.output()
     assert "-01-01 03:00:00" in site.output()
-    assert SchedulerRow.objects.count() == 2
+    wait_until(lambda: SchedulerRow.objects.count() == 2)
 
     store.server.stop()
     wait_until(lambda: "WARNING The scheduler is waiting out a failure" in site.output())
@@ -95,8 +95,8 @@ def test_a_bad_job_delays_no_other_and_max_hold_ends_it(site):
     wait_until(lambda: is_gone(pids["too_long"]) and is_gone(pids["holds_the_gil"]))
     wait_until(lambda: {row.job for row in OwedRun.objects.all()} == {"hangs", "elsewhere"})
     assert (statuses("too_long"), statuses("elsewhere")) == (["lost"], [])
-    assert "nobody can repeat" in site.output()
-    assert "ZeroDivisionError" in site.output()
+    wait_until(lambda: "nobody can repeat" in site.output())
+    wait_until(lambda: "ZeroDivisionError" in site.output())
     assert scheduler.poll() is None
 
 
@@ -146,13 +146,16 @@ def test_one_signal_waits_for_the_runs_and_a_second_ends_them(site):
 
 
 def test_a_child_outlives_a_killed_scheduler_and_keeps_its_lease(site, store):
-    site.project.configure(**store.settings(LEASE=2))
+    site.project.configure(**store.settings(LEASE=9))
     one_tick(site, job=("wait_for('finish')",))
     scheduler = site.scheduler()
     wait_until(lambda: site.notes("began"))
     os.killpg(scheduler.pid, signal.SIGKILL)
+    scheduler.wait(30)
 
-    stays_true(lambda: Lock("job").try_acquire() is None, 3)
+    held = LockRow.objects.get()
+    wait_until(LockRow.objects.filter(claim=held.claim, expires__gt=held.expires).exists)
+    assert Lock("job").try_acquire() is None
     site.set("finish")
     wait_until(lambda: statuses("job") == ["succeeded"] and not OwedRun.objects.exists())
 
