@@ -12,7 +12,8 @@ from django_distlock import current_run, single_instance
 
 from .scene import Scene
 
-recovered = partial(single_instance, key="{key}", on_busy="skip", recover=1)
+# A death on this host shows at once, so most tasks can have a lease that outlasts any pause.
+recovered = partial(single_instance, key="{key}", on_busy="skip", recover=1, lease=30)
 
 
 def work(key, deaths):
@@ -72,13 +73,13 @@ def waiting(key):
 
 
 @shared_task
-@recovered(atomic=True)
+@recovered(atomic=True, lease=None)  # its tests wait for a renewal to find the lock gone
 def atomic(key):
     return Scene(key).work()
 
 
 @shared_task
-@recovered(once_per=1)
+@recovered(once_per=1, lease=None)  # the watch takes longer over a lock that has passed on
 def each_second(key, deaths):
     return work(key, deaths)
 
@@ -99,7 +100,7 @@ def pickled(key):
 
 
 @shared_task(bind=True)
-@single_instance(name="ticking", schedule="2s")
+@single_instance(name="ticking", schedule="2s", wait=30)
 def ticking(self):
     return [self.request.id, current_run().tick.isoformat()]
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import uuid
 from datetime import datetime, timedelta, timezone
+from itertools import pairwise
 
 import pytest
 from celery import chord
@@ -108,15 +109,21 @@ def test_beats_and_a_scheduler_send_each_tick_once(cluster):
     wait_until(lambda: beats.count() == 2)
     assert all("ticking" in row.jobs for row in beats)
     since = ledger.now()
-    runs = Run.objects.filter(job="ticking", tick__gt=since).order_by("tick")
-    wait_until(lambda: runs.filter(status="succeeded").count() >= 2)
+    runs = Run.objects.filter(job="ticking", status="succeeded", tick__gt=since).order_by("tick")
+    wait_until(lambda: runs.count() >= 2)
     with frozen(cluster.scheduler):  # the beats can do it alone
-        wait_until(lambda: runs.filter(status="succeeded").count() >= 4)
-    first = list(runs[:2])
-    assert first[1].tick - first[0].tick == timedelta(seconds=2)
-    sent = cluster.log() + beat.log.read_text() + embedded.log.read_text()
-    for run in first:
-        assert sent.count(f"Sent ticking[{run.task_id}]") == 1
+        wait_until(lambda: runs.count() >= 4)
+
+    def neighbours():
+        """A pause as long as a tick drops that tick, by design."""
+        return [(a, b) for a, b in pairwise(runs.all()) if b.tick - a.tick == timedelta(seconds=2)]
+
+    def times_sent(run):
+        logs = cluster.log() + beat.log.read_text() + embedded.log.read_text()
+        return logs.count(f"Sent ticking[{run.task_id}]")
+
+    for run in wait_until(neighbours)[0]:
+        assert wait_until(lambda run=run: times_sent(run)) == 1
         assert outcome(cluster.app.AsyncResult(run.task_id)) == [run.task_id, run.tick.isoformat()]
     for process in (beat, embedded):
         process.terminate()
@@ -262,7 +269,9 @@ def test_a_recovery_that_expires_fails(cluster, scene):
     wait_until(row.filter(crashes=1).exists)
     with transaction.atomic():
         # Not long ago, or a sweep that lacks the task would stop waiting for one that has it.
-        row.update(expires=to_micros(ledger.now()))
+        now = to_micros(ledger.now())
+        # A new `not_before` stops a sweep that has already read the row from starting it.
+        row.update(expires=now, not_before=now)
         Job.objects.update(paused=False)
     assert_failed_once(result, scene, starts=1)
     assert "could not start in time" in str(result.result)
@@ -285,8 +294,9 @@ def test_a_last_run_that_lost_its_lease_is_given_up_with_an_error(cluster, scene
     wait_until(lambda: scene.events() == ["start", "start"])
     LockRow.objects.filter(claim=scene.runs().get(status="running").claim).update(claim="gone")
     wait_until(lambda: scene.statuses() == ["crashed", "lost"])
-    scene.gate.set()
-    assert isinstance(outcome(result), LockLost)
+    with frozen(cluster.scheduler):  # or it might be the first to give up
+        scene.gate.set()
+        assert isinstance(outcome(result), LockLost)
     assert re.search(f"ERROR.*{scene.key}.*recover=1 is used up", cluster.log())
 
 

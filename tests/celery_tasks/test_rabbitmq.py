@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from django_distlock import Lock
-from django_distlock.models import Run
+from django_distlock.models import Run, SchedulerRow
 from tests.support.app.models import Counter
 from tests.support.celery_cluster import start_beat
 from tests.support.rabbitmq import RabbitMQ
@@ -52,7 +52,8 @@ def test_requeue_redelivery_a_copy_and_beats(cluster, scene):
     cluster.project.configure(CELERY_BEAT_SCHEDULE={"entry": entry})
     beats = [start_beat(cluster.project, f"beat-{number}") for number in range(3)]
     runs = Run.objects.filter(job=entry["task"], status="succeeded").order_by("tick")
-    wait_until(lambda: runs.count() >= 2, timeout=90)
+    wait_until(lambda: SchedulerRow.objects.count() == len(beats), timeout=90)
+    wait_until(lambda: runs.count() >= 2)
     before = runs.count()
     beats[0].kill()
     wait_until(lambda: runs.count() >= before + 5)

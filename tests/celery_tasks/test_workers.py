@@ -319,7 +319,7 @@ def test_a_requeued_task_can_be_revoked(cluster, scene):
         cluster.wait_for_requeues(result.id)
         result.revoke()
         wait_until(lambda: f"Discarding revoked task: {tasks.requeuing.name}[" in cluster.log())
-    assert result.state == "REVOKED"
+    wait_until(lambda: result.state == "REVOKED")
     assert_next_send_runs(cluster, scene)
     assert scene.statuses() == ["succeeded"]
 
