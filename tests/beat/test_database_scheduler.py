@@ -62,7 +62,8 @@ def test_an_edit_reaches_every_beat_even_from_a_slow_clock(beats):
     assert beats.seconds(beats.run_until(3)) == [2]
     task.refresh_from_db()
     task.interval = every(5)
-    task.save()
+    with time_machine.travel(beats.start, tick=False):
+        task.save()
     model("PeriodicTasks").objects.update(last_update=beats.start - 180 * SECOND)
     assert beats.seconds(beats.run_until(13)) == [7, 12]
     task.delete()
@@ -245,7 +246,8 @@ def test_an_edit_that_leaves_the_schedule_alone_loses_no_missed_tick(beats):
 
 @on_one_store
 def test_a_beat_that_missed_an_edit_does_not_undo_it(beats):
-    add(interval=every(3))
+    with time_machine.travel(beats.start, tick=False):
+        add(interval=every(3))
     assert beats.seconds(beats.run_until(3)) == [3]
     model("PeriodicTask").objects.update(interval=every(10))  # which is not recorded
     stale = beats.schedulers[0]

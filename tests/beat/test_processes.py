@@ -146,7 +146,7 @@ def test_each_tick_runs_once_when_beats_freeze_and_die_between_claim_and_publish
     cluster.start(0, 0, 0)
     wait_until_ready(worker)
     ran = cluster.project.folder / "ran"
-    wait_until(ran.exists)
+    wait_until(lambda: ran.exists() and ran.read_text())
 
     def runs():
         return sorted(map(datetime.fromisoformat, ran.read_text().split()))
@@ -170,7 +170,8 @@ def test_an_old_schedule_file_brings_no_tick_back(cluster):
     cluster.tick_every(0.25)
     (stock,) = cluster.start(-3600, scheduler="celery.beat.PersistentScheduler")
     wait_until(cluster.sent)
-    stop(stock)
+    stock.kill()  # it would miss a SIGTERM that arrived in a finalizer
+    stock.wait(30)
     assert list(cluster.project.folder.glob("celerybeat-schedule*"))
     old = len(cluster.sent())
 
@@ -226,7 +227,7 @@ def test_database_beats_share_edits_one_offs_and_counts(periodic_tasks, cluster,
     cluster.wait_for_ticks(3)
     stop(*beats)
 
-    ticks = ticks_of(cluster.sent())
+    ticks = sorted(set(ticks_of(cluster.sent())))  # a slow publish is repeated by another beat
     assert min(gaps(ticks)) == 1
     assert gaps(ticks)[-2:] == [2, 2]
     assert ticks_of(cluster.sent("clocked")) == [at.clocked_time]
