@@ -24,6 +24,7 @@ from django_distlock.scheduling.loop import Due, Entry, Loop
 from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
 from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.text import digest
+from django_distlock.utils.unraisable import catching_unraisable
 
 logger = logging.getLogger("django_distlock")
 
@@ -85,14 +86,17 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self._job_threads.callback(jobs.close)
         self._job_threads.enter_context(watch_in_background(watch))
         self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
-        # Not in `close()`, since a program that drives the scheduler itself may tick again.
+        # `celery beat` calls `close()` before it raises `SystemExit`, and `worker -B` does not.
         self._job_threads.callback(self._exit_after_this_tick)
+        self._job_threads.enter_context(
+            catching_unraisable((SystemExit,), lambda _: self._exit_after_this_tick())
+        )
 
     def _exit_after_this_tick(self) -> None:
-        """On SIGTERM, `celery beat` calls `close()` and raises `SystemExit`.
+        """Python drops SIGTERM's `SystemExit` in a `__del__`, such as that of each `AsyncResult`.
 
-        Python drops that exception if the signal arrives in a `__del__`, such as that of each
-        `AsyncResult`. Beat would then go on sending, with no watch for crashes.
+        `close()` does not call this itself, since a program that drives the scheduler may tick
+        again after it.
         """
         self._must_exit = True
 

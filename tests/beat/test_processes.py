@@ -11,7 +11,7 @@ from django.apps import apps
 from django.db import connection
 
 from django_distlock.jobs import ledger
-from django_distlock.models import BeatEntry
+from django_distlock.models import BeatEntry, SchedulerRow
 from tests.support.celery_cluster import redis_broker, start_beat, start_worker, wait_until_ready
 from tests.support.servers import HOST, PASSWORD, Redis
 from tests.support.waiting import wait_until
@@ -267,3 +267,11 @@ def test_a_sigterm_that_arrives_in_a_finalizer_still_stops_beat(cluster):
     (cluster.project.folder / "terminate").touch()
     assert beat.wait(30) == 0
     assert "Exception ignored" in beat.log.read_text()
+
+
+def test_a_sigterm_that_arrives_in_a_finalizer_still_stops_a_workers_own_beat(cluster):
+    (cluster.project.folder / "terminate").touch()
+    scheduler = "--scheduler=django_distlock.beat.Scheduler"
+    wait_until_ready(start_worker(cluster.project, "embedded", "-P", "solo", "-B", scheduler))
+    ran = cluster.project.folder / "ran"
+    wait_until(lambda: ran.exists() and not SchedulerRow.objects.exists())

@@ -76,6 +76,11 @@ def test_sigterm_leaves_a_record_and_frees_the_lock(project):
     assert "143" in Run.objects.get().reason
 
 
+def test_a_sigterm_that_arrives_in_a_finalizer_still_stops_the_command(project):
+    assert project.manage("run_locked", "finalize").returncode == 143
+    assert (Run.objects.get().status, state("finalize")) == ("failed", None)
+
+
 def test_the_lock_is_held_while_the_command_shuts_down(project):
     process = project.start("django", "run_locked", "count", "--hang=until-sigterm", "--exit=4")
     process.stdout.readline()

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError
@@ -16,6 +16,7 @@ from django.core.management.base import CommandError
 from django_distlock.errors import LockLost
 from django_distlock.utils import logs
 from django_distlock.utils.threads import spawn
+from django_distlock.utils.unraisable import catching_unraisable
 
 USAGE, UNAVAILABLE, LOST, NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 2, 69, 75, 126, 127, 128
 
@@ -23,6 +24,7 @@ _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 _TIME_TO_FLUSH = 0.1
+_TIME_TO_LEAVE_THE_HOOK = 0.1
 # Seconds until a log handler counts as blocked. One that mails a failure may only be slow.
 _BLOCKED_AFTER, _BLOCKED_AFTER_A_STOP = 20, 3
 
@@ -57,18 +59,45 @@ def handling(numbers: Iterable[int], handler: Callable[[int, Any], object] | int
         yield
 
 
-def handling_fatal_signals(handler: Callable[[int], object]) -> AbstractContextManager[None]:
-    """Call `handler` inside the block, in place of each signal that would end this process."""
+@contextmanager
+def handling_fatal_signals(handler: Callable[[int], object]) -> Iterator[None]:
+    """Call `handler` inside the block, in place of each signal that would end this process.
+
+    If Python drops the `Exit` that `handler` raises, the signal is sent again.
+    """
     pid = os.getpid()
+    received: list[int] = []
 
     def on_signal(number: int, _: object) -> None:
         if os.getpid() == pid:
+            received[:] = [number]
             handler(number)
         else:  # a worker that the job forked dies as it would without us
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    return handling([n for n in SIGNALS if signal.getsignal(n) == signal.SIG_DFL], on_signal)
+    def on_dropped_exit(_: BaseException) -> None:
+        if received:
+            _send_again(received.pop())
+
+    fatal = [number for number in SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    with catching_unraisable((Exit,), on_dropped_exit), handling(fatal, on_signal):
+        yield
+
+
+def _send_again(number: int) -> None:
+    """Wait until this thread has left `sys.unraisablehook`, where Python drops exceptions too."""
+    leaving = threading.Event()
+
+    def send() -> None:
+        leaving.wait()
+        time.sleep(_TIME_TO_LEAVE_THE_HOOK)
+        os.kill(os.getpid(), number)
+
+    try:
+        spawn("signal", send)
+    finally:
+        leaving.set()
 
 
 def is_whole_process() -> bool:

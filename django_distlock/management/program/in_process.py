@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from django_distlock.models import Run
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.threads import spawn
+from django_distlock.utils.unraisable import catching_unraisable
 
 logger = BackgroundLogger()
 
@@ -178,21 +178,11 @@ class _CommandThreads:
 
 def _join_as_at_exit() -> None:
     """An executor's idle workers end only at this call, so a plain join() would never return."""
-    hook, swallowed = sys.unraisablehook, []
-
-    def keep_interruptions(error: "sys.UnraisableHookArgs") -> None:
-        if isinstance(error.exc_value, (*_INTERRUPTIONS, TimeoutError)):
-            swallowed.append(error.exc_value)
-        else:
-            hook(error)
-
-    # From Python 3.13, a signal handler's exception goes to this hook, and the call just returns.
-    sys.unraisablehook = keep_interruptions
-    try:
+    swallowed: list[BaseException] = []
+    # From Python 3.13, the call drops a signal handler's exception, and just returns.
+    with catching_unraisable((*_INTERRUPTIONS, TimeoutError), swallowed.append):
         # It has no public form; multiprocessing ends its children with it too.
         # tests/test_canaries.py fails if Python changes it.
         threading._shutdown()  # type: ignore[attr-defined]
-    finally:
-        sys.unraisablehook = hook
     if swallowed:
         raise swallowed[0]
