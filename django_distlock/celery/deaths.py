@@ -20,6 +20,7 @@ from celery.worker.state import task_ready
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes, ledger, owed
+from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.models import Run
 
@@ -124,15 +125,17 @@ def owed_id(spec: JobSpec, request: Any) -> str:
     return owed.row_id(spec.name, str(request.get("id"))[:255], *counts)
 
 
-def withholds_loss(run: Run) -> bool:
-    """Whether another run takes the place of this one, which has lost its lock."""
+def withholds_loss(call: JobRun) -> bool:
+    """Whether another run or a sweep answers for this call, which has lost its lock."""
+    run = call.row
     try:
         row = owed.of_run(run)  # first, since a later run that has ended removes it
         starts = owed.starts_of(run)
         if starts and starts[-1].pk != run.pk:
             return True
-        if row is None:
-            return False
+        if row is None:  # if a sweep took the last run for dead, it has failed the task
+            was_last = call.is_left_to_sweep and len(starts) > call.spec.recover
+            return was_last and not crashes.forced_release(run)
         if len(starts) <= row.budget or not owed.settle(row.pk):
             return True
         given_up = "%s (key %r) has lost its lock, and recover=%d is used up. It is given up."

@@ -130,9 +130,11 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
             deaths.fail_if_owed(task, call.spec, not_run.decision.reason)
         raise Ignore from None  # Celery then stores no result, and calls no callback
     except LockLost as error:
-        if not (call.spec.recover and trigger.message and deaths.withholds_loss(call.row)):
+        if not (call.spec.recover and trigger.message and deaths.withholds_loss(call)):
             raise
-        logger.warning("%s[%s] is left to its recovery: %s", task.name, trigger.task_id, error)
+        logger.warning(
+            "%s[%s] is left to a scheduler or a beat: %s", task.name, trigger.task_id, error
+        )
         raise Ignore from None
     if isinstance(result, Skipped) and call.is_recovery:  # a None would pass for its success
         deaths.fail(task, task.request, result.reason)

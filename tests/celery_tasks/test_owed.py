@@ -9,6 +9,7 @@ import uuid
 from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 
+import psutil
 import pytest
 from celery import chord
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
@@ -298,6 +299,18 @@ def test_a_last_run_that_lost_its_lease_is_given_up_with_an_error(cluster, scene
         scene.gate.set()
         assert isinstance(outcome(result), LockLost)
     assert re.search(f"ERROR.*{scene.key}.*recover=1 is used up", cluster.log())
+
+
+def test_a_last_run_that_was_taken_for_dead_does_not_fail_again_as_it_wakes(cluster, scene):
+    result = send(cluster, scene, "atomic")
+    os.kill(scene.wait_for("start"), signal.SIGKILL)
+    wait_until(lambda: scene.events() == ["start", "start"])
+    with frozen(psutil.Process(scene.runs().get(status="running").pid)):
+        scene.wait_for("errback WorkerLostError")
+        scene.gate.set()
+    wait_until(lambda: re.search(rf"\[{result.id}\] (ignored|raised)", cluster.log()))
+    assert scene.events() == ["start", "start", "errback WorkerLostError", "end"]
+    assert isinstance(outcome(result), WorkerLostError)
 
 
 @pytest.mark.parametrize(
