@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from datetime import datetime
@@ -23,7 +22,12 @@ from django_distlock.management.children import Child, Children
 from django_distlock.management.program import exits
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.jobs import duration
-from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
+from django_distlock.scheduling.scheduler import (
+    FailureLog,
+    JobScheduler,
+    Repeater,
+    watch_in_background,
+)
 from django_distlock.scheduling.sweep import Starter
 from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.clock import monotonic
@@ -65,9 +69,13 @@ class SchedulerProcess:
             stack.enter_context(exits.handling([signal.SIGTERM, signal.SIGINT], self._on_stop))
             stack.enter_context(exits.handling(child_ended, lambda *_: self._wakeups.put(None)))
             self._print_jobs()
-            stack.enter_context(watch_in_background(crash_watch))
-            self._schedule(crash_watch)
-            self._wait_for_runs()
+            with watch_in_background(crash_watch):
+                self._schedule(crash_watch)
+                self._wait_for_runs()
+            if self._stop_signals > 1:  # record the runs that it ended, and free their locks
+                with FailureLog("The watch for crashes").logged():
+                    crash_watch.look()
+            self._say("Stopped.")
 
     def _on_stop(self, *_: object) -> None:
         self._stop_signals += 1
@@ -99,9 +107,6 @@ class SchedulerProcess:
                 for child in children.values():
                     child.kill()
             self._sleep(0.1)
-        if self._stop_signals > 1:
-            time.sleep(1)  # for the watch to record those runs as crashed, and free their locks
-        self._say("Stopped.")
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):
