@@ -71,8 +71,8 @@ def test_tls_verifies_the_server(servers, use):
 
 
 def test_the_timeout_comes_from_the_cache(server, admin, use):
-    use(cache(url(server), SOCKET_TIMEOUT=TIMEOUT), lease=5)  # by default it would be 1 s
-    admin.client_pause(1500)
+    use(cache(url(server), SOCKET_TIMEOUT=TIMEOUT))
+    admin.client_pause(2500)  # longer than the default timeout
     assert state("a") is None
 
 
@@ -261,9 +261,9 @@ def test_djangos_cache_gives_its_pool_class_but_not_its_encoding(
 
 
 def test_djangos_cache_gives_its_timeout_and_none_is_bounded(server, admin, use):
-    use(djangos_cache(url(server), socket_timeout=str(TIMEOUT)), lease=1)
-    admin.client_pause(700)
+    use(djangos_cache(url(server), socket_timeout=str(TIMEOUT)))
+    admin.client_pause(2500)  # longer than the default timeout
     assert state("a") is None
-    use(djangos_cache(url(server), socket_timeout=None, socket_connect_timeout=None), lease=1)
+    use(djangos_cache(url(server), socket_timeout=None, socket_connect_timeout=None))
     server.freeze()
     assert "Timeout" in unavailable()

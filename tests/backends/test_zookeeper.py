@@ -22,8 +22,7 @@ from django_distlock.checks import check_settings
 from django_distlock.locks.lease import held_lock
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import digest
-from tests.conformance.renewals import renew_now
-from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.locks import holder, renew_now, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.relay import Relay
 from tests.support.servers import HOST, PASSWORD, USER, free_port

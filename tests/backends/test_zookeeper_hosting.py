@@ -18,10 +18,9 @@ from django_distlock.backends.base import CLAIM_ID_LENGTH, Busy, Grant
 from django_distlock.backends.holder import this_process, write_label
 from django_distlock.locks.lease import held_lock
 from django_distlock.utils.text import digest
-from tests.conformance.renewals import renew_now
 from tests.docs.pages import blocks
 from tests.support.ensemble import Ensemble
-from tests.support.locks import holder, wait_for_waiters
+from tests.support.locks import holder, renew_now, wait_for_waiters
 from tests.support.nodes import NodeDied, acquire
 from tests.support.relay import Relay
 from tests.support.servers import HOST, free_port

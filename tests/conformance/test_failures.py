@@ -18,12 +18,10 @@ from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_in
 from django_distlock.backends import get_backend
 from django_distlock.db.private import private_database
 from django_distlock.signals import lease_lost
-from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.locks import holder, renew_now, state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.stores import FALLBACK_STORES, STORES
 from tests.support.waiting import stays_true, wait_until
-
-from .renewals import renew_now
 
 # The fallback treats both primaries alike, and tests/fallback runs on each.
 pytestmark = pytest.mark.stores(*(name for name in STORES if name != "zookeeper+table"))

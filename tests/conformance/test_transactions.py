@@ -10,10 +10,8 @@ from django_distlock import Lock, LockBusy, LockLost, transaction_lock
 from django_distlock.backends import get_backend
 from django_distlock.locks.lease import held_lock
 from tests.support.app.models import Counter
-from tests.support.locks import holder, state
+from tests.support.locks import holder, renew_now, state
 from tests.support.waiting import stays_true, wait_until
-
-from .renewals import renew_now
 
 pytestmark = pytest.mark.with_fallback_too
 

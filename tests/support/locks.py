@@ -1,6 +1,9 @@
-"""What the backend says about a lock."""
+"""What the backend says about a lock, and renewing one on demand."""
 
 from django_distlock.backends import get_backend
+from django_distlock.locks.lease import held_lock
+from django_distlock.locks.renewer import renewer
+from django_distlock.utils.clock import monotonic
 
 from .waiting import wait_until
 
@@ -18,3 +21,11 @@ def holder(name):
 
 def wait_for_waiters(name, count):
     wait_until(lambda: (found := state(name)) and found.waiters == count)
+
+
+def renew_now(lease):
+    """Have the renewer extend the lease or lose it. A short lease would not survive a pause."""
+    held = held_lock(lease)
+    until, held.renew_at = held.until, monotonic()
+    renewer().wake()
+    wait_until(lambda: lease.lost or held.until > until)
