@@ -35,13 +35,18 @@ on it. `lease` is its LEASE, which is the only way to shorten one on ZooKeeper.
 `project.manage(*args)` runs a management command on the store, in a new process.
 
 `skew` moves its wall clock by that many seconds. Unless `same_host`, it passes for another machine.
+
+A process may wait a second for the CPU, so give a short lease only to a node that must lose it.
+Tests that start a whole cluster share `xdist_group("clusters")`, so that only one runs at a time.
 """
 
+import fcntl
 import gc
 import itertools
 import os
 import shutil
 import uuid
+from pathlib import Path
 
 import pytest
 from django.core.checks.registry import registry as check_registry
@@ -120,6 +125,23 @@ def pytest_collection_finish():
     # Spare it the test suite's own objects, which take a fifth of a second even on an idle core.
     gc.collect()
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # first, so that no test's timeout counts the wait
+def pytest_runtest_protocol(item):
+    """While a test that is marked `alone` runs, the other workers wait."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    shared = Path(item.config.option.basetemp).parent
+    with (shared / "running").open("w") as running:
+        with (shared / "next").open("w") as next_to_run:  # or new tests would keep overtaking it
+            fcntl.flock(next_to_run, fcntl.LOCK_EX)
+            is_alone = item.get_closest_marker("alone")
+            fcntl.flock(running, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(running, fcntl.LOCK_UN)  # a child that the test forked may have it open
 
 
 def pytest_sessionfinish(session):

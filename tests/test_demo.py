@@ -16,6 +16,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 import pytest
 from django.utils.html import strip_tags
 
+from tests.support.project import OWN_GROUP
 from tests.support.servers import NOT_INSTALLED, Redis, ZooKeeper, free_port, is_installed
 from tests.support.waiting import wait_until
 from tests.support.zookeeper_client import lock_paths
@@ -25,7 +26,7 @@ DEMO = [sys.executable, str(PROJECT / "demo.py")]
 SMALL = ["--ticks=2", "--tickets=20", "--buyers=30"]
 SERVERS = {"redis": Redis, "zookeeper": ZooKeeper}
 
-pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("demo")]
+pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("clusters")]
 
 
 @contextmanager
@@ -37,7 +38,7 @@ def demo(*args, **env):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
+        **OWN_GROUP,
     ) as process:
         try:
             yield process

@@ -27,7 +27,7 @@ from tests.support.waiting import wait_until
 from . import tasks
 from .cluster import outcome, running_cluster
 
-pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("celery-owed")]
+pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
 
 MODULE = "tests.celery_tasks.owed_tasks"
 LEASE = 2

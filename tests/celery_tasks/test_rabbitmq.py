@@ -15,7 +15,7 @@ from . import tasks
 from .cluster import outcome, running_cluster
 
 # The group is there so that RabbitMQ is started once.
-pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("rabbitmq")]
+pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
 
 
 @pytest.fixture

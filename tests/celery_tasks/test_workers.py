@@ -18,7 +18,7 @@ from tests.support.waiting import stays_true, wait_until
 from . import tasks
 from .cluster import outcome, running_cluster
 
-pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("celery-tasks")]
+pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
 
 POOLS = ("prefork", "threads", "solo", "gevent")
 each_pool = pytest.mark.parametrize("pool", POOLS)

@@ -31,7 +31,7 @@ from tests.support.servers import HOST, Redis, ZooKeeper
 from tests.support.stores import redis_locks
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.xdist_group("docs")]
+pytestmark = [pytest.mark.stores("sqlite"), pytest.mark.xdist_group("clusters")]
 
 APPS = ["django_distlock", "shop"]
 WARM_CACHE, WARM_SCHEDULE = blocks("docs/warm-cache.md")

@@ -9,6 +9,11 @@ import sys
 
 from .waiting import TIMEOUT
 
+# Popen's options for a process that `os.killpg` can end with its children. Not a session where that
+# can be avoided: Linux shares the CPU equally between sessions, so a few starting processes would
+# starve all the servers and nodes in pytest's.
+OWN_GROUP = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+
 
 class Project:
     def __init__(self, folder, settings):
@@ -37,8 +42,7 @@ class Project:
             env=self.env | (env or {}),
             cwd=self.folder,
             text=True,
-            start_new_session=True,
-            **pipes | options,
+            **OWN_GROUP | pipes | options,
         )
         self.processes.append(process)
         return process

@@ -13,6 +13,7 @@ from django_distlock.utils.clock import monotonic
 class History:
     def __init__(self, path):
         self.path = path
+        self._events, self._bytes_read = defaultdict(list), 0
 
     def note(self, event, **facts):
         # One write, so that a kill leaves no half line. All processes share this clock.
@@ -53,9 +54,12 @@ class History:
                 line = ""
 
     def read(self):
-        """Lists of events, by their kind."""
-        events = defaultdict(list)
-        for line in self.path.read_text().split("\n")[:-1]:
+        """Lists of events, by their kind. Parsing it all each time would hold up the relays."""
+        with self.path.open("rb") as file:
+            file.seek(self._bytes_read)
+            lines = file.read().split(b"\n")[:-1]
+        for line in lines:
             event = SimpleNamespace(**json.loads(line))
-            events[event.event].append(event)
-        return events
+            self._events[event.event].append(event)
+            self._bytes_read += len(line) + 1
+        return self._events

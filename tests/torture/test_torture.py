@@ -14,7 +14,7 @@ from .faults import Fault
 from .history import History
 from .run import inflict
 
-pytestmark = [pytest.mark.timeout(420), pytest.mark.xdist_group("torture")]
+pytestmark = pytest.mark.timeout(420)
 
 
 @pytest.fixture
@@ -27,6 +27,7 @@ def torture(tmp_path):
     project.close()
 
 
+@pytest.mark.alone  # a busy machine loses its 2 s leases, and misses its 1 s ticks
 def test_a_minute_of_faults_breaks_no_promise(torture):
     # A killed RabbitMQ can take the whole minute to come back.
     done = torture("redis+table", "--seconds", 50, "--without", "kill broker")
@@ -51,6 +52,7 @@ def test_a_run_fails_if_time_ends_before_the_faults_that_were_asked_for(
     assert list(inflict(harmless, 1, history, options)) == problems
 
 
+@pytest.mark.xdist_group("clusters")
 @pytest.mark.parametrize(
     ("safeguard", "arguments", "found"),
     [
