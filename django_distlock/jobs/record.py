@@ -18,7 +18,7 @@ from django_distlock.db import compat, orm, testcases
 from django_distlock.db.failures import NotApplied, is_in_failed_transaction
 from django_distlock.db.sql import blocks_other_connections, execute
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import crashes, ledger, origins, owed
+from django_distlock.jobs import crashes, ledger, origins, owed, run_rows
 from django_distlock.jobs.decisions import Decision, Facts, Outcome
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
@@ -115,7 +115,7 @@ class Record:
 
     def mark_earlier_holders_crashed(self, lease: Lease) -> None:
         if self._running_under:
-            self._mark_crashed(ledger.unfinished_runs(self._running_under, self.row.claim), lease)
+            self._mark_crashed(run_rows.unfinished_runs(self._running_under, self.row.claim), lease)
         else:
             self._mark_crashed(self._unfinished(lease), lease)
 
@@ -150,7 +150,7 @@ class Record:
         tick_claim: str | None,
         keep_until: datetime | None,
         lease: Lease | None = None,
-    ) -> ledger.ConflictingRun | None:
+    ) -> run_rows.ConflictingRun | None:
         """Insert the row as running, or return the run that has its tick or its attempt.
 
         Given the `lease`, it also does what `mark_earlier_holders_crashed` does.
@@ -168,7 +168,7 @@ class Record:
         self._may_have_row = True
         unfinished: list[int] = []
         try:
-            other = ledger.insert_run(row, unfinished if lease else None)
+            other = run_rows.insert_run(row, unfinished if lease else None)
         except NotApplied:
             self._may_have_row = False
             raise
@@ -195,9 +195,9 @@ class Record:
         if self._may_have_row and requeued:
             # If the row stays, the message's `unused_claims` still lets it run.
             with self.using_ledger(required=False):
-                delete = partial(ledger.delete_run, row)
+                delete = partial(run_rows.delete_run, row)
                 if patient:  # or the lock's next holder would take it for a crash
-                    ledger.keep_trying(delete, lease)
+                    run_rows.keep_trying(delete, lease)
                 else:
                     delete()
                 return True
@@ -225,7 +225,7 @@ class Record:
         self.row.status, self.row.finished_at = Run.Status.SUCCEEDED, self.now()
         try:
             if self._facts.has_ledger:
-                self._success_in_transaction = ledger.end_run_in_transaction(self.row)
+                self._success_in_transaction = run_rows.end_run_in_transaction(self.row)
             elif connection.vendor == "postgresql":
                 execute(connection, "SELECT 1")  # its COMMIT would hide an earlier error
         except DatabaseError as error:
@@ -251,7 +251,7 @@ class Record:
         # A receiver of `run_finished` is called while the lock is still held.
         if is_routine and self.may_release and not signals.run_finished.has_listeners(Run):
             self.row.running_under = None
-            if ledger.end_with_release(self.row, lease):
+            if run_rows.end_with_release(self.row, lease):
                 return True
         stored = self._store_end_alone(lease, patient)
         finish_release(lease)
@@ -265,7 +265,7 @@ class Record:
         with self.using_ledger(required=False):
             # Waiting cannot mend the caller's transaction.
             if patient and not (in_callers_transaction or testcases.current_test(own.alias)):
-                ledger.keep_trying(write, lease)
+                run_rows.keep_trying(write, lease)
             else:
                 write()
             return True
@@ -287,7 +287,7 @@ class Record:
         self.is_left_to_sweep = is_recoverable and bool(self._spec.recover)
         if row.series and not (has_failed or self.is_left_to_sweep):
             self._settle()  # first, since the sweep recovers each lost run that still has its row
-        if not ledger.end_run(row) and self._success_in_transaction:
+        if not run_rows.end_run(row) and self._success_in_transaction:
             # The transaction has committed, so the error came too late to count.
             row.status, row.error = Run.Status.SUCCEEDED, ""
             row.reason = origins.for_reason(self._trigger.origin)
@@ -302,7 +302,7 @@ class Record:
         note = f"Its caller then rolled back database {alias!r}, with anything that it wrote there."
         row.reason = f"{row.reason} {note}".lstrip()
         with self.using_ledger(required=False):
-            ledger.update_reason(row)
+            run_rows.update_reason(row)
         self.log_ledger_error()
         logger.warning("%s (key %r) returned. %s", row.job, row.key, note)
 
@@ -318,9 +318,9 @@ class Record:
         self._prepare_unstarted_row()
         if self._facts.has_ledger:
             is_duplicate = decision.outcome is Outcome.DROP
-            row.attempt = ledger.unmatched_attempt() if is_duplicate else self._next_attempt()
+            row.attempt = run_rows.unmatched_attempt() if is_duplicate else self._next_attempt()
             with self.using_ledger(required=False):
-                if ledger.insert_run(row):
+                if run_rows.insert_run(row):
                     self.read_earlier_runs()
                     return False
         elif self._spec.audit and decision.outcome is Outcome.DROP:
@@ -330,12 +330,12 @@ class Record:
     def store_failure_to_start(self) -> None:
         """Insert the row as failed, for an error such as a bad key or a time limit."""
         row = self.row
-        row.status, row.attempt = Run.Status.FAILED, ledger.unmatched_attempt()
+        row.status, row.attempt = Run.Status.FAILED, run_rows.unmatched_attempt()
         try:
             self._prepare_unstarted_row()
             if self._facts.has_ledger:
                 ledger.controls(self._spec)  # which creates the job's row
-                ledger.insert_run(row)
+                run_rows.insert_run(row)
                 if self._owed_id and not self._facts.starts:
                     owed.settle(self._owed_id, 0)
         except Exception as failure:  # it must not replace the real cause

@@ -21,7 +21,7 @@ from django_distlock.backends.holder import this_process
 from django_distlock.db import orm, testcases
 from django_distlock.db.failures import BadValue
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
-from django_distlock.jobs import calls, crashes, ledger
+from django_distlock.jobs import calls, crashes, ledger, run_rows
 from django_distlock.jobs.decisions import (
     Decision,
     Facts,
@@ -199,7 +199,7 @@ class JobRun:
         self._keep_until = tick.end + facts.retention
         if spec.on_busy != "raise" and spec.lock_options.wait == 0 and not self.trigger.is_by_hand:
             # Most triggers of a used tick end here, so they never keep the next tick from the lock.
-            other = ledger.find_tick(self._tick_claim)
+            other = run_rows.find_tick(self._tick_claim)
             if other and not self._is_own_task(other.task_id):
                 facts.tick_taken_by, facts.rival_origin = str(other), other.origin
                 self._raise_unless_run()

@@ -14,7 +14,7 @@ from django.db.models import Q
 from django_distlock import conf, signals
 from django_distlock.db import orm
 from django_distlock.db.failures import BadValue
-from django_distlock.jobs import crashes, ledger, owed
+from django_distlock.jobs import crashes, ledger, owed, run_rows
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
 from django_distlock.jobs.ticks import from_micros, to_micros
@@ -261,5 +261,5 @@ def _record_skip(facts: Facts, reason: str, *, dropped: bool) -> None:
     elif row.kind == OwedRun.Kind.TICK:
         run.tick = orm.stored(from_micros(row.fired_at))
     ledger.add_job(row.job)
-    if not ledger.insert_run(run):
+    if not run_rows.insert_run(run):
         signals.run_skipped.send_robust(Run, run=run)

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from django_distlock import Lock, LockBusy, LockUnavailable, signals, single_instance
 from django_distlock.backends import get_backend
-from django_distlock.jobs import ledger
+from django_distlock.jobs import run_rows
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.models import Run
@@ -95,7 +95,7 @@ def test_an_unaudited_dry_run_still_returns_but_warns(store, caplog):
 
 @pytest.mark.stores("postgres", "mariadb", "redis")
 def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
-    def insert_and_unlock_soon(*args, insert=ledger.insert_run):
+    def insert_and_unlock_soon(*args, insert=run_rows.insert_run):
         try:
             return insert(*args)
         finally:
@@ -111,7 +111,7 @@ def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
         )
         unlock = threading.Timer(1, admin.run, ["COMMIT" if admin.is_postgres else "UNLOCK TABLES"])
         with (
-            mock.patch.object(ledger, "insert_run", insert_and_unlock_soon),
+            mock.patch.object(run_rows, "insert_run", insert_and_unlock_soon),
             pytest.raises(LockUnavailable),
         ):
             call(once_per=CENTURY)
@@ -290,7 +290,7 @@ def test_a_success_is_stored_though_its_start_had_no_answer(store):
             raise LockUnavailable("no answer")
         return mock.DEFAULT
 
-    with mock.patch.object(ledger, "insert_run", wraps=ledger.insert_run) as insert:
+    with mock.patch.object(run_rows, "insert_run", wraps=run_rows.insert_run) as insert:
         insert.side_effect = lose_the_first
         assert call() == "ran"
     assert statuses() == ["succeeded"]
@@ -326,7 +326,9 @@ def test_a_duplicate_that_the_ledger_cannot_take_is_logged(store, caplog):
     job = single_instance(name="job")(increment)._distlock_job
     trigger = Trigger(timezone.now(), "task", message=Message(is_sent_once=True))
     job.call(trigger)
-    down = mock.patch.object(ledger, "unfinished_runs", side_effect=LockUnavailable("It is down."))
+    down = mock.patch.object(
+        run_rows, "unfinished_runs", side_effect=LockUnavailable("It is down.")
+    )
     with down, pytest.raises(NotRun, match="copy"):
         job.call(trigger)
     assert (statuses(), Counter.read()) == (["succeeded"], 1)

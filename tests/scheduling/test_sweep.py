@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from django_distlock import LockUnavailable, current_run, signals, single_instance
-from django_distlock.jobs import crashes, ledger, owed
+from django_distlock.jobs import crashes, ledger, owed, run_rows
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.run import JobRun
@@ -158,7 +158,7 @@ def test_a_tick_that_stays_busy_is_dropped_with_a_warning_and_a_record(cluster, 
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("is_applied", [True, False])
 @pytest.mark.parametrize(
-    ("module", "write"), [(owed, "compare_and_delete"), (ledger, "insert_run")]
+    ("module", "write"), [(owed, "compare_and_delete"), (run_rows, "insert_run")]
 )
 def test_a_dropped_tick_is_reported_though_the_ledger_fails_meanwhile(
     cluster, declare, caplog, module, write, is_applied
@@ -194,8 +194,8 @@ def test_a_failure_that_cannot_be_stored_is_recovered_like_any_crash(cluster, ca
 
     cluster.at(NOON, scheduler := cluster.start("job"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ledger, "keep_trying", lambda write, lease: write())
-        patch.setattr(ledger, "end_run", fail)
+        patch.setattr(run_rows, "keep_trying", lambda write, lease: write())
+        patch.setattr(run_rows, "end_run", fail)
         cluster.at(NOON + HOUR, scheduler)
     crashes.record_crashes([Run.objects.get().pk], "It recorded no end.")
     cluster.at(NOON + 1.5 * HOUR, scheduler)
