@@ -20,7 +20,6 @@ from celery.worker.state import task_ready
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import crashes, ledger, owed
-from django_distlock.jobs.run import JobRun
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.models import Run
 
@@ -125,17 +124,15 @@ def owed_id(spec: JobSpec, request: Any) -> str:
     return owed.row_id(spec.name, str(request.get("id"))[:255], *counts)
 
 
-def withholds_loss(call: JobRun) -> bool:
-    """Whether another run or a sweep answers for this call, which has lost its lock."""
-    run = call.row
+def withholds_loss(task: Any, run: Run) -> bool:
+    """Whether another run or a sweep answers for this run, which has lost its lock."""
     try:
         row = owed.of_run(run)  # first, since a later run that has ended removes it
         starts = owed.starts_of(run)
         if starts and starts[-1].pk != run.pk:
             return True
-        if row is None:  # if a sweep took the last run for dead, it has failed the task
-            was_last = call.is_left_to_sweep and len(starts) > call.spec.recover
-            return was_last and not crashes.forced_release(run)
+        if row is None:
+            return _was_failed_as_dead(task)
         if len(starts) <= row.budget or not owed.settle(row.pk):
             return True
         given_up = "%s (key %r) has lost its lock, and recover=%d is used up. It is given up."
@@ -144,6 +141,13 @@ def withholds_loss(call: JobRun) -> bool:
     except LockUnavailable as error:
         logger.warning(_UNKNOWN, run.job, run.task_id, error)
         return True
+
+
+def _was_failed_as_dead(task: Any) -> bool:
+    """A missing row proves nothing, since a time limit or a forced release removes it too."""
+    with suppress(Exception):  # the result backend is down, or there is none
+        return isinstance(task.backend.get_result(task.request.id), WorkerLostError)
+    return False
 
 
 def fail(task: Any, request: Any, reason: str) -> None:

@@ -130,7 +130,7 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
             deaths.fail_if_owed(task, call.spec, not_run.decision.reason)
         raise Ignore from None  # Celery then stores no result, and calls no callback
     except LockLost as error:
-        if not (call.spec.recover and trigger.message and deaths.withholds_loss(call)):
+        if not (call.spec.recover and trigger.message and deaths.withholds_loss(task, call.row)):
             raise
         logger.warning(
             "%s[%s] is left to a scheduler or a beat: %s", task.name, trigger.task_id, error

@@ -65,7 +65,6 @@ class Record:
             attempt = self.row.task_id, trigger.retries, trigger.message.replacements
             self._owed_id = owed.row_id(spec.name, *attempt)
         self.may_release = True  # whether storing the end may also release the lock
-        self.is_left_to_sweep = False  # whether the run's end has left its `OwedRun` row in place
         self._may_have_row = False  # whether an INSERT of the start succeeded, or had no answer
         self._success_in_transaction = False  # whether the job's own transaction records it
         self._ledger_error = ""  # a failure of the ledger that is still to be logged
@@ -284,8 +283,7 @@ class Record:
             rolled_back and not held_lock(lease).reached_max_hold
         )
         has_failed = row.status == Run.Status.FAILED
-        self.is_left_to_sweep = is_recoverable and bool(self._spec.recover)
-        if row.series and not (has_failed or self.is_left_to_sweep):
+        if row.series and not (has_failed or (is_recoverable and self._spec.recover)):
             self._settle()  # first, since the sweep recovers each lost run that still has its row
         if not run_rows.end_run(row) and self._success_in_transaction:
             # The transaction has committed, so the error came too late to count.

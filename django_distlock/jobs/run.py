@@ -104,11 +104,6 @@ class JobRun:
         """Whether the call stands in for a run of its attempt that has died."""
         return bool(self.spec.recover and self._facts.starts)
 
-    @property
-    def is_left_to_sweep(self) -> bool:
-        """Whether the run has ended in a way that `recover` covers."""
-        return self._record.is_left_to_sweep
-
     def run(self, body: Callable[[], T]) -> T | Skipped:
         """Call `body` under the lock, unless the call is skipped.
 
