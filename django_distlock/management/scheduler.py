@@ -22,12 +22,7 @@ from django_distlock.management.children import Child, Children
 from django_distlock.management.program import exits
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.jobs import duration
-from django_distlock.scheduling.scheduler import (
-    FailureLog,
-    JobScheduler,
-    Repeater,
-    watch_in_background,
-)
+from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
 from django_distlock.scheduling.sweep import Starter
 from django_distlock.scheduling.watch import CrashWatch
 from django_distlock.utils.clock import monotonic
@@ -72,9 +67,8 @@ class SchedulerProcess:
             with watch_in_background(crash_watch):
                 self._schedule(crash_watch)
                 self._wait_for_runs()
-            if self._stop_signals > 1:  # record the runs that it ended, and free their locks
-                with FailureLog("The watch for crashes").logged():
-                    crash_watch.look()
+            if self._stop_signals > 1:
+                self._record_ended_runs(crash_watch)
             self._say("Stopped.")
 
     def _on_stop(self, *_: object) -> None:
@@ -107,6 +101,13 @@ class SchedulerProcess:
                 for child in children.values():
                     child.kill()
             self._sleep(0.1)
+
+    def _record_ended_runs(self, crash_watch: CrashWatch) -> None:
+        """Mark the runs that a second signal has ended as crashed, and free their locks."""
+        try:
+            crash_watch.look()
+        except LockUnavailable as error:
+            self._say(f"The next scheduler has to record the runs that were ended: {error}")
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):

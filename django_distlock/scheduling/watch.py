@@ -120,10 +120,10 @@ class CrashWatch:
             crashes.record_given_up(run, cause)
         elif run.status != Run.Status.CRASHED and not crashes.record_crash(run, _DIED):
             return  # its row has changed, so it may be alive
-        sighting = self._sightings.pop(run.pk)
+        sighting = self._sightings.pop(run.pk, None)  # a stopping scheduler's look may overlap
         with self._mutex:
             self._dead[run.pk] = monotonic()
-        if sighting.lock and not sighting.missing:
+        if sighting and sighting.lock and not sighting.missing:
             get_backend(run.backend).evict(sighting.lock.name, run.claim)
 
     def _forget_old(self) -> None:
