@@ -86,18 +86,17 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self._job_threads.callback(jobs.close)
         self._job_threads.enter_context(watch_in_background(watch))
         self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
-        # `celery beat` calls `close()` before it raises `SystemExit`, and `worker -B` does not.
+        # SIGTERM raises SystemExit, which Python drops in a `__del__`, such as an AsyncResult's.
+        self._job_threads.enter_context(catching_unraisable(self._catch_dropped_exit))
+        # `celery beat` calls `close()` before it raises, and that removes the hook above.
         self._job_threads.callback(self._exit_after_this_tick)
-        self._job_threads.enter_context(
-            catching_unraisable((SystemExit,), lambda _: self._exit_after_this_tick())
-        )
+
+    def _catch_dropped_exit(self, error: BaseException) -> bool:
+        if is_exit := isinstance(error, SystemExit):
+            self._exit_after_this_tick()
+        return is_exit
 
     def _exit_after_this_tick(self) -> None:
-        """Python drops SIGTERM's `SystemExit` in a `__del__`, such as that of each `AsyncResult`.
-
-        `close()` does not call this itself, since a program that drives the scheduler may tick
-        again after it.
-        """
         self._must_exit = True
 
     def _current_entries(self) -> dict[str, Entry]:

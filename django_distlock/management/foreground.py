@@ -96,7 +96,7 @@ class ForegroundRun:
 
         with ExitStack() as stack:
             stack.enter_context(exits.handling_fatal_signals(self._on_signal))
-            stack.enter_context(exits.handling(filter(None, [self._alarm]), self._on_alarm))
+            stack.enter_context(exits.interrupting(filter(None, [self._alarm]), self._on_alarm))
             stack.callback(self._ended.set)
             for sent, receiver in (
                 (signals.run_started, note),

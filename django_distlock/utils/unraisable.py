@@ -5,22 +5,17 @@ A signal's handler runs wherever the main thread happens to be. If that is a `__
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def catching_unraisable(
-    kinds: tuple[type[BaseException], ...], handle: Callable[[BaseException], object]
-) -> Iterator[None]:
-    """Inside the block, pass `handle` each exception of these kinds that this thread drops."""
-    earlier, thread = sys.unraisablehook, threading.get_ident()
+def catching_unraisable(catch: Callable[[BaseException], bool]) -> Iterator[None]:
+    """Offer `catch` each exception that Python drops. If it returns False, Python prints it."""
+    earlier = sys.unraisablehook
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        if isinstance(unraisable.exc_value, kinds) and threading.get_ident() == thread:
-            handle(unraisable.exc_value)
-        else:
+        if unraisable.exc_value is None or not catch(unraisable.exc_value):
             earlier(unraisable)
 
     sys.unraisablehook = hook

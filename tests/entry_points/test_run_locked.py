@@ -1,9 +1,10 @@
 import io
 import signal
+import sys
 
 import psutil
 import pytest
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 
 from django_distlock import Lock
 from django_distlock.backends import get_backend
@@ -77,8 +78,15 @@ def test_sigterm_leaves_a_record_and_frees_the_lock(project):
 
 
 def test_a_sigterm_that_arrives_in_a_finalizer_still_stops_the_command(project):
-    assert project.manage("run_locked", "finalize").returncode == 143
+    assert project.manage("run_locked", "finalize", "sigterm").returncode == 143
     assert (Run.objects.get().status, state("finalize")) == ("failed", None)
+
+
+def test_a_loss_that_arrives_in_a_finalizer_still_stops_the_command(store):
+    out, hook = io.StringIO(), sys.unraisablehook
+    with pytest.raises(CommandError) as raised:
+        call_command("run_locked", "finalize", "loss", stdout=out)
+    assert (raised.value.returncode, out.getvalue(), sys.unraisablehook) == (75, "", hook)
 
 
 def test_the_lock_is_held_while_the_command_shuts_down(project):

@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError
@@ -60,44 +61,69 @@ def handling(numbers: Iterable[int], handler: Callable[[int, Any], object] | int
 
 
 @contextmanager
-def handling_fatal_signals(handler: Callable[[int], object]) -> Iterator[None]:
-    """Call `handler` inside the block, in place of each signal that would end this process.
+def interrupting(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
+    """Like `handling`, for a handler that raises `SystemExit`.
 
-    If Python drops the `Exit` that `handler` raises, the signal is sent again.
+    If Python drops that exception, as it does in a `__del__`, the signal is sent again.
     """
-    pid = os.getpid()
-    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal_of: dict[BaseException, int] = {}  # by what the handler raised, until the block ends
 
     def on_signal(number: int, _: object) -> None:
+        try:
+            handler(number)
+        except SystemExit as error:
+            signal_of[error] = number
+            raise
+
+    def send_again(error: BaseException) -> None:
+        if number := signal_of.pop(error, None):
+            os.kill(os.getpid(), number)
+
+    def on_dropped(error: BaseException) -> bool:
+        if is_ours := isinstance(error, SystemExit) and error in signal_of:
+            _call_after_hook(partial(send_again, error))
+        return is_ours
+
+    with catching_unraisable(on_dropped), handling(numbers, on_signal):
+        try:
+            yield
+        finally:
+            signal_of.clear()
+
+
+def _call_after_hook(call: Callable[[], None]) -> None:
+    """Make the call on a thread, once this one has left `sys.unraisablehook`.
+
+    Python drops an exception that is raised in the hook too.
+    """
+    leaving = threading.Event()
+
+    def wait_and_call() -> None:
+        leaving.wait()
+        time.sleep(_TIME_TO_LEAVE_THE_HOOK)
+        call()
+
+    try:
+        spawn("signal", wait_and_call)
+    finally:
+        leaving.set()
+
+
+def handling_fatal_signals(handler: Callable[[int], object]) -> AbstractContextManager[None]:
+    """Call `handler` inside the block, in place of each signal that would end this process."""
+    pid = os.getpid()
+
+    def on_signal(number: int) -> None:
         if os.getpid() == pid:
-            received[:] = [number]
             handler(number)
         else:  # a worker that the job forked dies as it would without us
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    def on_dropped_exit(_: BaseException) -> None:
-        if received:
-            _send_again(received.pop())
-
-    fatal = [number for number in SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    with catching_unraisable((Exit,), on_dropped_exit), handling(fatal, on_signal):
-        yield
-
-
-def _send_again(number: int) -> None:
-    """Wait until this thread has left `sys.unraisablehook`, where Python drops exceptions too."""
-    leaving = threading.Event()
-
-    def send() -> None:
-        leaving.wait()
-        time.sleep(_TIME_TO_LEAVE_THE_HOOK)
-        os.kill(os.getpid(), number)
-
-    try:
-        spawn("signal", send)
-    finally:
-        leaving.set()
+    return interrupting([n for n in SIGNALS if signal.getsignal(n) == signal.SIG_DFL], on_signal)
 
 
 def is_whole_process() -> bool:

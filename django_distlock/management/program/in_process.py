@@ -69,7 +69,7 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
 
     stopped_with: int | None = None
     try:
-        with exits.handling([alarm] if alarm else [], interrupt):
+        with exits.interrupting([alarm] if alarm else [], interrupt):
             lease.on_lost(stop)
             try:
                 command()
@@ -179,8 +179,14 @@ class _CommandThreads:
 def _join_as_at_exit() -> None:
     """An executor's idle workers end only at this call, so a plain join() would never return."""
     swallowed: list[BaseException] = []
+
+    def keep_interruption(error: BaseException) -> bool:
+        if is_interruption := isinstance(error, (*_INTERRUPTIONS, TimeoutError)):
+            swallowed.append(error)
+        return is_interruption
+
     # From Python 3.13, the call drops a signal handler's exception, and just returns.
-    with catching_unraisable((*_INTERRUPTIONS, TimeoutError), swallowed.append):
+    with catching_unraisable(keep_interruption):
         # It has no public form; multiprocessing ends its children with it too.
         # tests/test_canaries.py fails if Python changes it.
         threading._shutdown()  # type: ignore[attr-defined]
