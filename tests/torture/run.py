@@ -1,5 +1,6 @@
 """One run on one set-up: load, faults, a calm, and then the verdict."""
 
+import gc
 import random
 import signal
 import time
@@ -239,6 +240,9 @@ def _soak(members, seconds, name):
     """Compare the peaks of the second tenth of the time with those of the last."""
     tenths = []
     for _ in range(10):
+        # Celery leaves a cycle behind each retry, and Python may take minutes to collect them.
+        for member in members:
+            member.ask(gc.collect)
         samples, end = [], monotonic() + seconds / 10
         while monotonic() < end:
             time.sleep(min(seconds / 50, 5))
