@@ -1,6 +1,7 @@
 """Throw-away servers on free loopback ports, each started when a test first needs it."""
 
 import contextlib
+import fcntl
 import glob
 import importlib
 import importlib.util
@@ -27,12 +28,24 @@ PSYCOPG = "psycopg" if importlib.util.find_spec("psycopg") else "psycopg2"
 MYSQLD = os.environ.get("TEST_MYSQLD")
 # The path of Valkey's server, if it is to stand in for Redis's.
 VALKEY = os.environ.get("TEST_VALKEY")
+# Below the ephemeral ports, which the kernel may give to any socket while a server is stopped.
+PORTS = range(20_000, 32_768)
+
+_untried_ports = iter(PORTS)
+# A process reserves port N by locking byte N of this file. Its locks end when it does.
+_reservations = os.open(
+    Path(tempfile.gettempdir(), f"distlock-ports-{os.getuid()}"), os.O_WRONLY | os.O_CREAT, 0o600
+)
 
 
 def free_port():
-    with socket.socket() as sock:
-        sock.bind((HOST, 0))
-        return sock.getsockname()[1]
+    """A port that nothing listens on, and that no other test gets while this process lives."""
+    for port in _untried_ports:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            fcntl.lockf(_reservations, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            probe.bind((HOST, port))
+            return port
+    raise RuntimeError(f"No port is free in {PORTS}.")
 
 
 def find_program(name):
