@@ -89,6 +89,12 @@ def test_a_loss_that_arrives_in_a_finalizer_still_stops_the_command(store):
     assert (raised.value.returncode, out.getvalue(), sys.unraisablehook) == (75, "", hook)
 
 
+def test_an_error_in_another_threads_finalizer_does_not_fail_the_command(project):
+    result = project.manage("run_locked", "finalize", "other-thread")
+    assert (result.returncode, Run.objects.get().status) == (0, "succeeded")
+    assert "TimeoutError" in result.stderr
+
+
 def test_the_lock_is_held_while_the_command_shuts_down(project):
     process = project.start("django", "run_locked", "count", "--hang=until-sigterm", "--exit=4")
     process.stdout.readline()

@@ -179,8 +179,11 @@ class _CommandThreads:
 def _join_as_at_exit() -> None:
     """An executor's idle workers end only at this call, so a plain join() would never return."""
     swallowed: list[BaseException] = []
+    waiting_thread = threading.get_ident()
 
     def keep_interruption(error: BaseException) -> bool:
+        if threading.get_ident() != waiting_thread:  # the command's own, from a `__del__`
+            return False
         if is_interruption := isinstance(error, (*_INTERRUPTIONS, TimeoutError)):
             swallowed.append(error)
         return is_interruption

@@ -1,10 +1,12 @@
 import signal
+import threading
 import time
 
 from django.core.management.base import BaseCommand
 
 from django_distlock import current_lease
 from django_distlock.locks.lease import held_lock
+from tests.support.waiting import wait_until
 
 
 class SendsSigterm:
@@ -18,13 +20,26 @@ class LosesLease:
         time.sleep(60)
 
 
+class TimesOut:
+    def __del__(self):
+        raise TimeoutError
+
+
+def time_out_during_the_wait_for_threads():
+    wait_until(lambda: threading._SHUTTING_DOWN)
+    TimesOut()
+
+
 class Command(BaseCommand):
-    """Is interrupted inside a `__del__`, where Python drops what a signal's handler raises."""
+    """Has an exception raised inside a `__del__`, where Python drops it."""
 
     def add_arguments(self, parser):
-        parser.add_argument("by", choices=["sigterm", "loss"])
+        parser.add_argument("by", choices=["sigterm", "loss", "other-thread"])
 
     def handle(self, by, **options):
+        if by == "other-thread":
+            threading.Thread(target=time_out_during_the_wait_for_threads).start()
+            return
         {"sigterm": SendsSigterm, "loss": LosesLease}[by]()
         time.sleep(60)
         self.stdout.write("It went on.")
