@@ -20,7 +20,7 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.management import reports
 from django_distlock.management.children import Child, Children
 from django_distlock.management.program import exits
-from django_distlock.models import SchedulerRow
+from django_distlock.models import Run, SchedulerRow
 from django_distlock.operations.jobs import duration
 from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
 from django_distlock.scheduling.sweep import Starter
@@ -31,6 +31,7 @@ from django_distlock.utils.queues import SignalSafeQueue
 from django_distlock.utils.text import local_time
 
 _BEFORE_KILL = 5.0  # seconds between the SIGTERM and the SIGKILL that end the runs
+_NOT_RECORDED = "The next scheduler has to record the runs that were ended"
 
 
 class SchedulerProcess:
@@ -66,9 +67,10 @@ class SchedulerProcess:
             self._print_jobs()
             with watch_in_background(crash_watch):
                 self._schedule(crash_watch)
+                last_children = list(self._children.running.values())
                 self._wait_for_runs()
             if self._stop_signals > 1:
-                self._record_ended_runs(crash_watch)
+                self._record_ended_runs(crash_watch, last_children)
             self._say("Stopped.")
 
     def _on_stop(self, *_: object) -> None:
@@ -102,12 +104,17 @@ class SchedulerProcess:
                     child.kill()
             self._sleep(0.1)
 
-    def _record_ended_runs(self, crash_watch: CrashWatch) -> None:
+    def _record_ended_runs(self, crash_watch: CrashWatch, children: list[Child]) -> None:
         """Mark the runs that a second signal has ended as crashed, and free their locks."""
         try:
             crash_watch.look()
+            runs = [child.latest_run() for child in children]
         except LockUnavailable as error:
-            self._say(f"The next scheduler has to record the runs that were ended: {error}")
+            self._say(f"{_NOT_RECORDED}: {error}")
+            return
+        # The watch leaves a run alone while its lock server is down.
+        if jobs := [run.job for run in runs if run and run.status == Run.Status.RUNNING]:
+            self._say(f"{_NOT_RECORDED}: the locks of {', '.join(jobs)} could not be checked.")
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):

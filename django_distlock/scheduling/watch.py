@@ -39,7 +39,8 @@ class _Sighting:
 class CrashWatch:
     """Records a crash once a run's claim has expired, and no live holder has reported the loss.
 
-    One thread calls `look` again and again. Other threads may call `is_dead`.
+    One thread calls `look` again and again, and a stopping scheduler adds a last call, which may
+    overlap. Any thread may call `is_dead`.
 
     Args:
         only: The one job to watch, which need not be declared. Default: all jobs.
@@ -120,7 +121,7 @@ class CrashWatch:
             crashes.record_given_up(run, cause)
         elif run.status != Run.Status.CRASHED and not crashes.record_crash(run, _DIED):
             return  # its row has changed, so it may be alive
-        sighting = self._sightings.pop(run.pk, None)  # a stopping scheduler's look may overlap
+        sighting = self._sightings.pop(run.pk, None)
         with self._mutex:
             self._dead[run.pk] = monotonic()
         if sighting and sighting.lock and not sighting.missing:
@@ -128,7 +129,8 @@ class CrashWatch:
 
     def _forget_old(self) -> None:
         before = monotonic() - _FORGET_AFTER
-        self._sightings = {pk: s for pk, s in self._sightings.items() if s.looked_at > before}
+        sightings = self._sightings.copy()  # an overlapping look may change them
+        self._sightings = {pk: s for pk, s in sightings.items() if s.looked_at > before}
         with self._mutex:
             self._dead = {pk: at for pk, at in self._dead.items() if at > before}
 

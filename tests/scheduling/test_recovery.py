@@ -168,3 +168,15 @@ def test_recovery_waits_while_paused_whoever_marked_the_crash(site, begin):
     site.set("finish")
     actions.resume(Job.objects.get(), actor="ops")
     wait_until(lambda: statuses() == ["crashed", "succeeded"] and settled())
+
+
+@pytest.mark.stores("postgres", "redis")  # the ledger is down, or only the lock server
+def test_a_stopping_scheduler_says_when_it_cannot_record_the_run_that_it_ended(site, store, begin):
+    begin(same_host=True)
+    scheduler = site.schedulers["node-0"]
+    scheduler.terminate()
+    wait_until(lambda: "Waiting for job" in site.output())
+    store.server.kill()
+    scheduler.terminate()
+    assert scheduler.wait(60) == 0
+    assert "The next scheduler has to record the runs that were ended" in site.output()

@@ -143,6 +143,7 @@ def test_one_signal_waits_for_the_runs_and_a_second_ends_them(site):
     scheduler.send_signal(signal.SIGINT)
     assert scheduler.wait(30) == 0
     assert statuses(is_ended) == ["crashed"]
+    assert "has to record" not in site.output()
 
 
 def test_a_child_outlives_a_killed_scheduler_and_keeps_its_lease(site, store):
