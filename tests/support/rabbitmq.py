@@ -19,6 +19,7 @@ class RabbitMQ(Server):
         super().__init__(servers)
         self.url = self.url_at(self.port)
         self._mapper, self._mapper_port = None, free_port()
+        self._distribution_port = free_port()
 
     def url_at(self, port):
         """Its URL for a client that comes through a relay."""
@@ -36,7 +37,7 @@ class RabbitMQ(Server):
             "ERL_EPMD_PORT": self._mapper_port,
             "ERL_AFLAGS": f"-start_epmd false -kernel inet_dist_use_interface {{{address}}}",
             "RABBITMQ_NODENAME": "rabbit@localhost",
-            "RABBITMQ_DIST_PORT": free_port(),
+            "RABBITMQ_DIST_PORT": self._distribution_port,
             "RABBITMQ_CONF_ENV_FILE": self.folder / "absent",
             "RABBITMQ_CONFIG_FILE": self.folder / "rabbitmq.conf",
             "RABBITMQ_ENABLED_PLUGINS_FILE": self.folder / "plugins",

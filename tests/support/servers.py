@@ -6,6 +6,7 @@ import glob
 import importlib
 import importlib.util
 import os
+import random
 import shutil
 import signal
 import socket
@@ -31,7 +32,8 @@ VALKEY = os.environ.get("TEST_VALKEY")
 # Below the ephemeral ports, which the kernel may give to any socket while a server is stopped.
 PORTS = range(20_000, 32_768)
 
-_untried_ports = iter(PORTS)
+# Shuffled, since a test run by another user, or with another TMPDIR, misses our reservations.
+_untried_ports = iter(random.SystemRandom().sample(PORTS, len(PORTS)))
 # A process reserves port N by locking byte N of this file. Its locks end when it does.
 _reservations = os.open(
     Path(tempfile.gettempdir(), f"distlock-ports-{os.getuid()}"), os.O_WRONLY | os.O_CREAT, 0o600
@@ -39,7 +41,7 @@ _reservations = os.open(
 
 
 def free_port():
-    """A port that nothing listens on, and that no other test gets while this process lives."""
+    """A port that nothing listens on, reserved until this process ends."""
     for port in _untried_ports:
         with contextlib.suppress(OSError), socket.socket() as probe:
             fcntl.lockf(_reservations, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
