@@ -88,7 +88,8 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
         # SIGTERM raises SystemExit, which Python drops in a `__del__`, such as an AsyncResult's.
         self._job_threads.enter_context(catching_unraisable(self._catch_dropped_exit))
-        # `celery beat` calls `close()` before it raises, and that removes the hook above.
+        # The SIGTERM handler of `celery beat` calls `close()`, which removes that hook, before it
+        # raises SystemExit. So closing must ask for the exit too.
         self._job_threads.callback(self._exit_after_this_tick)
 
     def _catch_dropped_exit(self, error: BaseException) -> bool:

@@ -131,7 +131,7 @@ def withholds_loss(task: Any, run: Run) -> bool:
         starts = owed.starts_of(run)
         if starts and starts[-1].pk != run.pk:
             return True
-        if row is None:
+        if row is None:  # proves nothing, since a time limit or a forced release removes it too
             return _was_failed_as_dead(task)
         if len(starts) <= row.budget or not owed.settle(row.pk):
             return True
@@ -144,7 +144,7 @@ def withholds_loss(task: Any, run: Run) -> bool:
 
 
 def _was_failed_as_dead(task: Any) -> bool:
-    """A missing row proves nothing, since a time limit or a forced release removes it too."""
+    """Whether the result backend has the failure that `fail` stores."""
     with suppress(Exception):  # the result backend is down, or there is none
         return isinstance(task.backend.get_result(task.request.id), WorkerLostError)
     return False
