@@ -178,7 +178,7 @@ class Sweep:
                 self._act(facts, controls)
         elif step is Step.START:
             if self._starter.can_start(row, controls):
-                self._start(row, facts.now)
+                self._start(facts)
         elif step is Step.HOLD:
             expires = facts.now + micros(owed.BY_HAND_LIFE.total_seconds())
             if row.expires < expires - micros(60):
@@ -204,12 +204,16 @@ class Sweep:
                 reason = spent if step is Step.GIVE_UP else _why_it_expired(facts)
                 self._starter.give_up(row, message, reason)
 
-    def _start(self, row: OwedRun, now: int) -> None:
+    def _start(self, facts: Facts) -> None:
+        row, now = facts.row, facts.now
         not_before = now + micros(self._starter.time_to_start(row))
         if row.tries and not row.reason:  # the last try neither ran nor said why, as may the next
             backoff = min(owed.TIME_TO_START * 2 ** min(row.tries, 10), _LONGEST_WAIT)
             not_before = max(not_before, min(now + micros(backoff), row.expires))
-        if not owed.compare_and_set(row, not_before=not_before, tries=row.tries + 1, reason=""):
+        # A run that was counted as a crash may have woken and withdrawn its start. With too high
+        # a count, a skipped call would take the row for a later run's, and never remove it.
+        next_try = {"crashes": len(facts.runs), "tries": row.tries + 1, "reason": ""}
+        if not owed.compare_and_set(row, not_before=not_before, **next_try):
             return
         try:
             self._starter.start(row)

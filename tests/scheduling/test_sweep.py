@@ -241,6 +241,33 @@ def test_a_tick_is_not_recovered_once_a_later_one_has_started(cluster, caplog):
     assert not OwedRun.objects.exists()
 
 
+@pytest.mark.each_vendor
+@pytest.mark.parametrize("first_skip_by", ["the sweep", "a requeued message"])
+def test_a_skipped_recovery_is_not_owed_though_a_counted_start_was_withdrawn(
+    cluster, first_skip_by
+):
+    @single_instance(name="job", schedule="1h", recover=2)
+    def job():
+        if current_run().tick == NOON + HOUR:
+            raise Killed
+
+    cluster.at(NOON, scheduler := cluster.start("job"))
+    for hours in (1, 1.1):
+        cluster.at(NOON + hours * HOUR, scheduler)
+        crashes.record_crashes(Run.objects.values_list("pk", flat=True), "It is silent.")
+    frozen = Run.objects.latest("pk")
+    cluster.at(NOON + 2 * HOUR, cluster.start())  # counts the crash, but cannot start the job
+    assert OwedRun.objects.get().crashes == 2
+    declared_jobs()["job"].call(Trigger(NOON + 2 * HOUR))
+
+    run_rows.delete_run(frozen)  # it wakes before its body, and finds that its lease is lost
+    if first_skip_by == "a requeued message":
+        declared_jobs()["job"].call(owed.trigger_of(OwedRun.objects.get()))
+    cluster.at(NOON + 2.1 * HOUR, scheduler)
+    assert Run.objects.filter(reason__contains="not recovered").count() == 1
+    assert not OwedRun.objects.exists()
+
+
 @pytest.mark.stores("sqlite")
 def test_a_schedule_is_retired_only_when_no_live_process_declares_it(cluster, declare, caplog):
     declare([], name="kept")
