@@ -181,6 +181,8 @@ def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | Non
     had_started = earlier.series is not None
     if (earlier.status == "skipped" and had_started) or earlier.claim in message.unused_claims:
         return None
+    if earlier.status == "crashed" and not had_started and facts.owed:
+        return None  # its worker stopped just before the body, and the call is still owed
     lives_on = facts.spec.recover and earlier.status == "lost" and earlier.running_under is not None
     if lives_on or (earlier.status == "running" and not holds_lock):
         reason = f"This attempt has not ended on {earlier.node} (pid {earlier.pid})."

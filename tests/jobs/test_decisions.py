@@ -168,6 +168,11 @@ TABLE = {
         "run",
         "",
     ),
+    "an owed call whose worker stopped before the body": (
+        given(NEW, same_attempt=run("crashed", None), **owed("recovery", budget=2), **GRANTED),
+        "run",
+        "",
+    ),
     "a slow copy has committed": (
         given(ACKS_LATE, committed_run=run("succeeded"), **GRANTED, **copy_of("crashed")),
         "drop",
