@@ -20,7 +20,7 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.management import reports
 from django_distlock.management.children import Child, Children
 from django_distlock.management.program import exits
-from django_distlock.models import Run, SchedulerRow
+from django_distlock.models import SchedulerRow
 from django_distlock.operations.jobs import duration
 from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
 from django_distlock.scheduling.sweep import Starter
@@ -113,7 +113,7 @@ class SchedulerProcess:
             self._say(f"{_NOT_RECORDED}: {error}")
             return
         # The watch leaves a run alone while its lock server is down.
-        if jobs := [run.job for run in runs if run and run.status == Run.Status.RUNNING]:
+        if jobs := [run.job for run in runs if run and run.running_under is not None]:
             self._say(f"{_NOT_RECORDED}: the locks of {', '.join(jobs)} could not be checked.")
 
     def _sleep(self, seconds: float) -> None:
