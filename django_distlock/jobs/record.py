@@ -188,8 +188,17 @@ class Record:
         return f"{self._attempt_prefix}{number}"
 
     def withdraw_start(self, lease: Lease, *, requeued: bool, patient: bool = True) -> bool:
-        """Give back the tick of a start whose body never began. Return whether that is stored."""
-        row = self.row
+        """Give back the tick of a start whose body never began. Return whether that is stored.
+
+        A start that a recovery has followed stays, as `lost`. The recovery has no claim to the tick
+        of its own, and the sweep has counted both starts.
+        """
+        row, is_replaced = self.row, self._is_replaced(lease, patient)
+        if is_replaced is None:
+            return False
+        if is_replaced:
+            row.status = Run.Status.LOST
+            return self.store_end(lease, patient=patient)
         row.tick_claim = row.series = row.keep_until = None
         if self._may_have_row and requeued:
             # If the row stays, the message's `unused_claims` still lets it run.
@@ -202,6 +211,16 @@ class Record:
                 return True
             return False
         return self.store_end(lease, patient=patient)
+
+    def _is_replaced(self, lease: Lease, patient: bool) -> bool | None:
+        """Whether a later run of this attempt has started. None if the ledger cannot tell."""
+        if not (self._may_have_row and self._owed_id and self._spec.recover):
+            return False
+        with self.using_ledger(required=False):
+            read = partial(owed.starts_of, self.row)
+            starts = run_rows.keep_trying(read, lease) if patient else read()
+            return any(run.claim == self.row.claim for run in starts[:-1])
+        return None
 
     # The end of a run that started
 

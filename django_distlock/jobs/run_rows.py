@@ -123,7 +123,7 @@ def delete_run(run: Run) -> None:
     _with_connection(execute, sql, {"attempt": run.attempt, "run_claim": run.claim})
 
 
-def keep_trying(write: Callable[[], None], lease: Lease) -> None:
+def keep_trying(write: Callable[[], T], lease: Lease) -> T:
     """Repeat `write` through an outage, since the lock's next holder would record a crash.
 
     It gives up when the lease is lost, or after one lease, as a renewal may never fail.

@@ -21,6 +21,16 @@ def job():
     wait_for("finish")
     note("ended")
 """
+FREEZE_BEFORE_THE_BODY = """
+from django.dispatch import receiver
+from django_distlock.signals import run_started
+
+@receiver(run_started)
+def freeze_once(**kwargs):
+    if not Path("froze").exists():
+        Path("froze").touch()
+        signal.raise_signal(signal.SIGSTOP)
+"""
 
 
 def statuses():
@@ -35,10 +45,10 @@ def settled():
 def begin(site, store):
     """Start schedulers, and return the note of the run that one of them has begun."""
 
-    def begin(*, atomic=False, nodes=1, options="", **how):
+    def begin(*, atomic=False, nodes=1, options="", setup="", **how):
         site.project.configure(**store.settings(LEASE=LEASE))
         writes = "Counter.write(Counter.read() + 1)" if atomic else ""
-        site.jobs(JOB.format(options=f"atomic={atomic}, {options}", writes=writes))
+        site.jobs(setup + JOB.format(options=f"atomic={atomic}, {options}", writes=writes))
         site.miss_ticks("job", days=7300)
         site.schedulers = {f"node-{n}": site.scheduler(f"node-{n}", **how) for n in range(nodes)}
         return wait_until(lambda: site.notes("began"))[0]
@@ -170,6 +180,22 @@ def test_recovery_waits_while_paused_whoever_marked_the_crash(site, begin):
     wait_until(lambda: statuses() == ["crashed", "succeeded"] and settled())
 
 
+@pytest.mark.stores("postgres", "mariadb", "redis")
+def test_a_run_that_froze_before_its_body_keeps_the_tick_for_its_recovery(site, begin):
+    begin(nodes=2, setup=FREEZE_BEFORE_THE_BODY)
+    frozen = Run.objects.earliest("pk")
+    os.kill(frozen.pid, signal.SIGCONT)
+    wait_until(lambda: "did not run: The lease on 'job' is lost" in site.output())
+    site.set("finish")
+    wait_until(lambda: settled() and not Run.objects.exclude(running_under=None).exists())
+    started = Run.objects.exclude(series=None).order_by("pk")
+    assert [(run.status, bool(run.tick_claim)) for run in started] == [
+        ("lost", True),
+        ("succeeded", False),
+    ]
+    assert len(site.notes("began")) == 1
+
+
 @pytest.mark.stores("postgres", "redis")  # the ledger is down, or only the lock server
 def test_a_stopping_scheduler_says_when_it_cannot_record_the_run_that_it_ended(site, store, begin):
     begin(same_host=True)
@@ -177,6 +203,8 @@ def test_a_stopping_scheduler_says_when_it_cannot_record_the_run_that_it_ended(s
     scheduler.terminate()
     wait_until(lambda: "Waiting for job" in site.output())
     store.server.kill()
+    if store.name == "redis":
+        wait_until(lambda: statuses() == ["lost"])
     scheduler.terminate()
     assert scheduler.wait(60) == 0
     assert "The next scheduler has to record the runs that were ended" in site.output()
