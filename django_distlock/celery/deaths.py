@@ -99,10 +99,13 @@ class RecoveringRequest(Request):  # type: ignore[misc]
             run = next((r for r in reversed(runs) if (r.job, r.node, r.pid) == ours), None)
             if run is None:  # it died before its start
                 return owed.find(self._owed_id) is not None
+            starts = owed.starts_of(run)
+            if run.status == Run.Status.LOST and run != starts[-1]:  # its recovery answers for it
+                return True
             has_ended = run.running_under is None and run.status != Run.Status.CRASHED
             if has_ended or crashes.forced_release(run):
                 return False
-            if owed.starts_of(run).index(run) < self.distlock_spec.recover:
+            if starts.index(run) < self.distlock_spec.recover:
                 return True
             # Celery fails no task that it redelivers. The copy does, when it is dropped.
             return self._is_redelivered or not owed.settle(self._owed_id)

@@ -7,8 +7,10 @@ from functools import partial
 
 from celery import shared_task
 from celery.worker.request import Request
+from django.dispatch import receiver
 
 from django_distlock import current_run, single_instance
+from django_distlock.signals import run_started
 
 from .scene import Scene
 
@@ -76,6 +78,19 @@ def waiting(key):
 @recovered(atomic=True, lease=None)  # its tests wait for a renewal to find the lock gone
 def atomic(key):
     return Scene(key).work()
+
+
+@shared_task
+@recovered(name="freezing", lease=None)
+def freezing(key):
+    return Scene(key).work()
+
+
+@receiver(run_started)
+def freeze_before_the_first_body(run, **kwargs):
+    if run.job == "freezing" and not Scene(run.key).events():
+        Scene(run.key).note("froze")
+        signal.raise_signal(signal.SIGSTOP)
 
 
 @shared_task

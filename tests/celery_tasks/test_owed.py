@@ -313,6 +313,18 @@ def test_a_last_run_that_was_taken_for_dead_does_not_fail_again_as_it_wakes(clus
     assert isinstance(outcome(result), WorkerLostError)
 
 
+def test_a_replaced_run_that_is_stopped_before_its_body_fires_no_errback(cluster, scene):
+    errback = task(cluster, "errback", scene.key)
+    result = task(cluster, "freezing", scene.key).on_error(errback).delay()
+    replaced = psutil.Process(scene.wait_for("froze"))
+    with frozen(replaced):
+        scene.wait_for("start")
+        replaced.terminate()
+    wait_until(lambda: re.search(rf"\[{result.id}\] has died", cluster.log()))
+    scene.gate.set()
+    assert (outcome(result), scene.events()) == ("done", ["froze", "start", "end"])
+
+
 @pytest.mark.parametrize(
     ("name", "limit", "error"),
     [
