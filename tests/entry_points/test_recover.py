@@ -3,6 +3,9 @@ import time
 import pytest
 from django.core.management import CommandError, call_command
 
+from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.locks.acquisition import LockOptions
+from django_distlock.management.program.recovery import Recovery
 from django_distlock.models import OwedRun, Run
 from tests.support.databases import sql
 from tests.support.waiting import TIMEOUT, wait_until
@@ -107,6 +110,19 @@ def test_without_a_tick_a_new_run_replaces_the_crashed_one(project):
     assert "is not recovered" in start(project, *COMMAND).communicate("\n", timeout=TIMEOUT)[1]
     assert [run.status for run in started()] == ["crashed", "succeeded"]
     assert not OwedRun.objects.exists()
+
+
+@on_postgres
+def test_a_copy_that_wakes_at_its_start_does_not_replace_a_later_run(project):
+    first = running(project, *COMMAND)
+    first.kill()
+    first.wait()
+    running(project, *COMMAND)
+    earlier, later = started()
+    spec = JobSpec.parse(earlier.job, LockOptions.parse(0, None, None, "default"))
+    woken = Recovery(spec, Trigger(earlier.started_at, earlier.task_id), call=None)
+    woken._replace_earlier_runs(earlier)
+    assert OwedRun.objects.get().task_id == later.task_id
 
 
 @on_postgres

@@ -147,7 +147,10 @@ class Recovery(Starter):
         earlier = Q(fired_at__lt=self._tick_start) if self._spec.once_per else Q()
         with suppress(LockUnavailable):  # the line's next run tries again
             for row in self._rows(earlier & ~Q(task_id=run.task_id)):
-                if owed.compare_and_delete(row):
+                # If this process has just woken from a freeze, the other run may be the later one.
+                theirs = ledger.runs_of_task(row.task_id)
+                is_later = any(each.series and each.pk > run.pk for each in theirs)
+                if not is_later and owed.compare_and_delete(row):
                     message = "An unfinished run of %s is not recovered, since a later one started."
                     logger.warning(message, printable(row.job))
 
