@@ -112,9 +112,9 @@ class SchedulerProcess:
         except LockUnavailable as error:
             self._say(f"{_NOT_RECORDED}: {error}")
             return
-        # The watch leaves a run alone while its lock server is down.
+        # One look cannot tell a death if the lock server is down, or the run had lost its lease.
         if jobs := [run.job for run in runs if run and run.running_under is not None]:
-            self._say(f"{_NOT_RECORDED}: the locks of {', '.join(jobs)} could not be checked.")
+            self._say(f"{_NOT_RECORDED}: {', '.join(jobs)}.")
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):
