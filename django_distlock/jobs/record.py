@@ -203,11 +203,7 @@ class Record:
         if self._may_have_row and requeued:
             # If the row stays, the message's `unused_claims` still lets it run.
             with self.using_ledger(required=False):
-                delete = partial(run_rows.delete_run, row)
-                if patient:  # or the lock's next holder would take it for a crash
-                    run_rows.keep_trying(delete, lease)
-                else:
-                    delete()
+                run_rows.keep_trying(partial(run_rows.delete_run, row), lease, patient=patient)
                 return True
             return False
         return self.store_end(lease, patient=patient)
@@ -217,8 +213,7 @@ class Record:
         if not (self._may_have_row and self._owed_id and self._spec.recover):
             return False
         with self.using_ledger(required=False):
-            read = partial(owed.starts_of, self.row)
-            starts = run_rows.keep_trying(read, lease) if patient else read()
+            starts = run_rows.keep_trying(partial(owed.starts_of, self.row), lease, patient=patient)
             return any(run.claim == self.row.claim for run in starts[:-1])
         return None
 
@@ -282,10 +277,8 @@ class Record:
             transactions.after(transactions.open_transactions(), partial(self._write_again, lease))
         with self.using_ledger(required=False):
             # Waiting cannot mend the caller's transaction.
-            if patient and not (in_callers_transaction or testcases.current_test(own.alias)):
-                run_rows.keep_trying(write, lease)
-            else:
-                write()
+            patient = patient and not (in_callers_transaction or testcases.current_test(own.alias))
+            run_rows.keep_trying(write, lease, patient=patient)
             return True
         return False
 

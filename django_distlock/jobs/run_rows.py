@@ -123,15 +123,18 @@ def delete_run(run: Run) -> None:
     _with_connection(execute, sql, {"attempt": run.attempt, "run_claim": run.claim})
 
 
-def keep_trying(write: Callable[[], T], lease: Lease) -> T:
-    """Repeat `write` through an outage, since the lock's next holder would record a crash.
+def keep_trying(work: Callable[[], T], lease: Lease, *, patient: bool) -> T:
+    """Repeat `work` through an outage, since the lock's next holder would record a crash.
 
     It gives up when the lease is lost, or after one lease, as a renewal may never fail.
+    Unless `patient`, it tries once.
     """
+    if not patient:
+        return work()
     give_up_at = monotonic() + held_lock(lease).claim.lease
     while True:
         try:
-            return write()
+            return work()
         except LockUnavailable as error:
             if lease.lost or monotonic() > give_up_at or not failures.may_pass_soon(error):
                 raise

@@ -194,7 +194,7 @@ def test_a_failure_that_cannot_be_stored_is_recovered_like_any_crash(cluster, ca
 
     cluster.at(NOON, scheduler := cluster.start("job"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_rows, "keep_trying", lambda write, lease: write())
+        patch.setattr(run_rows, "keep_trying", lambda work, lease, patient: work())
         patch.setattr(run_rows, "end_run", fail)
         cluster.at(NOON + HOUR, scheduler)
     crashes.record_crashes([Run.objects.get().pk], "It recorded no end.")
