@@ -97,8 +97,9 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         try:
             runs = self._started_runs()
             run = next((r for r in reversed(runs) if (r.job, r.node, r.pid) == ours), None)
-            if run is None:  # it died before its start
-                return owed.find(self._owed_id) is not None
+            if run is None:  # it died before its start, or withdrew that start
+                is_owed = owed.find(self._owed_id) is not None
+                return is_owed or _was_failed_as_dead(self.task, self.id)
             starts = owed.starts_of(run)
             if run.status == Run.Status.LOST and run != starts[-1]:  # its recovery answers for it
                 return True
@@ -135,7 +136,7 @@ def withholds_loss(task: Any, run: Run) -> bool:
         if starts and starts[-1].pk != run.pk:
             return True
         if row is None:  # proves nothing, since a time limit or a forced release removes it too
-            return _was_failed_as_dead(task)
+            return _was_failed_as_dead(task, task.request.id)
         if len(starts) <= row.budget or not owed.settle(row.pk):
             return True
         given_up = "%s (key %r) has lost its lock, and recover=%d is used up. It is given up."
@@ -146,10 +147,10 @@ def withholds_loss(task: Any, run: Run) -> bool:
         return True
 
 
-def _was_failed_as_dead(task: Any) -> bool:
+def _was_failed_as_dead(task: Any, task_id: str) -> bool:
     """Whether the result backend has the failure that `fail` stores."""
     with suppress(Exception):  # the result backend is down, or there is none
-        return isinstance(task.backend.get_result(task.request.id), WorkerLostError)
+        return isinstance(task.backend.get_result(task_id), WorkerLostError)
     return False
 
 

@@ -86,11 +86,19 @@ def freezing(key):
     return Scene(key).work()
 
 
+@shared_task
+@recovered(name="freezing_second", lease=None)
+def freezing_second(key):
+    return work(key, deaths=1)
+
+
 @receiver(run_started)
-def freeze_before_the_first_body(run, **kwargs):
-    if run.job == "freezing" and not Scene(run.key).events():
+def freeze_before_a_body(run, **kwargs):
+    after = {"freezing": [], "freezing_second": ["start"]}
+    if run.job in after and Scene(run.key).events() == after[run.job]:
         Scene(run.key).note("froze")
         signal.raise_signal(signal.SIGSTOP)
+        Scene(run.key).gate.wait()  # for SIGTERM, which another thread may be the one to receive
 
 
 @shared_task

@@ -93,6 +93,12 @@ def frozen(process):
         process.send_signal(signal.SIGCONT)
 
 
+def wait_until_it_freezes(scene):
+    process = psutil.Process(scene.wait_for("froze"))
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    return process
+
+
 def assert_failed_once(result, scene, starts):
     assert isinstance(outcome(result), WorkerLostError)
     scene.wait_for("errback WorkerLostError")
@@ -316,13 +322,22 @@ def test_a_last_run_that_was_taken_for_dead_does_not_fail_again_as_it_wakes(clus
 def test_a_replaced_run_that_is_stopped_before_its_body_fires_no_errback(cluster, scene):
     errback = task(cluster, "errback", scene.key)
     result = task(cluster, "freezing", scene.key).on_error(errback).delay()
-    replaced = psutil.Process(scene.wait_for("froze"))
+    replaced = wait_until_it_freezes(scene)
     with frozen(replaced):
         scene.wait_for("start")
         replaced.terminate()
     wait_until(lambda: re.search(rf"\[{result.id}\] has died", cluster.log()))
     scene.gate.set()
     assert (outcome(result), scene.events()) == ("done", ["froze", "start", "end"])
+
+
+def test_a_given_up_run_that_is_stopped_before_its_body_fires_no_second_errback(cluster, scene):
+    result = send(cluster, scene, "freezing_second")
+    with frozen(last := wait_until_it_freezes(scene)):
+        scene.wait_for("errback WorkerLostError")
+        last.terminate()
+    wait_until(lambda: cluster.log().count(f"[{result.id}] has died") == 2)  # both are withheld
+    assert scene.events() == ["start", "froze", "errback WorkerLostError"]
 
 
 @pytest.mark.parametrize(
