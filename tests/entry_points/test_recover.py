@@ -3,10 +3,12 @@ import time
 import pytest
 from django.core.management import CommandError, call_command
 
+from django_distlock import Lock
 from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks.acquisition import LockOptions
+from django_distlock.locks.lease import held_lock
 from django_distlock.management.program.recovery import Recovery
-from django_distlock.models import OwedRun, Run
+from django_distlock.models import LockRow, OwedRun, Run
 from tests.support.databases import sql
 from tests.support.waiting import TIMEOUT, wait_until
 
@@ -122,6 +124,23 @@ def test_a_copy_that_wakes_at_its_start_does_not_replace_a_later_run(project):
     spec = JobSpec.parse(earlier.job, LockOptions.parse(0, None, None, "default"))
     woken = Recovery(spec, Trigger(earlier.started_at, earlier.task_id), call=None)
     woken._replace_earlier_runs(earlier)
+    assert OwedRun.objects.get().task_id == later.task_id
+
+
+@on_postgres
+def test_a_copy_that_has_lost_its_lock_leaves_a_run_that_has_yet_to_store_its_start(project):
+    running(project, *COMMAND)
+    [later] = started()
+    Run.objects.all().delete()
+    spec = JobSpec.parse(later.job, LockOptions.parse(0, None, None, "default"))
+    earlier = Run(pk=0, task_id=later.task_id.rpartition("-")[0] + "-earlier")
+    woken = Recovery(spec, Trigger(later.started_at, earlier.task_id), call=None)
+
+    lease = Lock("its own", lease=3).acquire()
+    LockRow.objects.filter(claim=held_lock(lease).claim.id).update(claim="gone")
+    wait_until(lambda: lease.lost)
+    woken._replace_earlier_runs(earlier)
+    lease.release()
     assert OwedRun.objects.get().task_id == later.task_id
 
 

@@ -22,6 +22,7 @@ from django_distlock.jobs import ledger, origins, owed
 from django_distlock.jobs.decisions import Facts, NotRun, Outcome, Skipped, decide
 from django_distlock.jobs.spec import Controls, JobSpec, Message, Trigger, matches_node
 from django_distlock.jobs.ticks import to_micros
+from django_distlock.locks.lock import current_lease
 from django_distlock.management.program.outages import Outages
 from django_distlock.models import OwedRun, Run
 from django_distlock.operations.locks import backend_status
@@ -146,8 +147,11 @@ class Recovery(Starter):
             return
         earlier = Q(fired_at__lt=self._tick_start) if self._spec.once_per else Q()
         with suppress(LockUnavailable):  # the line's next run tries again
-            for row in self._rows(earlier & ~Q(task_id=run.task_id)):
-                # If this process has just woken from a freeze, the other run may be the later one.
+            rows = self._rows(earlier & ~Q(task_id=run.task_id))
+            if (lease := current_lease()) and lease.lost:  # a row may be the next holder's
+                return
+            for row in rows:
+                # After a forced release that we have yet to notice, the other run may be later.
                 theirs = ledger.runs_of_task(row.task_id)
                 is_later = any(each.series and each.pk > run.pk for each in theirs)
                 if not is_later and owed.compare_and_delete(row):
