@@ -15,7 +15,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.dispatch import receiver
 
 from django_distlock.utils.durations import SHORTEST_LEASE, seconds
-from django_distlock.utils.text import checked_name, suggestion
+from django_distlock.utils.text import checked_name, suggestion, true_or_false
 
 DATABASE_BACKEND = "django_distlock.backends.database.DatabaseBackend"
 NAMES = (
@@ -150,7 +150,7 @@ def known_keys(entry: object, known: Collection[str], where: str) -> dict[str, A
         raise SettingError("E003", f"{where} has a key twice.", "Keys ignore case and spaces.")
     if unknown := [key for key in clean if key not in known]:
         problem = f"{where} has an unknown key: {', '.join(map(repr, unknown))}."
-        raise SettingError("E003", problem, suggestion(unknown[0], known))
+        raise SettingError("E003", problem, suggestion(unknown[0], known, list_all=True))
     return clean
 
 
@@ -160,6 +160,17 @@ def duration(value: object, where: str, minimum: float) -> float:
         return seconds(value, where, minimum=minimum)
     except (TypeError, ValueError) as error:
         raise SettingError("E004", str(error), "For example: 30.") from None
+
+
+def flag(value: object, where: str) -> bool:
+    """A setting that is off by default. An unset or empty environment variable leaves it off."""
+    if str(value).strip().lower() in ("", "none"):
+        return False
+    try:
+        return true_or_false(value, where)
+    except TypeError:  # not quoted, since it may be a misplaced password
+        problem = f"{where} is neither True nor False."
+        raise SettingError("E006", problem, "Set it to True, or leave it out.") from None
 
 
 def text(value: object, where: str, longest: int = 255) -> str:
@@ -181,7 +192,7 @@ def alias_in(known: Collection[str], setting: str, value: object, where: str, ch
     matches = [typed] if typed in known else [a for a in known if a.lower() == typed.lower()]
     if len(matches) != 1:
         problem = f"{where} is {typed!r}, which is not an alias in {setting}."
-        raise SettingError(check, problem, suggestion(typed, known))
+        raise SettingError(check, problem, suggestion(typed, known, list_all=True))
     return matches[0]
 
 

@@ -25,6 +25,7 @@ from django_distlock.jobs.wrappers import (
 )
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration
+from django_distlock.utils.text import true_or_false
 
 if TYPE_CHECKING:
     from django_distlock.jobs.run import JobRun
@@ -192,8 +193,8 @@ def single_instance(
             recover=recover,
             once_per=once_per,
             min_interval=min_interval,
-            atomic=atomic,
-            audit=audit,
+            atomic=true_or_false(atomic, "atomic"),
+            audit=true_or_false(audit, "audit"),
             nodes=nodes,
             limit=limit,
             has_keys=keys is not None,

@@ -31,15 +31,12 @@ from django_distlock.jobs import registry
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.utils.text import checked_name, describe, scrub, suggestion
 
-# The decorator's arguments, with their defaults.
-_OPTIONS = {
-    name: parameter.default
+_OPTIONS = [
+    name
     for name, parameter in inspect.signature(single_instance).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "name"
-}
+]
 _KEYS = ("task", "command", *_OPTIONS)
-_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True)
-_FLAGS |= dict.fromkeys(("false", "no", "off", "0"), False)
 _EXAMPLE = "For example: DISTLOCK_JOBS = {'sessions': {'command': 'clearsessions'}}."
 
 
@@ -216,7 +213,7 @@ def _read(entry: Entry, name: object, typed: object) -> None:
         raise entry.mistake("E013", "is named twice.", "Its key is its name, so remove 'name'.")
     if unknown := [key for key in values if key not in _KEYS]:
         problem = f"has an unknown key: {', '.join(map(repr, unknown))}."
-        raise entry.mistake("E013", problem, suggestion(unknown[0], _KEYS))
+        raise entry.mistake("E013", problem, suggestion(unknown[0], _KEYS, list_all=True))
     if (task is None) == (command is None):
         problem = "has neither 'task' nor" if task is None else "has both 'task' and"
         raise entry.mistake("E013", f"{problem} 'command'.", "Give one of the two.")
@@ -225,10 +222,7 @@ def _read(entry: Entry, name: object, typed: object) -> None:
     elif not entry.task:
         hint = "Give its name as text, such as 'celery.backend_cleanup'."
         raise entry.mistake("E013", "has a 'task' that is not a task's name.", hint)
-    for key in values.keys() & _OPTIONS.keys():
-        value = values[key]
-        is_flag = isinstance(_OPTIONS[key], bool) and isinstance(value, str)
-        entry.options[key] = _FLAGS.get(value.strip().lower(), value) if is_flag else value
+    entry.options = {key: value for key, value in values.items() if key in _OPTIONS}
 
 
 def _words(entry: Entry, command: object) -> tuple[str, ...]:

@@ -57,18 +57,30 @@ def whole_number(value: object, what: str, lowest: int, highest: int) -> int:
     return int(value)
 
 
+def true_or_false(value: object, what: str) -> bool:
+    """`value` as a flag. Text such as "yes" or "0", from the environment, works too."""
+    typed = str(value).strip().lower()
+    if typed in ("true", "yes", "on", "1"):
+        return True
+    if typed in ("false", "no", "off", "0"):
+        return False
+    raise TypeError(f"{what} must be True or False, not {scrub(repr(value))[:50]}.")
+
+
 def digest(*parts: object) -> str:
     """A short ASCII key for `parts`, which no collation, path or pattern can misread."""
     return sha256("\0".join(map(str, parts)).encode()).hexdigest()[:40]
 
 
-def suggestion(typed: object, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known names, or else the first few."""
+def suggestion(typed: object, known: Iterable[str], *, list_all: bool = False) -> str:
+    """A sentence that offers the nearest known names, or else lists ten of them, or all."""
     by_lower = {name.lower(): name for name in sorted(known)}
     near = get_close_matches(str(typed).lower(), by_lower)
     if near:
         return f"Did you mean {' or '.join(repr(by_lower[name]) for name in near)}?"
-    return f"Known: {', '.join(map(repr, list(by_lower.values())[:10])) or 'none'}."
+    listed = list(by_lower.values())[: None if list_all else 10]
+    more = f" and {len(by_lower) - len(listed):,} more" if len(listed) < len(by_lower) else ""
+    return f"Known: {', '.join(map(repr, listed)) or 'none'}{more}."
 
 
 def scrub(text: str) -> str:

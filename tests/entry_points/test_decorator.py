@@ -36,7 +36,8 @@ def sell(event_id, buyer="someone"):
         ({"once_per": "0 0 31 2 *"}, ValueError, "cron line"),
         ({"once_per": "daily"}, ValueError, "once_per"),
         ({"once_per": 60, "audit": False}, ValueError, "need the ledger"),
-        ({"atomic": "no"}, TypeError, "True or False"),
+        ({"atomic": "maybe"}, TypeError, "True or False"),
+        ({"audit": ""}, TypeError, "True or False"),
         ({"backend": "defualt"}, ValueError, "Did you mean 'default'"),
     ],
 )

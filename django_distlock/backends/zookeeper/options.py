@@ -1,6 +1,7 @@
 """A ZooKeeper backend's OPTIONS, as kazoo's arguments."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -75,10 +76,12 @@ def _retry(value: object, where: str, lease: float) -> dict[str, float]:
 
 
 def _tls(value: object, where: str) -> dict[str, Any]:
-    typed = str(value).strip().lower()
-    if typed in ("none", "false", "0", ""):
+    if isinstance(value, Mapping):
+        files = conf.known_keys(value, _TLS, where)
+    elif conf.flag(value, where):
+        files = {}
+    else:
         return {}
-    files = {} if typed in ("true", "1") else conf.known_keys(value, _TLS, where)
     given = {_TLS[name]: str(path) for name, path in files.items() if path}
     for name in ("CA", "CERT", "KEY"):
         if files.get(name) and not os.path.isfile(str(files[name])):
