@@ -272,19 +272,18 @@ def test_a_rollback_discards_the_hooks(connection):
 
 
 @on_sqlite
-@canary("how atomic() calls connection.commit()", compat.before_next_commit)
-def test_before_a_commit(connection):
-    seen = []
-    driver = compat.connect(connection)
+@canary("how atomic() calls connection.commit()", compat.transaction_has_ended)
+def test_a_transaction_has_not_ended_before_its_commit(connection, monkeypatch):
+    seen, commit = [], connection.commit
 
-    def look():
-        seen.append((driver.in_transaction, compat.transaction_has_ended(connection)))
+    def look_and_commit():
+        seen.append(compat.transaction_has_ended(connection))
+        commit()
 
-    compat.before_next_commit(connection, look)
-    for _ in range(2):
-        with transaction.atomic():
-            pass
-    assert seen == [(True, False)]
+    monkeypatch.setattr(connection, "commit", look_and_commit)
+    with transaction.atomic():
+        pass
+    assert seen == [False]
 
 
 @canary(

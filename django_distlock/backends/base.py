@@ -41,7 +41,7 @@ class Busy(NamedTuple):
     label: str | bytes
     retry_in: float
     ahead: int = 0  # how many waiters are in front of us
-    can_wait: bool = True  # False if the caller itself keeps the holder from releasing
+    can_wait: bool = True  # False if the caller itself keeps the holder from finishing
 
 
 class RetryLater(NamedTuple):
@@ -164,10 +164,6 @@ class Backend(ABC):
     def prune(self) -> Iterator[int]:
         """Remove what idle names left behind, yielding the size of each batch."""
         yield from ()
-
-    def is_blocked_by(self, connection: Connection) -> bool:
-        """Whether a transaction on `connection` keeps other connections from releasing a lock."""
-        return False
 
     def warning(self) -> str:
         """What operators should know of a fault that the locks survive. Empty if there is none."""

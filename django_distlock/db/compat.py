@@ -194,22 +194,6 @@ def add_first_commit_hook(connection: Connection, hook: Callable[[], object]) ->
     connection.run_on_commit.insert(0, (set(), hook, False))
 
 
-def before_next_commit(connection: Connection, action: Callable[[], object]) -> None:
-    """Call `action` just before the next commit on `connection`, inside its transaction."""
-    attributes = vars(connection)
-    if "distlock_before_commit" not in attributes:
-        actions = attributes["distlock_before_commit"] = []
-        commit = connection.commit
-
-        def act_and_commit() -> None:
-            while actions:
-                actions.pop()()
-            commit()
-
-        attributes["commit"] = act_and_commit  # Django has no such hook
-    attributes["distlock_before_commit"].append(action)
-
-
 # Test cases
 
 

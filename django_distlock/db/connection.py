@@ -89,7 +89,7 @@ class PrivateConnection:
     def _start_request(self, timeout: float) -> Connection:
         self._timeout, self.hung_up = timeout, False
         # A test runner may have changed NAME since we connected.
-        name = compat.databases()[self._alias]["NAME"]
+        name = self._settings()["NAME"]
         if not (self.wrapper and self.is_open and compat.settings_of(self.wrapper)["NAME"] == name):
             self.close()
             self._connect()
@@ -98,10 +98,13 @@ class PrivateConnection:
             self._end_abandoned(self.wrapper)
         return self.wrapper
 
+    def _settings(self) -> dict[str, Any]:
+        return compat.databases()[self._alias]  # read afresh, since credentials rotate
+
     def _connect(self) -> None:
-        settings = compat.databases()[self._alias]  # read afresh, since credentials rotate
+        settings = self._settings()
         wrapper_class = compat.connection_class(settings["ENGINE"])
-        if CONNECTION_CLASSES.get(wrapper_class.vendor) is not type(self):
+        if not isinstance(self, CONNECTION_CLASSES.get(wrapper_class.vendor, ())):
             raise LockUnavailable(f"The ENGINE of database {self._alias!r} has changed.")
         unwanted = {"pool", "server_side_binding", "isolation_level"}
         if (plain_class := _without_pooling(wrapper_class)) is not wrapper_class:

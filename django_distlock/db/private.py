@@ -87,7 +87,8 @@ class PrivateDatabase:
         )
 
     def new_connection(self) -> PrivateConnection:
-        testcases.before_database_is_dropped(self.alias, close_all)
+        if self.vendor != "sqlite":  # whose connections are closed after each use
+            testcases.before_database_is_dropped(self.alias, close_all)
         return CONNECTION_CLASSES[self.vendor](self.alias, self._abandoned)
 
     def end_abandoned_sessions(self) -> None:
@@ -157,14 +158,13 @@ class PrivateDatabase:
             raise failures.unavailable(self.alias, error) from None
 
 
-_databases: Callable[[], dict[str, PrivateDatabase]] = per_process(dict)
+_databases: Callable[[], dict[object, PrivateDatabase]] = per_process(dict)
 
 
-def private_database(alias: str) -> PrivateDatabase:
+def private_database(alias: str, kind: type[PrivateDatabase] = PrivateDatabase) -> PrivateDatabase:
     """This process's PrivateDatabase for `alias`."""
-    return _databases().get(alias) or _databases().setdefault(
-        alias, PrivateDatabase(check_supported(alias))
-    )
+    known, key = _databases(), (alias, kind)
+    return known.get(key) or known.setdefault(key, kind(check_supported(alias)))
 
 
 def close_all() -> None:

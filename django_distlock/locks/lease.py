@@ -13,8 +13,7 @@ from threading import RLock, current_thread
 from typing import TYPE_CHECKING
 
 from django_distlock.backends.base import Claim, Companion, Grant
-from django_distlock.db.sql import Connection, blocks_other_connections
-from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.errors import LockLost
 from django_distlock.locks import transactions
 from django_distlock.locks.abandoned import Lifetime
 from django_distlock.locks.owner import Owner
@@ -191,8 +190,6 @@ class Lease:
         if held.release_after_commit and (commits := transactions.open_transactions()):
             transactions.after(commits, lambda: held.remove(self))
             self._lifetime = self._lifetime._replace(block=None, commits=commits)
-            if len(commits) == 1 and held.claim.backend.is_blocked_by(commits[0]):
-                transactions.before_commit(commits[0], lambda: held.release_in_commit(commits[0]))
         else:
             held.remove(self, wait=wait)
         self._own_state = State.LOST if was_lost else State.RELEASED
@@ -380,18 +377,6 @@ class HeldLock:
                 self.remove(lease, wait=wait)
                 if lease._own_state is State.HELD:
                     lease._own_state = State.RELEASED
-
-    def release_in_commit(self, connection: Connection) -> None:
-        """Release the claim inside the SQLite transaction that is about to commit.
-
-        Another transaction could begin right after the commit, and block a later release.
-        """
-        commits = [list(lease._lifetime.commits) for lease in self.leases]
-        all_wait_for_this_commit = commits and all(each == [connection] for each in commits)
-        on_sqlite = self.claim.backend.is_blocked_by(connection)  # a fallback may have moved it
-        if all_wait_for_this_commit and on_sqlite and blocks_other_connections(connection):
-            with suppress(LockUnavailable):
-                self.claim.release()
 
     @contextmanager
     def atomic(

@@ -46,11 +46,6 @@ def have_ended(transactions: list[Connection]) -> bool:
     return all(map(compat.transaction_has_ended, transactions))
 
 
-def before_commit(connection: Connection, action: Callable[[], object]) -> None:
-    """Call `action` just before the next commit on `connection`, inside its transaction."""
-    compat.before_next_commit(connection, action)
-
-
 def _hook(ended: Callable[[str], None], alias: str) -> Callable[[], None]:
     """A commit hook that calls `ended(alias)` once, after a commit or a rollback."""
 

@@ -8,8 +8,9 @@ from django_distlock.jobs.spec import JobSpec, Trigger
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import held_lock
 from django_distlock.management.program.recovery import Recovery
-from django_distlock.models import LockRow, OwedRun, Run
+from django_distlock.models import OwedRun, Run
 from tests.support.databases import sql
+from tests.support.locks import lease_rows
 from tests.support.waiting import TIMEOUT, wait_until
 
 on_postgres = pytest.mark.stores("postgres")
@@ -137,7 +138,7 @@ def test_a_copy_that_has_lost_its_lock_leaves_a_run_that_has_yet_to_store_its_st
     woken = Recovery(spec, Trigger(later.started_at, earlier.task_id), call=None)
 
     lease = Lock("its own", lease=3).acquire()
-    LockRow.objects.filter(claim=held_lock(lease).claim.id).update(claim="gone")
+    lease_rows(lambda rows: rows.filter(claim=held_lock(lease).claim.id).update(claim="gone"))
     wait_until(lambda: lease.lost)
     woken._replace_earlier_runs(earlier)
     lease.release()

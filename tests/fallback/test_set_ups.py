@@ -70,16 +70,6 @@ def test_an_old_view_of_sqlite_does_not_hide_a_switch(store, servers):
                 Lock("a", wait=0).acquire()
 
 
-@pytest.mark.stores("sqlite")
-def test_sqlite_blocks_a_release_only_while_it_is_the_store_in_use(store, servers):
-    with locks(servers.get(Redis).port):
-        backend, connection = get_backend(), transaction.get_connection()
-        assert not backend.is_blocked_by(connection)
-        backend.switch.flip(0, "A test asked.")
-        assert backend.is_blocked_by(connection)
-        assert backend.timeout == backend.primary.timeout
-
-
 def test_a_users_test_case_stays_on_the_primary(db, servers):
     with locks(servers.get(Redis).port):
         with held("a"):

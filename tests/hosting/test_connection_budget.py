@@ -37,7 +37,7 @@ def connections_of(node, store):
     """How many the node has open, by the server's port or the SQLite file."""
     process = psutil.Process(node.pid)
     if not store.database_server:
-        return Counter(file.path for file in process.open_files() if file.path.endswith("sqlite3"))
+        return Counter(file.path for file in process.open_files() if ".sqlite3" in file.path)
     return Counter(link.raddr.port for link in process.net_connections("tcp") if link.raddr)
 
 

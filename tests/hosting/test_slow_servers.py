@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from django.core import checks
-from django.db import connection, transaction
+from django.db import connection
 
 from django_distlock import Lock, LockUnavailable, single_instance
 from django_distlock.backends import get_backend
@@ -17,7 +17,6 @@ from django_distlock.db.private import private_database
 from django_distlock.db.sql import execute
 from django_distlock.models import Run
 from tests.hosting.test_database_settings import renew
-from tests.support.app.models import Counter
 from tests.support.databases import databases, sql
 from tests.support.locks import holder
 from tests.support.nodes import try_acquire
@@ -130,8 +129,7 @@ def test_mysqls_read_timeout_is_honoured(store, node):
 def test_sqlites_timeout_is_honoured(store, node):
     a = node(settings=databases(store, options={"timeout": 30}))
     a.call(job)
-    with transaction.atomic():
-        Counter.write(1)
+    with store.blocking_leases():
         trying = a.start(try_acquire, "a")
         stays_true(lambda: not trying.done(), 5.5)  # without a timeout, it waits five seconds
     assert trying.result()

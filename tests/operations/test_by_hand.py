@@ -14,11 +14,12 @@ from django.test.utils import CaptureQueriesContext
 from django_distlock import current_run, single_instance
 from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.ticks import UTC, to_micros
-from django_distlock.models import BeatEntry, Event, Job, LockRow, OwedRun, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Event, Job, OwedRun, Run, SchedulerRow
 from django_distlock.operations import backfill, jobs
 from django_distlock.testing import held
 from tests.docs.pages import blocks
 from tests.scheduling.conftest import site  # noqa: F401
+from tests.support.locks import lease_rows
 from tests.support.waiting import wait_until
 
 on_sqlite = pytest.mark.stores("sqlite")
@@ -186,7 +187,7 @@ def test_a_job_that_ignores_its_lost_lock_is_ended_and_recorded(site):  # noqa: 
     """)
     process = site.manage("distlock", "run", "deaf")
     wait_until(lambda: site.notes("began"))
-    LockRow.objects.update(expires=0, claim="gone")
+    lease_rows(lambda rows: rows.update(expires=0, claim="gone"))
     assert process.wait(30) == 75
     assert Run.objects.values_list("status", "running_under").get() == ("lost", None)
 

@@ -5,9 +5,9 @@ from django.test import override_settings
 from django.utils import timezone
 
 from django_distlock import Lock, single_instance, tasks, transaction_lock
-from django_distlock.models import BeatEntry, Event, Guard, Job, LockRow, Run, Waiter
+from django_distlock.models import BeatEntry, Event, Guard, Job, Run, Waiter
 from tests.support.app.models import Counter
-from tests.support.locks import holder, wait_for_waiters
+from tests.support.locks import holder, lease_rows, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.stores import DATABASE_STORES
 from tests.support.waiting import wait_until
@@ -39,7 +39,7 @@ def test_only_the_expired_lock_goes(distlock, store, node, flag):
     assert holder("renewed") == live.name
     assert list(Run.objects.values_list("key", "status")) == [("renewed", "running")]
     if store.name in DATABASE_STORES:
-        assert (LockRow.objects.count(), Waiter.objects.count()) == (1, 0)
+        assert (lease_rows(len), lease_rows(len, Waiter)) == (1, 0)
     finish.set()
     running.result()
 
@@ -118,7 +118,7 @@ def test_pruning_beside_live_traffic_harms_nothing(distlock, node):
 def test_tokens_rise_across_the_removal_of_a_row(distlock):
     with Lock("a") as first:
         pass
-    wait_until(lambda: distlock("prune") and not LockRow.objects.exists())
+    wait_until(lambda: distlock("prune") and not lease_rows(len))
     with Lock("a") as second:
         assert second.token > first.token
 

@@ -18,10 +18,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from django_distlock import single_instance
 from django_distlock.backends import get_backend
 from django_distlock.jobs import ledger
-from django_distlock.models import BeatEntry, Event, Job, LockRow, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Event, Job, Run, SchedulerRow
 from django_distlock.testing import held
 from django_distlock.utils.text import scrub
 from tests.admin.settings import ADMIN_SETTINGS
+from tests.support.locks import lease_rows
 from tests.support.relay import Relay
 from tests.support.stores import use_settings
 from tests.support.waiting import wait_until
@@ -211,7 +212,7 @@ def test_health_ignores_jobs_and_leaves_no_lock(store):
     assert (response.status_code, response.content) == (200, b"ok\n")
     assert "no-store" in response["Cache-Control"]
     assert get_backend().inspect() == []
-    assert LockRow.objects.count() <= 2
+    assert lease_rows(len) <= 2
 
 
 @pytest.mark.stores("redis")

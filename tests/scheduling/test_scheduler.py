@@ -12,8 +12,9 @@ from django.utils import timezone
 from django_distlock import Lock, single_instance
 from django_distlock.jobs.spec import Controls
 from django_distlock.management.scheduler import SchedulerProcess
-from django_distlock.models import BeatEntry, LockRow, OwedRun, Run, SchedulerRow
+from django_distlock.models import BeatEntry, OwedRun, Run, SchedulerRow
 from tests.docs.pages import blocks
+from tests.support.locks import lease_rows
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -154,8 +155,8 @@ def test_a_child_outlives_a_killed_scheduler_and_keeps_its_lease(site, store):
     os.killpg(scheduler.pid, signal.SIGKILL)
     scheduler.wait(30)
 
-    held = LockRow.objects.get()
-    wait_until(LockRow.objects.filter(claim=held.claim, expires__gt=held.expires).exists)
+    held = lease_rows(lambda rows: rows.get())
+    wait_until(lambda: lease_rows(lambda rows: rows.get(claim=held.claim)).expires > held.expires)
     assert Lock("job").try_acquire() is None
     site.set("finish")
     wait_until(lambda: statuses("job") == ["succeeded"] and not OwedRun.objects.exists())

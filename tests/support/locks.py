@@ -1,8 +1,10 @@
 """What the backend says about a lock, and renewing one on demand."""
 
 from django_distlock.backends import get_backend
+from django_distlock.db.lease_file import lease_database
 from django_distlock.locks.lease import held_lock
 from django_distlock.locks.renewer import renewer
+from django_distlock.models import LockRow
 from django_distlock.utils.clock import monotonic
 
 from .waiting import wait_until
@@ -11,6 +13,11 @@ from .waiting import wait_until
 def state(name):
     found = get_backend("default").inspect(name)
     return found[0] if found else None
+
+
+def lease_rows(work, model=LockRow):
+    """Call `work` with the rows of a table that SQLite keeps in its second file."""
+    return lease_database("default").query(lambda using: work(model.objects.using(using)))
 
 
 def holder(name):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sqlite3
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import connection, connections
 from django.test import override_settings
+
+from django_distlock.db.lease_file import path_of
 
 from .redis_servers import RedisCluster, RedisQuorum
 from .servers import HOST, PSYCOPG, MariaDB, PgBouncer, Postgres, Redis, Server, ZooKeeper
@@ -128,10 +131,17 @@ class Store:
         if self.database_server:
             node.freeze()
             return
-        with connection.cursor() as cursor:
+        with connection.cursor() as cursor, self.blocking_leases():
             cursor.execute("BEGIN EXCLUSIVE")
             node.freeze()
             cursor.execute("ROLLBACK")
+
+    @contextlib.contextmanager
+    def blocking_leases(self):
+        """On SQLite, keep every other connection out of the file that has the leases."""
+        with contextlib.closing(sqlite3.connect(path_of("default"), timeout=30)) as leases:
+            leases.execute("BEGIN EXCLUSIVE")
+            yield
 
     def empty(self):
         """Create the tables if they are missing, and leave them without rows."""

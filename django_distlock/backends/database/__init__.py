@@ -13,7 +13,7 @@ from django_distlock.backends.database.postgresql import NotifyListener, Postgre
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.db import testcases
 from django_distlock.db.checks import check_routers
-from django_distlock.db.private import private_database
+from django_distlock.db.lease_file import lease_database
 from django_distlock.db.sql import Connection, execute, fetch
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros, monotonic, valid_until
@@ -43,7 +43,7 @@ class DatabaseBackend(Backend):
     def __init__(self, config: conf.AliasConfig) -> None:
         super().__init__(config)
         alias = self.options.get("DATABASE", DEFAULT_DB_ALIAS)
-        self.database = private_database(conf.database(alias, f"{config}['OPTIONS']['DATABASE']"))
+        self.database = lease_database(conf.database(alias, f"{config}['OPTIONS']['DATABASE']"))
         self.timeout = self.database.timeout(self.timeout)
         self.space = digest(config.prefix)  # keeps each PREFIX's rows apart
         self.sql = Statements(self.database.vendor)
@@ -89,9 +89,6 @@ class DatabaseBackend(Backend):
             delete = partial(self._delete_some, table, condition)
             while count := self.database.run(delete, _PRUNE_TIMEOUT):
                 yield count
-
-    def is_blocked_by(self, connection: Connection) -> bool:
-        return connection.alias == self.database.alias and connection.vendor == "sqlite"
 
     def check(self) -> list[CheckMessage]:
         return check_routers(self.database.alias, f"The DATABASE of {self.config}")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SQLITE_JOIN_TIMEOUT = 0.25
+_LONGEST_BLOCKING_WAIT = 2.0
 _YEAR = 365 * 86400
 
 
@@ -68,6 +69,7 @@ class DatabaseClaim(Claim):
         # Each is set before its write is sent, since the reply may be lost.
         self.may_be_queued = self.may_be_holder = False
         self._last_token, self._token_changed_at = 0, 0.0
+        self._blocking_since = math.inf
         self.place = 0  # in the queue, once it is known
 
     @property
@@ -78,8 +80,6 @@ class DatabaseClaim(Claim):
         try:
             return self._poll(queue)
         except SQLiteLocked as error:
-            if self._caller_blocks_others():
-                raise
             return RetryLater(str(error), 0.01)
 
     def holds(self) -> bool:
@@ -118,7 +118,11 @@ class DatabaseClaim(Claim):
             self._stop_waiting()
             return snapshot.grant(sent)
         if self._caller_blocks_others():
-            return self._busy(snapshot)._replace(can_wait=False)
+            # A holder that has just committed is about to release. Any other may need to write,
+            # and would fail if we kept it waiting for its whole timeout.
+            self._blocking_since = min(self._blocking_since, sent)
+            if sent > self._blocking_since + min(self.backend.timeout / 2, _LONGEST_BLOCKING_WAIT):
+                return self._busy(snapshot)._replace(can_wait=False)
         if queue and self._place_needs_refresh():
             self.may_be_queued = True
             timeout = _SQLITE_JOIN_TIMEOUT if self.backend.database.vendor == "sqlite" else None
@@ -148,7 +152,7 @@ class DatabaseClaim(Claim):
         return QueueSnapshot(*rows[0]) if rows else None
 
     def _caller_blocks_others(self) -> bool:
-        """On SQLite, the holder cannot release until the caller's own transaction has ended."""
+        """On SQLite, the holder cannot write until the caller's own transaction has ended."""
         return blocks_other_connections(connections[self.backend.database.alias])
 
     def _place_needs_refresh(self) -> bool:

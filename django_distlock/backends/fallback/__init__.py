@@ -21,7 +21,6 @@ from django_distlock.backends.fallback.protocol import (
 )
 from django_distlock.backends.fallback.switch import Switch, SwitchStore, is_fallback
 from django_distlock.db import compat
-from django_distlock.db.sql import Connection
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.pool import queued_at
@@ -60,10 +59,6 @@ class FallbackBackend(Backend):
     def evict(self, name: str, claim_id: str) -> None:
         epoch = self.switch.epoch
         self.protocol.store(epoch).evict(name_in(epoch, name), id_in(epoch, claim_id))
-
-    def is_blocked_by(self, connection: Connection) -> bool:
-        # Only the store in use: a lock on the primary must not be released before the commit.
-        return self.protocol.store(self.switch.epoch).is_blocked_by(connection)
 
     def revoke(self, name: str, claim_id: str) -> bool:
         epoch, _ = self.mode()
