@@ -19,6 +19,7 @@ from django_distlock import conf, third_party
 from django_distlock.backends import get_backend
 from django_distlock.db.checks import check_routers, check_supported
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs.origins import made_of
 from django_distlock.jobs.registry import DeclaredJob, all_jobs, declared_jobs, import_tasks_modules
 from django_distlock.utils.text import suggestion
 
@@ -50,6 +51,7 @@ def check_jobs(**kwargs: object) -> list[checks.CheckMessage]:
             *map(_as_message, third_party.mistakes(tasks)),
             *_atomic_elsewhere(ledger),
             *_rival_schedules(),
+            *_merged_schedules(),
             *_uncallable_schedules(tasks),
         ]
 
@@ -121,6 +123,23 @@ def _rival_schedules() -> Iterator[checks.CheckMessage]:
                 "Give each its own name. To share a lock, give them the same key.",
                 id="django_distlock.W010",
             )
+
+
+def _merged_schedules() -> Iterator[checks.CheckMessage]:
+    """Report scheduled jobs that one loop or factory has made, which differ in all but name."""
+    variants: defaultdict[tuple[str, object], set[object]] = defaultdict(set)
+    for job in all_jobs():
+        # An entry of DISTLOCK_JOBS is one job, though each Celery app has its own copy.
+        if job.spec.is_scheduled and not hasattr(job.function, "_distlock_entry"):
+            place, captured = made_of(job.function)
+            variants[job.spec.name, place].add((captured, job.key, job.spec.once_per))
+    for name in sorted({name for (name, _), found in variants.items() if len(found) > 1}):
+        yield checks.Error(
+            f"A loop or a factory makes different scheduled jobs that are all named {name!r}. "
+            "A schedule goes by its job's name, so only one of them would run.",
+            "Give each its own name, such as name=f'sync-{region}'.",
+            id="django_distlock.E016",
+        )
 
 
 def _scheduled_with_arguments() -> list[DeclaredJob]:

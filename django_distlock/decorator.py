@@ -22,6 +22,7 @@ from django_distlock.jobs.wrappers import (
     is_async,
     is_generator,
     is_queue_task,
+    signature_of,
 )
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.utils.durations import Duration
@@ -308,9 +309,9 @@ def _is_task(function: Any) -> bool:
 
 def _signature(function: Any) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        return signature_of(function)
     except ValueError:  # inspect takes some callable objects, such as async_to_sync's, for builtins
-        return inspect.signature(function.__call__)
+        return signature_of(function.__call__)
 
 
 def required_arguments(signature: inspect.Signature) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ start-up, so that the system checks can report them all.
 """
 
 import argparse
-import inspect
 import io
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,11 +28,12 @@ from django_distlock.db import compat
 from django_distlock.decorator import single_instance
 from django_distlock.jobs import registry
 from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.wrappers import signature_of
 from django_distlock.utils.text import checked_name, describe, scrub, suggestion
 
 _OPTIONS = [
     name
-    for name, parameter in inspect.signature(single_instance).parameters.items()
+    for name, parameter in signature_of(single_instance).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "name"
 ]
 _KEYS = ("task", "command", *_OPTIONS)

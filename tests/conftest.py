@@ -45,6 +45,7 @@ import gc
 import itertools
 import os
 import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -67,6 +68,10 @@ from tests.support.stores import (
     use_settings,
 )
 from tests.support.waiting import Flag
+
+
+# Left out, and not skipped: older Pythons evaluate an annotation where it is written.
+collect_ignore = ["jobs/test_lazy_annotations.py"] if sys.version_info < (3, 14) else []
 
 
 def pytest_addoption(parser):
@@ -168,6 +173,8 @@ def pytest_terminal_summary(terminalreporter, config):
 def _no_strangers(request, monkeypatch):
     """Keep other tests' jobs out of `status`, and their apps' system checks out of `check`."""
     package = request.module.__package__
+    monkeypatch.setattr(registry, "_kept", {})  # so that this test's jobs end with it
+    monkeypatch.setattr(registry, "_requests", [])  # a test may leave a response unclosed
     for number, job in registry._declared.copy().items():
         module, name = job.function.__module__, getattr(job.function, "__qualname__", "")
         is_leftover = "<" in name  # local to an earlier test, and not yet collected

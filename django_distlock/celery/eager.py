@@ -1,6 +1,5 @@
 """Running a job that is a Celery task in this process, for `distlock run`."""
 
-import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from django_distlock.celery.execution import FIRED_AT, job_of
 from django_distlock.celery.starter import load_project_app
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Trigger
+from django_distlock.jobs.wrappers import signature_of
 
 
 def load_tasks() -> list[Any]:
@@ -25,7 +25,7 @@ def find_task(tasks: list[Any], job: DeclaredJob) -> Any:
 
 def required_arguments(task: Any, job: DeclaredJob) -> tuple[str, ...]:
     """Those of the job, less the one that bind=True supplies."""
-    left = inspect.signature(task.run).parameters
+    left = signature_of(task.run).parameters
     return tuple(name for name in job.required_arguments if name in left)
 
 

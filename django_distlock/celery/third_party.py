@@ -19,6 +19,7 @@ from django_distlock import third_party
 from django_distlock.conf import SettingError
 from django_distlock.decorator import required_arguments
 from django_distlock.jobs import registry
+from django_distlock.jobs.wrappers import signature_of
 from django_distlock.third_party import Entry
 from django_distlock.utils.text import suggestion
 
@@ -139,7 +140,7 @@ def _decorated(entry: Entry, body: Callable[..., Any]) -> Any:
     if hasattr(inspect.unwrap(body, stop=lambda f: hasattr(f, "_distlock_job")), "_distlock_job"):
         problem = f"names {entry.task}, which already has @single_instance."
         raise entry.mistake("E015", problem, "Remove the entry or the decorator.")
-    required = required_arguments(inspect.signature(body))  # a bound task's `self` is filled in
+    required = required_arguments(signature_of(body))  # a bound task's `self` is filled in
     if required and entry.options.get("schedule") is not None:
         problem = f"schedules {entry.task}, which needs arguments: {', '.join(required)}."
         hint = "Schedule a task of your own that sends it, or use once_per with beat_schedule."

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from inspect import BoundArguments, Parameter, Signature, signature
+from inspect import BoundArguments, Parameter, Signature
 from string import Formatter
 from typing import Any
 
+from django_distlock.jobs.wrappers import signature_of
 from django_distlock.locks.multi import checked_names
 from django_distlock.utils.text import checked_name, suggestion
 
@@ -155,7 +156,7 @@ def _as_name(result: object, bound: BoundArguments) -> str:
 def _caller(key: Callable[..., object], function: Signature) -> Callable[[BoundArguments], object]:
     """Call `key` with arguments by name if `function` has all its names, or else by position."""
     try:
-        wanted = signature(key)
+        wanted = signature_of(key)
     except ValueError:  # a built-in, such as str
         return lambda bound: key(*bound.args, **bound.kwargs)
     own = {name: p for name, p in function.parameters.items() if p.kind not in _STARRED}

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -19,6 +20,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.utils.crypto import salted_hmac
 
 from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.wrappers import signature_of
 from django_distlock.utils.text import digest, printable
 
 logger = logging.getLogger("django_distlock")
@@ -27,7 +29,7 @@ _FINGERPRINT = re.compile(r"args-(?P<secret_key>[0-9a-f]{6})-[0-9a-f]{12}")
 _NOTE = re.compile(r"Called for \[(.*?)\]\.")
 
 # What the first function with each default name was made of. None once a second has differed.
-_first_with_name: dict[str, str | None] = {}
+_first_with_name: dict[str, object] = {}
 
 
 def of_command(arguments: Sequence[str]) -> str:
@@ -75,7 +77,7 @@ def _fingerprint(value: object) -> str:
 def _arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """A fingerprint of the arguments that JSON can hold. Others may differ from node to node."""
     try:
-        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound = signature_of(function).bind(*args, **kwargs)
     except (TypeError, ValueError):  # a decorator below ours may supply the rest, or hide them
         return ""
     bound.apply_defaults()
@@ -138,8 +140,8 @@ def clash(ours: str, theirs: str) -> str:
 
 def warn_if_name_is_taken(name: str, function: Callable[..., Any]) -> None:
     """Warn once if a different function has this default name, as those from one factory do."""
-    made_of = digest(ascii(_made_of(inspect.unwrap(function))))
-    if _first_with_name.setdefault(name, made_of) not in (made_of, None):
+    parts = made_of(function)
+    if _first_with_name.setdefault(name, parts) not in (parts, None):
         _first_with_name[name] = None
         logger.warning(
             "Different functions have the default name %s, so they are one job, and one can be "
@@ -148,11 +150,15 @@ def warn_if_name_is_taken(name: str, function: Callable[..., Any]) -> None:
         )
 
 
-def _made_of(function: Any) -> list[object]:
-    """Where a function was written, and the values that it has captured."""
+def made_of(function: Any) -> tuple[object, str]:
+    """Where a function was written, and a digest of the values that it has captured."""
+    function, values = inspect.unwrap(function), []
+    if isinstance(function, partial):
+        values += [*function.args, *function.keywords.values()]
+        function = inspect.unwrap(function.func)
     if not (code := getattr(function, "__code__", None)):
-        return []
-    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        return None, ""
+    values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     values.append(getattr(function, "__self__", None))
     for cell in function.__closure__ or ():
         try:
@@ -161,4 +167,5 @@ def _made_of(function: Any) -> list[object]:
             continue
     # No other value's repr is called, since that of a QuerySet would query the database.
     plain = (str, bytes, int, float, type(None))
-    return [code.co_firstlineno, *(each if type(each) in plain else id(each) for each in values)]
+    captured = [each if type(each) in plain else id(each) for each in values]
+    return (function.__module__, code.co_firstlineno), digest(ascii(captured))

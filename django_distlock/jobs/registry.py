@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
@@ -11,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from django.apps import apps
+from django.core.signals import request_finished, request_started
+from django.dispatch import receiver
 from django.utils.module_loading import module_has_submodule
 
 from django_distlock.jobs.calls import DirectCall, expecting
@@ -69,14 +73,39 @@ class DeclaredJob:
 # Not by name: a short-lived job would take the place of its namesake, and then vanish.
 _declared: WeakValueDictionary[int, DeclaredJob] = WeakValueDictionary()
 _numbers = count()
+# The first and the latest of each name. The latest counts, and the checks compare the two.
+_kept: dict[str, list[DeclaredJob]] = {}
+_requests: list[None] = []  # one item for each request that is being served
 # Further steps of `autodiscover`, from the layers above. Each returns its errors.
 finders: list[Callable[[], Mapping[str, Exception]]] = []
 
 
 def register(declared: DeclaredJob) -> None:
-    """List a job for as long as its function lives. Views and loops may declare many."""
-    vars(declared.function)["_distlock_job"] = declared  # the only strong reference
+    """List a job: for good if it may be started by its name, or else while its function lives.
+
+    A loop at start-up may keep no reference to its jobs, and a view may make one on each request.
+    """
+    vars(declared.function)["_distlock_job"] = declared
     _declared[next(_numbers)] = declared
+    if (declared.spec.is_scheduled and not _requests) or _is_loading_the_project():
+        _kept.setdefault(declared.spec.name, [])[1:] = [declared]
+
+
+def _is_loading_the_project() -> bool:
+    """Whether the caller is in an app's `ready()`, or in a module that is being imported."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return not apps.ready or "<frozen importlib._bootstrap>" in files
+
+
+@receiver(request_started)
+def _note_request(**kwargs: object) -> None:
+    _requests.append(None)
+
+
+@receiver(request_finished)
+def _forget_request(**kwargs: object) -> None:
+    with suppress(IndexError):  # closing any response sends the signal
+        _requests.pop()
 
 
 def unregister(declared: DeclaredJob) -> None:
@@ -84,6 +113,8 @@ def unregister(declared: DeclaredJob) -> None:
     for number, job in _declared.copy().items():
         if job is declared:
             del _declared[number]
+    name = declared.spec.name
+    _kept[name] = [job for job in _kept.get(name, ()) if job is not declared]
 
 
 def all_jobs() -> list[DeclaredJob]:

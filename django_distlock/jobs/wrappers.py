@@ -5,6 +5,7 @@ A wrapper may run the coroutine or generator inside it, or only return it. Only 
 
 import asyncio
 import inspect
+import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import AsyncContextDecorator, ContextDecorator, suppress
 from functools import partial
@@ -12,6 +13,14 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from asgiref.sync import iscoroutinefunction
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # By default it evaluates annotations, and fails on a name imported under TYPE_CHECKING.
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
 
 T = TypeVar("T")
 
