@@ -69,7 +69,6 @@ from tests.support.stores import (
 )
 from tests.support.waiting import Flag
 
-
 # Left out, and not skipped: older Pythons evaluate an annotation where it is written.
 collect_ignore = ["jobs/test_lazy_annotations.py"] if sys.version_info < (3, 14) else []
 

@@ -6,7 +6,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from django.conf import settings
+from django.utils.timezone import get_default_timezone
+
+from django_distlock.db import orm
 from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.ticks import Cron, local_start
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
     from django_distlock.jobs.run import JobRun
@@ -19,8 +24,9 @@ _expected: ContextVar["DirectCall | None"] = ContextVar("distlock_call", default
 def current_run() -> "Run | None":
     """The `Run` of the job that this code is running in, or None outside a job.
 
-    Its `tick` is the period that the run is for. That stays right when the run is late, recovered
-    or backfilled, which the clock does not. Threads that the job starts do not inherit it.
+    Its `tick` is the start of the period that the run is for, in the schedule's own time zone. That
+    stays right when the run is late, recovered or backfilled, which the clock does not. Threads
+    that the job starts do not inherit it.
 
     Example:
         ::
@@ -30,6 +36,15 @@ def current_run() -> "Run | None":
                 write_report(day=current_run().tick.date())
     """
     return running.get()
+
+
+def localise_tick(run: "Run", spec: JobSpec) -> None:
+    """Put the tick in its schedule's zone, once `run` is stored and before the project sees it."""
+    ticks, default = spec.once_per, get_default_timezone()
+    # A naive time is in TIME_ZONE, so only a line that names another zone needs an aware one.
+    names_another_zone = isinstance(ticks, Cron) and ticks.zone not in (None, default)
+    if run.tick and ticks and (settings.USE_TZ or names_another_zone):
+        run.tick = local_start(ticks, orm.loaded(run.tick), default)
 
 
 @dataclass

@@ -72,6 +72,7 @@ class JobRun:
     ) -> None:
         """`lease` is one that the caller has acquired for this call, which then releases it."""
         self._in_memory, ticks = bool(memory.blocks), spec.once_per
+        self._declared = spec
         if self._in_memory:
             spec = spec.unrecorded()
         elif trigger.is_by_hand:  # the operator needs a record, and the sweep does too
@@ -276,6 +277,7 @@ class JobRun:
         elif not testcases.current_test(conf.ledger_database()):
             crashes.report_loss_early(row, lease, partial(_is_unfinished, weakref.ref(self)))
         self._record.log_ledger_error()
+        calls.localise_tick(row, self._declared)
         signals.run_started.send_robust(Run, run=row)
 
     def _claim_tick(self, lease: Lease | None = None) -> None:
@@ -444,6 +446,7 @@ class JobRun:
             level = logging.WARNING if decision.warns else logging.INFO
             line = "Skipped %s (key %r): %s"
             logger.log(level, line, printable(row.job), row.key, printable(row.reason))
+            calls.localise_tick(row, self._declared)
             signals.run_skipped.send_robust(Run, run=row)
         if decision.outcome is Outcome.DROP:
             raise self._not_run(decision) from None

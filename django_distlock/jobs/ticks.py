@@ -1,4 +1,4 @@
-"""Which tick an instant belongs to. Pure arithmetic: every instant here is in UTC."""
+"""Which tick an instant belongs to. Pure arithmetic, on instants in UTC."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +19,8 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 _SECOND = timedelta(seconds=1)
 _MINUTE = timedelta(minutes=1)
+_DAY = timedelta(days=1)
+_SHORTEST_DAY = timedelta(hours=22)  # when the clocks go forward
 _NEAR = timedelta(days=2)  # more than any clock has changed by
 _ZONE_PREFIX = re.compile(r"\s*(?:CRON_)?TZ\s*=\s*(\S*)(.*)", re.IGNORECASE | re.DOTALL)
 _NUMBER_AND_UNIT = re.compile(r"\s*\+?[\d.]+\s*[a-z]", re.IGNORECASE)
@@ -145,6 +147,29 @@ def latest(next_after: Callable[[datetime], datetime], instant: datetime) -> dat
         if (later := next_after(due + step - _SECOND)) <= instant:
             due = later
     return due
+
+
+def zone_of(ticks: Every | Cron, default: tzinfo) -> tzinfo:
+    """The zone that gives the ticks their dates. Whole days begin at midnight in UTC."""
+    if isinstance(ticks, Cron):
+        return ticks.zone or default
+    return default if ticks.period % _DAY else UTC
+
+
+def local_start(ticks: Every | Cron, start: datetime, default: tzinfo) -> datetime:
+    """A tick's start in the schedule's own zone, for a job to calculate with.
+
+    Within one zone, Python compares and subtracts by the wall clock. That suits days, but would
+    merge the two readings of a repeated hour, and make `tick - one hour` skip or repeat an hour.
+    Those ticks get the zone's offset in place of the zone.
+    """
+    zone = zone_of(ticks, default)
+    local = start.astimezone(zone)
+    if _offset(start - _DAY, zone) != _offset(start + _DAY, zone):
+        is_repeated = local.replace(fold=0).utcoffset() != local.replace(fold=1).utcoffset()
+        if is_repeated or ticks.tick_at(start, default).end - start < _SHORTEST_DAY:
+            return start.astimezone(timezone(_offset(start, zone), local.tzname() or ""))
+    return local
 
 
 def to_micros(instant: datetime) -> int:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, tzinfo
 from difflib import get_close_matches
 from hashlib import sha256
 from urllib.parse import unquote
@@ -105,9 +105,9 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
-def local_time(instant: datetime) -> str:
-    """An aware time as messages give it: in TIME_ZONE, with the zone's name."""
-    return f"{instant.astimezone(get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"
+def local_time(instant: datetime, zone: tzinfo | None = None) -> str:
+    """An aware time as messages give it: in `zone` or else TIME_ZONE, with the zone's name."""
+    return f"{instant.astimezone(zone or get_default_timezone()):%Y-%m-%d %H:%M:%S %Z}"
 
 
 def describe(error: BaseException) -> str:

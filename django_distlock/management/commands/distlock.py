@@ -250,7 +250,7 @@ class Command(BaseCommand):
             raise CommandError(printable(f"--tick: {error}"), returncode=exits.USAGE) from None
         run = call.run(by_hand.begin(job, instant, **self._who_and_why()), self.stderr.write)
         row = reports.run_row(run)
-        for_tick = f", for the tick {local_time(row['tick'])}" if run.tick else ""
+        for_tick = f", for the tick {local_time(row['tick'], run.tick.tzinfo)}" if run.tick else ""
         self._say(f"{run.job} succeeded in {brief(row['duration'])}{for_tick}.")
 
     def _prune(self) -> None:
