@@ -9,6 +9,8 @@ from django.urls import path
 from django_distlock import single_instance
 from django_distlock.checks import check_jobs
 from django_distlock.jobs.registry import autodiscover, declared_jobs
+from tests.scheduling.conftest import site  # noqa: F401
+from tests.support.waiting import wait_until
 
 
 def test_a_job_is_listed_for_as_long_as_its_function_lives():
@@ -54,7 +56,23 @@ def make(region, **options):
     return sync
 
 
-def test_scheduled_jobs_from_a_factory_all_run(db):
+@pytest.mark.stores("sqlite")
+def test_a_scheduler_runs_each_job_of_a_loop(site):  # noqa: F811
+    site.jobs("""
+        import gc
+        for region in ("eu", "us", "asia"):
+            @single_instance(name=region, schedule="3650d")
+            def sync(region=region):
+                note(region)
+        gc.collect()
+    """)
+    for region in REGIONS:
+        site.miss_ticks(region, days=11000)
+    site.scheduler()
+    wait_until(lambda: {note.what for note in site.notes(None)} == set(REGIONS))
+
+
+def test_scheduled_jobs_from_a_factory_are_all_kept(db):
     for region in REGIONS:
         make(region, name=f"sync-{region}")
     gc.collect()
