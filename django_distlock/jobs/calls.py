@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import tzinfo
 from typing import TYPE_CHECKING
 
 from django.conf import settings
@@ -11,7 +12,7 @@ from django.utils.timezone import get_default_timezone
 
 from django_distlock.db import orm
 from django_distlock.jobs.spec import JobSpec, Trigger
-from django_distlock.jobs.ticks import Cron, local_start
+from django_distlock.jobs.ticks import Cron, Every, local_start, zone_of
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
     from django_distlock.jobs.run import JobRun
@@ -38,12 +39,17 @@ def current_run() -> "Run | None":
     return running.get()
 
 
+def tick_zone(ticks: Every | Cron) -> tzinfo:
+    """The zone in which a job sees its ticks. Without USE_TZ, a duration's are naive and local."""
+    default = get_default_timezone()
+    return zone_of(ticks, default) if settings.USE_TZ or isinstance(ticks, Cron) else default
+
+
 def localise_tick(run: "Run", spec: JobSpec) -> None:
     """Put the tick in its schedule's zone, once `run` is stored and before the project sees it."""
     ticks, default = spec.once_per, get_default_timezone()
     # A naive time is in TIME_ZONE, so only a line that names another zone needs an aware one.
-    names_another_zone = isinstance(ticks, Cron) and ticks.zone not in (None, default)
-    if run.tick and ticks and (settings.USE_TZ or names_another_zone):
+    if run.tick and ticks and (settings.USE_TZ or tick_zone(ticks) != default):
         run.tick = local_start(ticks, orm.loaded(run.tick), default)
 
 

@@ -17,6 +17,7 @@ from django_distlock import conf, signals
 from django_distlock.db import compat, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import ledger, origins, owed
+from django_distlock.jobs.calls import localise_tick
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.locks.semaphore import lock_of_permit
@@ -185,4 +186,6 @@ def _report_crash(run: Run, outlook: str) -> None:
         *(printable(run.job), run.key, printable(run.node), run.pid),
         *(printable(run.reason), outlook),
     )
+    if job := declared_jobs().get(run.job):
+        localise_tick(run, job.spec)
     signals.run_crashed.send_robust(Run, run=run)

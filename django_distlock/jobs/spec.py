@@ -63,9 +63,6 @@ class JobSpec:
         policy = "skip" if on_busy is None else str(on_busy).strip().lower()
         if policy not in _ON_BUSY:
             raise ValueError(f"on_busy cannot be {on_busy!r}. {suggestion(on_busy, _ON_BUSY)}")
-        for flag, value in (("atomic", atomic), ("audit", audit)):
-            if value not in (True, False):
-                raise TypeError(f"{flag} must be True or False, not {value!r}.")
         spec = cls(
             checked_name(name, "A job's name", 255),
             lock_options,

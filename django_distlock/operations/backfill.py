@@ -7,6 +7,7 @@ from django.utils import timezone
 from django.utils.dateparse import parse_date, parse_datetime
 
 from django_distlock import conf
+from django_distlock.jobs.calls import tick_zone
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC, Cron, Every
 from django_distlock.utils.durations import brief
@@ -20,7 +21,7 @@ def instant_for(spec: JobSpec, typed: str, now: datetime) -> datetime:
     """An instant in the tick that `typed` means. Raises ValueError if it cannot be backfilled."""
     if not spec.once_per:
         raise ValueError(f"{spec.name} has no schedule or once_per, so it has no ticks.")
-    zone = timezone.get_default_timezone()
+    zone = tick_zone(spec.once_per)
     try:
         when = _parse(typed, now.astimezone(zone).date(), zone)
         instant = when if isinstance(when, datetime) else _on_date(spec.once_per, when, zone)
@@ -55,7 +56,12 @@ def _parse(typed: str, today: date, zone: tzinfo) -> date | datetime:
         )
     if moment.tzinfo:
         return moment.astimezone(UTC)
-    return _localise(moment, UTC if zone_name in ("UTC", "GMT") else zone, zone_name)
+    names = {moment.replace(tzinfo=zone, fold=fold).tzname() for fold in (0, 1)}
+    if zone_name in ("UTC", "GMT"):
+        zone = UTC
+    elif zone_name and zone_name not in names:
+        zone = timezone.get_default_timezone()  # in which `distlock history` prints times
+    return _localise(moment, zone, zone_name)
 
 
 def _localise(naive: datetime, zone: tzinfo, zone_name: str) -> datetime:

@@ -15,7 +15,8 @@ from django_distlock import conf, signals
 from django_distlock.db import orm
 from django_distlock.db.failures import BadValue
 from django_distlock.jobs import crashes, ledger, owed, run_rows
-from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.calls import localise_tick
+from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.spec import Controls
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import OwedRun, Run
@@ -266,4 +267,6 @@ def _record_skip(facts: Facts, reason: str, *, dropped: bool) -> None:
         run.tick = orm.stored(from_micros(row.fired_at))
     ledger.add_job(row.job)
     if not run_rows.insert_run(run):
+        if job := declared_jobs().get(run.job):
+            localise_tick(run, job.spec)
         signals.run_skipped.send_robust(Run, run=run)

@@ -9,6 +9,7 @@ from celery import Celery
 from django.core.management import call_command
 
 from django_distlock import current_run, signals, single_instance
+from django_distlock.jobs import crashes
 from django_distlock.jobs.spec import Trigger
 from django_distlock.models import Run
 from django_distlock.testing import in_memory
@@ -119,11 +120,30 @@ def test_in_memory_gives_the_same_date(store, settings):
         assert str(job()) == "2025-03-14"
 
 
-def test_a_backfill_names_the_tick_that_the_job_saw(store, capsys):
+@pytest.mark.parametrize(
+    "typed",
+    ["2025-03-14", "2025-03-14 23:00", "2025-03-14 03:00:00 JST", "2025-03-13 19:00:00 CET"],
+)
+def test_a_backfill_reads_and_names_the_tick_as_the_job_sees_it(store, settings, capsys, typed):
+    settings.TIME_ZONE = "Europe/Berlin"
     _job = single_instance(name="job", schedule="CRON_TZ=Asia/Tokyo 0 3 * * *")(
         lambda: print(current_run().tick.date())
     )
-    call_command("distlock", "run", "job", "--tick", "2025-03-14T03:00+09:00")
+    call_command("distlock", "run", "job", "--tick", typed)
     printed, said = capsys.readouterr().out.splitlines()
     assert printed == "2025-03-14"
     assert said.endswith("for the tick 2025-03-14 03:00:00 JST.")
+
+
+def test_a_receiver_of_crashes_sees_the_same_date(store, settings):
+    settings.TIME_ZONE, seen = "Asia/Tokyo", []
+    job = single_instance(name="job", schedule="0 3 * * *")(lambda: None)
+    job._distlock_job.call(Trigger(utc("2025-03-13 18:00")))
+
+    def note(run, **kwargs):
+        seen.append(str(run.tick.date()))
+
+    signals.run_crashed.connect(note)
+    crashes.report_crash(Run.objects.get())
+    signals.run_crashed.disconnect(note)
+    assert seen == ["2025-03-14"]

@@ -102,7 +102,7 @@ class Command(BaseCommand):
             parsers[name].add_argument("--reason", default="", metavar="TEXT")
         parsers["pin"].add_argument("nodes", metavar="NODE", nargs="*", help="A name or a glob.")
         parsers["run"].add_argument(
-            "--tick", metavar="TIME", help="Backfill the tick of this date or time, in TIME_ZONE."
+            "--tick", metavar="TIME", help="Backfill the tick of this date or time, in its zone."
         )
         parsers["scheduler"].add_argument(
             "--concurrency", default=8, metavar="N", help="The most jobs at once. Default: 8."
