@@ -1,89 +1,175 @@
-"""The released package ("old") beside this one ("new"), on one store.
+"""Upgrades from the releases, whose code is taken from git.
 
-`old()` starts a process of the release, which takes calls as a `node()` does. Give it only
-functions of `program.py`: the other helpers import internals, which the release may not have.
+    old = site.program(V0_2)           # a process of that release, on the tables that it has made
+    old.call(acquire, "a")             # any function of program.py
+    site.upgrade()                     # returns a process of this code, which has migrated
+
+Whatever a test stores is written by the release. Ask this code only through its public API, so
+that these tests hold for any migration.
 """
 
 import compileall
+import contextlib
+import functools
 import io
+import json
 import os
 import pickle
 import shutil
 import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from tests.support.waiting import TIMEOUT
+from tests.support.celery_cluster import redis_broker, start_worker
+from tests.support.servers import Redis
+from tests.support.waiting import TIMEOUT, wait_until
 
 from . import program
 
-RELEASE = "89d8a4b"
+V0_1, V0_2 = "89d8a4b", "de3f3a8"
+LEASE = 60  # so that the lock of a holder that was killed outlasts the migration
+_MIGRATE = "run_locked", "--skip-exit-code=9", "migrate"
+
+each_release = pytest.mark.parametrize("release", [V0_1, V0_2], ids=["0.1", "0.2.0"])
 
 
-class OldNode:
-    name = "old"
+class Raised(Exception):
+    """A call has raised in a `Program`."""
 
-    def __init__(self, project, env):
-        self.process = project.start(
-            program.__name__, env=env | {"TEST_NODE": self.name}, stderr=None
-        )
+
+class Program:
+    """A process that takes calls, as a `node()` does."""
+
+    def __init__(self, process):
+        self.process, self.pid = process, process.pid
         self._calls = ThreadPoolExecutor(1)
 
     def call(self, function, /, *args, **kwargs):
-        return self.start_on_main_thread(function, *args, **kwargs).result(TIMEOUT)
-
-    def start_on_main_thread(self, function, /, *args, **kwargs):
-        return self._calls.submit(self._exchange, (function, args, kwargs))
-
-    def kill(self):
-        self.process.kill()
-        self._calls.shutdown()
+        return self._calls.submit(self._exchange, (function, args, kwargs)).result(2 * TIMEOUT)
 
     def _exchange(self, call):
         self.process.stdin.buffer.write(pickle.dumps(call))
         self.process.stdin.buffer.flush()
         value, trace = pickle.load(self.process.stdout.buffer)
-        assert trace is None, f"The release raised:\n{trace}"
+        if trace:
+            raise Raised(trace)
         return value
 
 
+class Site:
+    """A project whose database starts empty. A `release` of None is this code."""
+
+    def __init__(self, project, databases, folder_of, node):
+        self.project, self._databases = project, databases
+        self._folder_of, self._node = folder_of, node
+        self._notes = project.folder / "notes"
+        self._notes.touch()
+
+    def program(self, release=None):
+        """A process that has migrated the database as far as its code can."""
+        env = self._env(release)
+        started = Program(self.project.start(program.__name__, env=env, stderr=None))
+        started.call(program.manage, *(["migrate"] if release else _MIGRATE))
+        assert started.call(program.package_folders) == [str(self._folder_of(release))]
+        return started
+
+    def node(self, name="new", **options):
+        """A `node()` of this code, which starts sooner than a program, but has no Celery."""
+        return self._node(name, settings={"DATABASES": self._databases}, lease=LEASE, **options)
+
+    def upgrade(self):
+        """Migrate, and return the node that did it. It passes for another machine."""
+        new = self.node()
+        new.call(program.manage, *_MIGRATE)
+        assert "[ ]" not in new.call(program.manage, "showmigrations", "django_distlock")
+        return new
+
+    def manage(self, release, *args):
+        return self.project.start("django", *args, env=self._env(release), stdout=None, stderr=None)
+
+    def worker(self, release, *options):
+        env = self._env(release)
+        return start_worker(self.project, env["TEST_NODE"], *options, env=env)
+
+    def notes(self, **wanted):
+        """What `program.note` has written, in any process."""
+        notes = [json.loads(line) for line in self._notes.read_text().split("\n")[:-1]]
+        for note in notes:
+            assert (note["package"] == [str(self._folder_of(None))]) == (note["node"] == "new")
+        return [SimpleNamespace(**note) for note in notes if wanted.items() <= note.items()]
+
+    def _env(self, release):
+        paths = [str(self._folder_of(release)), self.project.env["PYTHONPATH"]]
+        return {"PYTHONPATH": os.pathsep.join(paths), "TEST_NODE": "old" if release else "new"}
+
+
+def kill(*processes):
+    """End them and their children at once, as the loss of their host would."""
+    parents = [psutil.Process(process.pid) for process in processes]
+    for parent in parents:
+        parent.suspend()
+    children = [child for parent in parents for child in parent.children(recursive=True)]
+    for each in parents + children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
+    for process in processes:
+        process.wait(TIMEOUT)
+    wait_until(lambda: not any(map(_is_alive, children)))
+
+
+def _is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def stop(*processes):
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.wait(TIMEOUT)
+
+
 @pytest.fixture(scope="session")
-def release_folder(pytestconfig, tmp_path_factory):
+def folder_of(pytestconfig, tmp_path_factory):
     def git(*args):
         return subprocess.run(["git", *args], cwd=pytestconfig.rootpath, capture_output=True)
 
-    if not shutil.which("git") or git("cat-file", "-e", f"{RELEASE}:./django_distlock").returncode:
-        pytest.skip(f"The git history is absent, and with it the released commit {RELEASE}.")
-    archive = git("archive", "--format=zip", RELEASE, "django_distlock")
-    assert archive.returncode == 0, archive.stderr
-    folder = tmp_path_factory.mktemp("release")
-    with zipfile.ZipFile(io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder)
-    compileall.compile_dir(folder, quiet=1)  # once, even under PYTHONDONTWRITEBYTECODE
-    return folder
+    @functools.cache
+    def unpack(release):
+        if release is None:
+            return pytestconfig.rootpath
+        archive = git("archive", "--format=zip", release, "django_distlock")
+        assert archive.returncode == 0, archive.stderr
+        folder = tmp_path_factory.mktemp(release)
+        with zipfile.ZipFile(io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder)
+        compileall.compile_dir(folder, quiet=1)  # once, even under PYTHONDONTWRITEBYTECODE
+        return folder
+
+    if not shutil.which("git") or git("cat-file", "-e", f"{V0_1}:./django_distlock").returncode:
+        pytest.skip("The git history is absent, and with it the releases.")
+    return unpack
 
 
 @pytest.fixture
-def old_env(release_folder, project):
-    """The variables that make a process of `project` import the release."""
-    project.configure(INSTALLED_APPS=["django_distlock"])
-    return {"PYTHONPATH": os.pathsep.join([str(release_folder), project.env["PYTHONPATH"]])}
+def site(folder_of, store, empty_database, project, node):
+    project.configure(
+        DATABASES=empty_database,
+        DISTLOCK=store.locks(LEASE=LEASE),
+        INSTALLED_APPS=["django_distlock"],
+    )
+    yield Site(project, empty_database, folder_of, node)
+    kill(*(process for process in project.processes if process.poll() is None))
 
 
 @pytest.fixture
-def old(release_folder, project, old_env):
-    nodes = []
-
-    def start():
-        nodes.append(OldNode(project, old_env))
-        return nodes[-1]
-
-    yield start
-    try:
-        for node in nodes:
-            assert node.call(program.package_folders) == [str(release_folder)]
-    finally:
-        for node in nodes:
-            node.kill()
+def broker(site, store, servers):
+    site.project.configure(
+        CELERY_BROKER_URL=redis_broker(servers.get(Redis).port)["CELERY_BROKER_URL"],
+        CELERY_TASK_DEFAULT_QUEUE=store.prefix,
+    )

@@ -1,25 +1,29 @@
-"""What a process of either version does. It must import nothing but the package's public API.
+"""What a process of any version does. At its top, it must import only what 0.1 made public.
 
 As a program, it serves pickled calls on its standard input and output, one at a time.
 """
 
 import io
 import json
+import os
 import pickle
 import sys
 import traceback
-from datetime import datetime, timezone
 from pathlib import Path
 
 import django
 from django.apps import apps
+from django.conf import settings
 from django.core.management import call_command
 from django.db import transaction
+from django.utils.module_loading import import_string
 
+import django_distlock
 from django_distlock import Lock, LockBusy, single_instance, transaction_lock
 
 leases = {}
 transactions = []
+bodies = []
 
 
 def package_folders():
@@ -32,17 +36,30 @@ def package_folders():
     return sorted(folders)
 
 
-def acquire(name, wait=0):
+def note(**values):
+    """Add a line to `site.notes()`."""
+    values |= {"node": settings.DISTLOCK_NODE, "pid": os.getpid(), "package": package_folders()}
+    with Path("notes").open("a") as lines:
+        lines.write(json.dumps(values, default=str) + "\n")
+
+
+def call(path, *args):
+    """Call a function whose module the test itself must not import, since it declares jobs."""
+    return import_string(f"tests.release.{path}")(*args)
+
+
+def acquire(name, wait=0, permits=None):
     """Return (epoch, token), or None if the lock is busy."""
+    lock = django_distlock.Semaphore(name, permits, wait=wait) if permits else Lock(name, wait=wait)
     try:
-        lease = leases[name] = Lock(name, wait=wait).acquire()
+        lease = leases[name] = lock.acquire()
     except LockBusy:
         return None
     return lease.epoch, lease.token
 
 
-def check(name):
-    leases[name].check()
+def holds(name):
+    return not leases[name].lost
 
 
 def release(name):
@@ -68,7 +85,14 @@ def commit():
 
 def run_job(name, **options):
     """Return whether it ran."""
-    return single_instance(name=name, **options)(lambda: True)() is True
+    before = times_run(name)
+    single_instance(name=name, **options)(lambda: bodies.append(name))()
+    return times_run(name) > before
+
+
+def times_run(name):
+    """How often this process has begun the job's body, even in a call that then raised."""
+    return bodies.count(name)
 
 
 def fail_job(name):
@@ -105,17 +129,14 @@ def report(subcommand):
     return json.loads(manage("distlock", subcommand, "--json"))
 
 
-def rows():
-    """Each table's rows, in the columns that this version knows."""
-    models = apps.get_app_config("django_distlock").get_models()
-    return {model.__name__: list(model.objects.values()) for model in models}
+def rows(model, *columns):
+    """The table's rows, in these columns or else in all that this version knows."""
+    return list(apps.get_model("django_distlock", model).objects.order_by("pk").values(*columns))
 
 
-def age_runs(job):
-    """Move its runs to long before the retention."""
-    long_ago = datetime(2001, 1, 1, tzinfo=timezone.utc)
-    runs = apps.get_model("django_distlock", "Run").objects.filter(job=job)
-    runs.update(started_at=long_ago, finished_at=long_ago)
+def update(model, where, **values):
+    """Move a stored time. Return how many rows matched."""
+    return apps.get_model("django_distlock", model).objects.filter(**where).update(**values)
 
 
 def serve():

@@ -1,73 +1,75 @@
-"""Old and new processes on one lock. Each test takes both directions, since a start is slow."""
-
-from itertools import permutations
+"""A node of 0.2.0 that is left running may refuse to work, but gets no lock or tick twice."""
 
 import pytest
 
-from tests.support.stores import FALLBACK_STORES
-from tests.support.waiting import TIMEOUT, wait_until
+from tests.support.stores import STORES
+from tests.support.waiting import TIMEOUT
 
-from .program import acquire, begin_with_row_lock, check, commit, release, report, run_job
+from .conftest import V0_2, Raised
+from .program import acquire, begin_with_row_lock, commit, holds, release, run_job, times_run
 
 NAME = "Stock: é/1 "
 ONE_TICK = "36500d"  # from 1970 to 2069
+RULES = [{"once_per": ONE_TICK}, {"once_per": "0 0 29 2 *"}, {"min_interval": "1h"}]
 
 
-def locks_seen_by(node):
-    return [(lock["name"], lock["node"], lock["waiters"]) for lock in node.call(report, "list")]
+def unless_it_refuses(old, function, *args, **kwargs):
+    try:
+        return old.call(function, *args, **kwargs)
+    except Raised:
+        return None
 
 
-@pytest.mark.with_fallback_too
-def test_they_exclude_each_other_and_hand_over_with_rising_tokens(old, node):
-    tokens = []
-    for holder, other in permutations([old(), node("new")]):
-        tokens.append(holder.call(acquire, NAME))
-        assert other.call(acquire, NAME) is None
-        assert not other.call(run_job, NAME.strip(), key=NAME)
-        assert locks_seen_by(other) == [(NAME, holder.name, 0)]
+@pytest.mark.stores(*(name for name in STORES if name != "postgres-pool"))
+def test_it_gets_no_lock_or_tick_twice(site, store):
+    old = site.program(V0_2)
+    # Each call works before the upgrade, so a later error is a refusal and no mistake of ours.
+    assert old.call(acquire, "all along")
+    assert old.call(acquire, "permit before", permits=1)
+    assert old.call(begin_with_row_lock, NAME)
+    old.call(commit)
+    for number, rule in enumerate(RULES):
+        assert old.call(run_job, f"before {number}", **rule)
+    new = site.upgrade()
 
-        turn = other.start_on_main_thread(acquire, NAME, wait=TIMEOUT)
-        wait_until(lambda holder=holder: locks_seen_by(holder) == [(NAME, holder.name, 1)])
-        assert not turn.done()
-        holder.call(release, NAME)
-        tokens.append(turn.result(TIMEOUT))
-        assert holder.call(acquire, NAME) is None
-        other.call(release, NAME)
+    for name, kind in ((NAME, {}), ("permit", {"permits": 1})):
+        assert new.call(acquire, name, **kind)
+        assert not unless_it_refuses(old, acquire, name, **kind)
+        unless_it_refuses(old, run_job, "locked out", key=name, limit=kind.get("permits"))
+        assert old.call(times_run, "locked out") == 0
+        assert new.call(holds, name)
+        new.call(release, name)
+        by_old = unless_it_refuses(old, acquire, name, **kind)
+        assert bool(new.call(acquire, name, **kind)) != bool(by_old)
 
-    assert tokens == sorted(set(tokens))
+    for number, rule in enumerate(RULES):
+        assert not new.call(run_job, f"before {number}", **rule)
+        assert new.call(run_job, f"new first {number}", **rule)
+        unless_it_refuses(old, run_job, f"new first {number}", **rule)
+        assert old.call(times_run, f"new first {number}") == 0
+
+        job = f"old first {number}"
+        unless_it_refuses(old, run_job, job, **rule)
+        new.call(run_job, job, **rule)
+        assert old.call(times_run, job) + new.call(times_run, job) == 1
+
+    if store.database_server:  # on SQLite, any transaction that writes keeps out all others
+        assert new.call(begin_with_row_lock, NAME)
+        assert not unless_it_refuses(old, begin_with_row_lock, NAME)
+        new.call(commit)
+        by_old = unless_it_refuses(old, begin_with_row_lock, NAME)
+        assert new.call(begin_with_row_lock, NAME) != bool(by_old)
+
+    assert not (new.call(acquire, "all along") and old.call(holds, "all along"))
 
 
-@pytest.mark.with_fallback_too
-def test_they_share_ticks_and_intervals(old, node):
-    for first, second in permutations([old(), node("new")]):
-        for rule in ({"once_per": ONE_TICK}, {"once_per": "0 0 29 2 *"}, {"min_interval": "1h"}):
-            job = f"{first.name} {next(iter(rule.values()))}"
-            assert first.call(run_job, job, **rule)
-            assert not second.call(run_job, job, **rule)
-
-
-@pytest.mark.stores("postgres", "pgbouncer", "mariadb")
-def test_they_exclude_each_other_on_a_transaction_lock(old, node):
-    for holder, other in permutations([old(), node("new")]):
-        assert holder.call(begin_with_row_lock, NAME)
-        assert not other.call(begin_with_row_lock, NAME)
-        holder.call(commit)
-
-
-@pytest.mark.stores(*FALLBACK_STORES)
-@pytest.mark.parametrize("switcher", ["old", "new"])
-def test_one_follows_the_other_to_the_fallback(store, project, old, node, switcher):
-    project.configure(DISTLOCK=store.locks(LEASE=4))
-    nodes = [old(), node("new", lease=4)]
-    first, second = nodes if switcher == "old" else nodes[::-1]
-    on_primary = second.call(acquire, NAME)
-    second.call(release, NAME)
+@pytest.mark.stores("redis+table")
+def test_it_gets_no_lock_on_a_primary_that_we_have_left(site, store):
+    site.project.configure(DISTLOCK=store.locks(LEASE=4))
+    old, new = site.program(V0_2), site.program()
     store.server.kill()
+    epoch, _ = new.call(acquire, NAME, wait=TIMEOUT)
+    store.server.start()
 
-    on_table = first.call(acquire, NAME, wait=TIMEOUT)
-    assert second.call(acquire, NAME) is None
-    first.call(check, NAME)
-    first.call(release, NAME)
-    next_on_table = second.call(acquire, NAME)
-    assert [epoch for epoch, _ in (on_primary, on_table, next_on_table)] == [0, 1, 1]
-    assert next_on_table > on_table
+    assert epoch == 1
+    assert not (unless_it_refuses(old, acquire, NAME) and new.call(holds, NAME))

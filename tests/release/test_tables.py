@@ -1,100 +1,119 @@
-"""An upgrade of the tables that the release made, while the release runs on them."""
+"""What a release has stored in its tables and on its lock server opens after the upgrade."""
 
 import pytest
 
+from tests.support.waiting import TIMEOUT
+
+from . import program
+from .conftest import V0_1, V0_2, each_release, kill
 from .program import (
     acquire,
-    age_runs,
     begin_with_row_lock,
-    check,
     commit,
     fail_job,
     manage,
-    release,
     report,
     rows,
     run_job,
     start_beat_entry,
 )
 
-pytestmark = pytest.mark.with_fallback_too
-
+NAME = "Stock: é/1 "
 ONE_TICK = "36500d"  # from 1970 to 2069
+USED_UP = {
+    "once é": {"once_per": ONE_TICK},
+    "leap day": {"once_per": "0 0 29 2 *"},
+    "keyed": {"once_per": ONE_TICK, "key": NAME},
+    "spaced": {"min_interval": "1h"},
+}
+USED_UP_IN_0_2 = {
+    "zoned": {"once_per": "CRON_TZ=Asia/Tokyo 0 0 29 2 *"},
+    "limited": {"once_per": ONE_TICK, "limit": 2},
+    "two keys": {"once_per": ONE_TICK, "keys": ["a", "b"]},
+}
+# The columns that must not change: the public ones, or all of a table that has none.
+KEPT = {
+    "Run": (
+        *("id", "job", "key", "tick", "status", "reason", "node", "pid", "task_id", "retries"),
+        *("token", "started_at", "finished_at", "error"),
+    ),
+    "Job": ("id", "name", "paused", "nodes"),
+    "Event": ("id", "kind", "subject", "detail", "actor", "reason", "created_at"),
+    "BeatEntry": (),
+    "Guard": (),
+}
 
 
-def fill(node):
-    assert node.call(run_job, "once é", once_per=ONE_TICK)
-    assert not node.call(run_job, "once é", once_per=ONE_TICK)
-    assert node.call(run_job, "spaced", min_interval="1h")
-    node.call(fail_job, "broken")
+@pytest.mark.each_vendor
+@each_release
+def test_the_ledger_is_kept_and_obeyed(site, release):
+    old, used_up = site.program(release), USED_UP | (USED_UP_IN_0_2 if release == V0_2 else {})
+    for name, options in used_up.items():
+        assert old.call(run_job, name, **options)
+        assert not old.call(run_job, name, **options)
+    old.call(fail_job, "broken")
     for name in ("paused", "pinned"):
-        assert node.call(run_job, name)
-    node.call(manage, "distlock", "pause", "paused", "--reason", "stock-taking")
-    node.call(manage, "distlock", "pin", "pinned", "elsewhere-*")
-    assert node.call(begin_with_row_lock, "row")
-    node.call(commit)
-    node.call(start_beat_entry)
+        assert old.call(run_job, name)
+    old.call(manage, "distlock", "pause", "paused", "--reason", "stock-taking")
+    old.call(manage, "distlock", "pin", "pinned", "elsewhere-*")
+    assert old.call(begin_with_row_lock, "row")
+    old.call(commit)
+    old.call(start_beat_entry)
+    token = old.call(acquire, "free")
+    old.call(program.release, "free")
+    before = {model: old.call(rows, model, *columns) for model, columns in KEPT.items()}
+    kill(old.process)
 
-
-def assert_obeys_the_ledger(node):
-    assert not node.call(run_job, "once é", once_per=ONE_TICK)
-    assert not node.call(run_job, "spaced", min_interval="1h")
-    assert not node.call(run_job, "paused")
-    assert not node.call(run_job, "pinned")
-    assert node.call(run_job, "broken")
-
-
-def test_an_upgrade_keeps_every_row_and_the_release_goes_on(empty_database, project, old, node):
-    project.configure(DATABASES=empty_database)
-    released, new = old(), node("new", settings={"DATABASES": empty_database})
-    released.call(manage, "migrate")
-    fill(released)
-    before, history = released.call(rows), released.call(report, "history")
-    assert all(before[model] for model in ("Run", "Job", "Event", "BeatEntry", "Guard"))
-
-    # New code on the old tables waits its turn, and then migrates under the lock.
-    assert released.call(acquire, "migrate")
-    assert "Skipped" in new.call(manage, "run_locked", "-v", "2", "migrate")
-    released.call(release, "migrate")
-    held = released.call(acquire, "held")
-    done = project.manage("run_locked", "--skip-exit-code", "9", "migrate")
-    assert done.returncode == 0, done.stderr
-    assert "Running migrations" in done.stdout
-    assert "[ ]" not in new.call(manage, "showmigrations", "django_distlock")
-
-    after = released.call(rows)
+    new = site.upgrade()
     for model, old_rows in before.items():
-        assert [row for row in old_rows if row not in after[model]] == [], model
-    as_new_reads_it = {run["id"]: run for run in new.call(report, "history")}
-    for run in history:
-        assert {key: as_new_reads_it[run["id"]][key] for key in run} == run
+        new_rows = new.call(rows, model, *old_rows[0])
+        assert [row for row in old_rows if row not in new_rows] == [], model
+    history = new.call(report, "history")
+    assert {"succeeded", "skipped", "failed"} <= {run["status"] for run in history}
 
-    released.call(check, "held")
-    assert new.call(acquire, "held") is None
-    released.call(release, "held")
-    assert new.call(acquire, "held") > held
-    assert released.call(acquire, "migrate")
+    new.call(manage, "distlock", "prune")
+    for name, options in (used_up | {"paused": {}, "pinned": {}}).items():
+        assert not new.call(run_job, name, **options), name
+    assert new.call(run_job, "broken")
+    assert new.call(acquire, "free") > token
+    assert new.call(begin_with_row_lock, "row")
+    new.call(commit)
 
-    assert_obeys_the_ledger(new)
-    assert_obeys_the_ledger(released)
 
-    # Old code on the new tables makes rows of each kind, and reads those of new code.
-    assert new.call(run_job, "by new", once_per="0 3 * * *")
-    assert new.call(run_job, "zoned", once_per="CRON_TZ=Asia/Tokyo 0 3 ? * sat-sun")
-    assert new.call(run_job, "as typed", once_per="0~9 3 ? * friday-0")
-    assert released.call(run_job, "by old", once_per="0 3 * * *")
-    released.call(manage, "distlock", "pause", "by new")
-    assert released.call(begin_with_row_lock, "another row")
-    released.call(commit)
-    status = released.call(report, "status")
-    assert all(backend["healthy"] for backend in status["backends"])
-    jobs = {job["name"]: (job["last_result"], job["paused"]) for job in status["jobs"]}
-    assert (jobs["by new"], jobs["by old"]) == (("succeeded", True), ("succeeded", False))
+def assert_its_lock_opens(site, release):
+    old = site.program(release)
+    token = old.call(acquire, NAME)
+    kill(old.process)
 
-    released.call(age_runs, "broken")
-    runs = released.call(rows)["Run"]
-    released.call(manage, "distlock", "prune")
-    kept = {run["id"] for run in released.call(rows)["Run"]}
-    assert kept == {run["id"] for run in runs if run["job"] != "broken"}
-    new.call(check, "held")
-    assert released.call(acquire, "held") is None
+    new = site.upgrade()
+    held = [(lock["name"], lock["node"], lock["pid"]) for lock in new.call(report, "list")]
+    assert held == [(NAME, "old", old.pid)]
+    assert new.call(acquire, NAME) is None
+    # Only a node on the holder's host can tell that it has died.
+    assert site.node("neighbour", same_host=True).call(acquire, NAME, wait=TIMEOUT / 2) > token
+
+
+@pytest.mark.stores("postgres", "mariadb", "redis", "zookeeper")
+def test_a_lock_of_0_1_opens(site):
+    assert_its_lock_opens(site, V0_1)
+
+
+@pytest.mark.stores("postgres", "mariadb", "redis", "cluster", "redlock", "zookeeper")
+def test_a_lock_of_0_2_opens(site):
+    assert_its_lock_opens(site, V0_2)
+
+
+@pytest.mark.stores("redis+table")
+@each_release
+def test_a_switch_to_the_fallback_is_kept(site, store, release):
+    site.project.configure(DISTLOCK=store.locks(LEASE=4))
+    old = site.program(release)
+    store.server.kill()
+    epoch, token = old.call(acquire, NAME, wait=TIMEOUT)
+    switches = old.call(rows, "Event", *KEPT["Event"])
+    assert (epoch, len(switches)) == (1, 1)
+    kill(old.process)
+
+    new = site.program()
+    assert (2, 0) > new.call(acquire, NAME, wait=TIMEOUT) > (epoch, token)
+    assert new.call(rows, "Event", *KEPT["Event"]) == switches
