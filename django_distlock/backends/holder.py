@@ -66,10 +66,9 @@ def this_process(task_id: str = "") -> Holder:
 @lru_cache(256)
 def write_label(name: str, holder: Holder) -> str:
     """What every backend stores beside a claim, as ASCII."""
-    return json.dumps([name, *(holder if holder.origin else holder[:4])])
+    return json.dumps([name, *holder])
 
 
 def read_label(label: str | bytes) -> tuple[str, Holder]:
-    # Later fields are ignored, so that a newer release may add some.
     name, *holder = json.loads(label)
-    return name, Holder(*holder[:5])
+    return name, Holder(*holder)

@@ -20,7 +20,7 @@ from django_distlock.db.private import private_database
 from django_distlock.db.sql import server_time
 from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, node_patterns
-from django_distlock.jobs.ticks import UTC, has_own_zone, stored_form
+from django_distlock.jobs.ticks import UTC
 from django_distlock.models import Job, Run
 from django_distlock.utils.clock import monotonic
 
@@ -89,14 +89,13 @@ def last_known_controls(job: str) -> Controls:
 
 
 def _read_controls(using: str, spec: JobSpec) -> Controls:
-    rows, once_per = Job.objects.using(using).filter(name=spec.name), stored_form(spec.once_per)
+    rows, once_per = Job.objects.using(using).filter(name=spec.name), str(spec.once_per or "")
     row = rows.values_list("paused", "nodes", "once_per").first()
     if row is None:
         insert(using, Job(name=spec.name, once_per=once_per))
         return Controls()
     # Only once in each process, or old and new code would overwrite each other during a deploy.
-    # The form of a line with a zone changes from tick to tick, so it is exempt.
-    if row[2] != once_per and (spec.name not in _controls or has_own_zone(spec.once_per)):
+    if row[2] != once_per and spec.name not in _controls:
         rows.update(once_per=once_per)
     return Controls(row[0], node_patterns(row[1] or ()))
 

@@ -58,7 +58,7 @@ class Record:
         origin = origins.for_attempt(trigger.origin)
         self.message_hash = origin + unique[:32] if origin else unique  # `attempt` must hold it
         self._attempt_prefix = f"{self.message_hash}.{trigger.retries}:"
-        # Version 0.1 looks for one lock named by the key, and would take other runs for crashed.
+        # With `limit` or `keys`, the key names no lock: a run that shares it may well be alive.
         self._running_under = digest(self.row.backend, key) if spec.is_one_lock else ""
         self._owed_id = ""
         if trigger.message and facts.may_be_owed:

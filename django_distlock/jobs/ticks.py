@@ -191,22 +191,6 @@ def parse_once_per(spec: object) -> Every | Cron:
     return Every(timedelta(seconds=seconds(spec, "once_per (if not a cron line)", minimum=0.001)))
 
 
-def has_own_zone(once_per: Every | Cron | None) -> bool:
-    return isinstance(once_per, Cron) and once_per.zone is not None
-
-
-def stored_form(once_per: Every | Cron | None) -> str:
-    """The text for `Job.once_per`, from which `status` learns when the next run is expected.
-
-    Version 0.1 reads it too, and fails on CRON_TZ. So a line with a zone is stored as the length
-    of its current tick, which gives the same answer if it is stored again in each tick.
-    """
-    if once_per and has_own_zone(once_per):
-        tick = once_per.tick_at(datetime.now(UTC), UTC)
-        return str(Every(tick.end - tick.start))
-    return str(once_per or "")
-
-
 def _parse_cron(typed: str, zone: ZoneInfo | None) -> Cron:
     line = " ".join(typed.split())
     try:

@@ -9,8 +9,7 @@ from django.core.management import CommandError, call_command
 
 from django_distlock import single_instance
 from django_distlock.jobs.ticks import parse_once_per
-from django_distlock.models import Job, Run
-from tests.support.waiting import wait_until
+from django_distlock.models import Run
 
 UTC = timezone.utc
 PARIS = ZoneInfo("Europe/Paris")
@@ -117,23 +116,9 @@ def test_a_line_with_a_zone_runs_and_falls_overdue_in_that_zone(db, settings, ca
         with at(5, hour):
             job()
         with at(5, hour + 1, 30):
-            assert is_overdue() == (hour < 17)
+            assert is_overdue() == (hour < 16)  # the tick of 17:00 is long, and so is its grace
     assert Run.objects.filter(status="succeeded").count() == 9
     with at(6, 9):
         assert not is_overdue()
     with at(6, 10, 1):
         assert is_overdue()
-
-
-@pytest.mark.stores("sqlite")
-def test_a_long_lived_process_stores_the_length_of_each_zoned_tick(store):
-    job = single_instance(once_per="CRON_TZ=UTC 0 9-17 * * *")(lambda: 1)
-
-    def stored_by_a_call():
-        job()
-        return Job.objects.get().once_per
-
-    with time_machine.travel(datetime(2026, 1, 5, 16, tzinfo=UTC)):
-        assert stored_by_a_call() == "3600"
-    with time_machine.travel(datetime(2026, 1, 5, 17, tzinfo=UTC)):
-        wait_until(lambda: stored_by_a_call() == "57600")
