@@ -51,7 +51,17 @@ def build_front_page(app: Sphinx, page: str, source: list[str]) -> None:
     source[0] = text
 
 
+def show_changelog(app: Sphinx, page: str, source: list[str]) -> None:
+    """Show CHANGELOG.md, which is outside this folder, as changelog.md, and point links there."""
+    if page == "changelog":
+        changelog = Path(app.srcdir).parent / "CHANGELOG.md"
+        app.env.note_dependency(changelog)
+        source[0] = changelog.read_text("utf-8").replace("](docs/", "](")
+    source[0] = source[0].replace("](../CHANGELOG.md", "](changelog.md")
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("source-read", show_changelog)  # first, so that the sidebar lists it
     app.connect("source-read", build_front_page)
     for language in ("crontab", "redis"):  # Pygments knows neither
         app.add_lexer(language, TextLexer)

@@ -23,12 +23,18 @@ def links(page):
             yield (page.parent / path).resolve() if path else page, anchor
 
 
+def unlinked_from(page):
+    """The manual's pages that it does not link to. changelog.md only stands in for CHANGELOG.md."""
+    wanted = {*PAGES, ROOT / "CHANGELOG.md"} - {page, ROOT / "docs/changelog.md"}
+    return wanted - {path for path, _ in links(page)}
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.+)", prose(page), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_resolve(page):
     for path, anchor in links(page):
         assert path.exists()
@@ -36,8 +42,7 @@ def test_links_resolve(page):
 
 
 def test_the_readme_links_to_every_page():
-    readme, *docs = PAGES
-    assert set(docs) <= {path for path, _ in links(readme)}
+    assert not unlinked_from(ROOT / "README.md")
 
 
 def test_the_reference_lists_exactly_the_check_ids():

@@ -10,8 +10,8 @@ from django.dispatch import Signal
 
 import django_distlock
 from django_distlock import signals, testing
-from tests.docs.pages import PAGES, ROOT
-from tests.docs.test_pages import links
+from tests.docs.pages import ROOT
+from tests.docs.test_pages import unlinked_from
 
 GOOD_PAGE = "# Page\n\n## A `--flag`\n\n[a](#a---flag) [b](index.md#start) [c](conf.py)\n"
 # Each mistake, by the word that its warning must contain.
@@ -31,7 +31,10 @@ def build(folder, **pages):
     (folder / "docs").mkdir()
     shutil.copy(ROOT / "docs/conf.py", folder / "docs")
     (folder / "README.md").write_text("# Title\n\nFrom the [README](docs/page.md).\n")
-    (folder / "docs/index.md").write_text("# Index\n\n## Start\n\n- [Page](page.md)\n")
+    (folder / "CHANGELOG.md").write_text("# Changelog\n\nA new [page](docs/page.md).\n")
+    shutil.copy(ROOT / "docs/changelog.md", folder / "docs")
+    index = "# Index\n\n## Start\n\n- [Page](page.md)\n- [Changelog](../CHANGELOG.md)\n"
+    (folder / "docs/index.md").write_text(index)
     for name, text in pages.items():
         (folder / f"docs/{name}.md").write_text(text)
     [arguments] = re.findall(r"python (-m sphinx .*)", (ROOT / "Makefile").read_text())
@@ -49,6 +52,7 @@ def test_a_sound_site_builds_and_loads_nothing_from_the_network(tmp_path):
     assert done.returncode == 0, done.stderr
     html = (tmp_path / "build/docs/index.html").read_text("utf-8")
     assert "From the <a" in html
+    assert "A new <a" in (tmp_path / "build/docs/changelog.html").read_text("utf-8")
     assert not re.findall(r'<(?:script|link|img)[^>]*="(?:https?:)?//', html)
 
 
@@ -59,8 +63,7 @@ def test_each_mistake_is_reported_and_the_build_fails(tmp_path):
 
 
 def test_the_index_links_to_every_page():
-    index = ROOT / "docs/index.md"
-    assert set(PAGES) - {index} <= {path for path, _ in links(index)}
+    assert not unlinked_from(ROOT / "docs/index.md")
 
 
 def test_the_api_page_has_every_public_name():
