@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.stores import STORES
+from tests.support.stores import VENDORS
 from tests.support.waiting import TIMEOUT
 
 from .conftest import V0_2, Raised
@@ -20,7 +20,7 @@ def unless_it_refuses(old, function, *args, **kwargs):
         return None
 
 
-@pytest.mark.stores(*(name for name in STORES if name != "postgres-pool"))
+@pytest.mark.stores(*VENDORS, "redis", "cluster", "redlock", "zookeeper", "redis+table")
 def test_it_gets_no_lock_or_tick_twice(site, store):
     old = site.program(V0_2)
     # Each call works before the upgrade, so a later error is a refusal and no mistake of ours.

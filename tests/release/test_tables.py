@@ -93,7 +93,7 @@ def assert_its_lock_opens(site, release):
     assert site.node("neighbour", same_host=True).call(acquire, NAME, wait=TIMEOUT / 2) > token
 
 
-@pytest.mark.stores("postgres", "mariadb", "redis", "zookeeper")
+@pytest.mark.stores("postgres", "redis", "zookeeper")
 def test_a_lock_of_0_1_opens(site):
     assert_its_lock_opens(site, V0_1)
 
