@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from django.apps import apps
 from django.db import DatabaseError, OperationalError, connections, router, transaction
 
 from django_distlock import conf
@@ -74,9 +75,10 @@ def _alias_that_migrates(alias: str) -> str | None:
 
 
 def _lacks_tables(connection: Connection) -> bool:
-    """False for an earlier release's tables, which are upgraded under the ordinary lock."""
-    tables = connection.introspection.table_names()
-    return _UNFINISHED in tables or Run._meta.db_table not in tables
+    """True also if an earlier release made only some of them."""
+    tables = set(connection.introspection.table_names())
+    ours = {model._meta.db_table for model in apps.get_app_config(_APP).get_models()}
+    return _UNFINISHED in tables or not ours <= tables
 
 
 def _is_locked(alias: str, error: DatabaseError) -> bool:
