@@ -17,7 +17,9 @@ from django.utils import timezone
 
 from django_distlock import conf, third_party
 from django_distlock.backends import get_backend
+from django_distlock.backends.database import DatabaseBackend
 from django_distlock.db.checks import check_routers, check_supported
+from django_distlock.db.durability import check_durability
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.origins import made_of
 from django_distlock.jobs.registry import DeclaredJob, all_jobs, declared_jobs, import_tasks_modules
@@ -66,7 +68,11 @@ def check_servers(**kwargs: object) -> list[checks.CheckMessage]:
         for message in (*get_backend(alias).check_server(), *_check_removed_fallback(alias)):
             if message not in messages:
                 messages.append(message)
-    return messages
+    tables = [
+        each for each in map(get_backend, conf.aliases()) if isinstance(each, DatabaseBackend)
+    ]
+    databases = [conf.ledger_database(), *(each.database.alias for each in tables)]
+    return [*messages, *check_durability(databases)]
 
 
 def _check_removed_fallback(alias: str) -> Iterator[checks.CheckMessage]:

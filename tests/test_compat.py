@@ -20,6 +20,7 @@ from asgiref.sync import AsyncToSync, async_to_sync
 from django.core.management import CommandError, call_command
 from django.core.management.base import BaseCommand
 from django.db import DatabaseError, IntegrityError, connections, router, transaction
+from django.db.backends.signals import connection_created
 from django.http import HttpResponse
 from django.test.utils import teardown_databases
 from django.utils.connection import ConnectionDoesNotExist
@@ -101,6 +102,7 @@ def test_thread_connections(connection):
     "load_backend() or DatabaseWrapper's constructor",
     compat.connection_class,
     compat.new_connection,
+    compat.is_the_sites,
 )
 def test_a_connection_of_our_own(connection):
     settings = compat.databases()["default"]
@@ -108,6 +110,18 @@ def test_a_connection_of_our_own(connection):
     assert cls is type(connection)
     ours = compat.new_connection(cls, settings, "default")
     assert on_another_thread(select_one, ours) == 1
+    assert compat.is_the_sites(connection)
+    assert not compat.call_with_connections({"default": ours}, lambda: compat.is_the_sites(ours))
+    ours.close()
+
+
+@on_sqlite
+@canary("what connection.connect() does", compat.connect_unannounced)
+def test_connecting_with_no_signal(connection):
+    ours = compat.new_connection(type(connection), compat.settings_of(connection), "default")
+    with mock.patch.object(connection_created, "send") as send:
+        compat.connect_unannounced(ours)
+        assert (select_one(ours), ours.get_autocommit(), send.called) == (1, True, False)
     ours.close()
 
 
@@ -120,9 +134,14 @@ def test_thread_sharing(connection):
 
 
 @on_sqlite
-@canary("how an alias is set on django.db.connections", compat.call_with_alias)
+@canary("how an alias is set on django.db.connections", compat.call_with_connections)
 def test_a_temporary_alias(connection):
-    assert compat.call_with_alias(connection, "new", lambda at: Run.objects.using(at).count()) == 0
+    def count():
+        return [Run.objects.using(alias).count() for alias in ("new", "other")]
+
+    other = connections["other"]
+    assert compat.call_with_connections({"new": connection, "other": connection}, count) == [0, 0]
+    assert connections["other"] is other
     with suppress(ConnectionDoesNotExist):
         assert connections["new"] is None
 
@@ -133,13 +152,16 @@ def test_a_temporary_alias(connection):
     compat.connect,
     compat.driver_connection,
     compat.force_close,
+    compat.is_in_use,
 )
 def test_the_drivers_connection(connection):
     first = compat.connect(connection)
     assert compat.driver_connection(connection) is first
     assert not type(first).__module__.startswith("django")
+    assert compat.is_in_use(connection)
     compat.force_close(connection)
     assert compat.driver_connection(connection) is None
+    assert not compat.is_in_use(connection)
     assert compat.connect(connection) is not first
 
 

@@ -4,7 +4,7 @@ Any release of Django may change these parts. Each function has a test in tests/
 that names what changed, so that the repair is made here and nowhere else.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from functools import cache
@@ -51,7 +51,18 @@ def new_connection(cls: type[Connection], settings: dict[str, Any], alias: str) 
     """A connection that any thread may use, and that `django.db.connections` does not know."""
     connection = cls(settings, alias)
     connection.inc_thread_sharing()
+    vars(connection)["distlock_made"] = True
     return connection
+
+
+def is_the_sites(connection: Connection) -> bool:
+    """Whether it is one of this thread's connections, and not from `new_connection`."""
+    return "distlock_made" not in vars(connection) and connection in thread_connections()
+
+
+def is_in_use(connection: Connection) -> bool:
+    """Whether it is open, or was closed inside an `atomic()` that has not ended."""
+    return connection.connection is not None or connection.in_atomic_block
 
 
 def call_from_any_thread(connection: Connection, work: Callable[[Connection], T]) -> T:
@@ -63,14 +74,27 @@ def call_from_any_thread(connection: Connection, work: Callable[[Connection], T]
         connection.dec_thread_sharing()
 
 
-def call_with_alias(connection: Connection, alias: str, work: Callable[[str], T]) -> T:
-    """Call `work(alias)`, in which `using=alias` means `connection`. DATABASES lacks the alias."""
-    connections[alias] = connection
+def call_with_connections(given: dict[str, Connection], work: Callable[[], T]) -> T:
+    """Call `work`, in which each alias means that connection. DATABASES may lack the alias."""
+    local = connections._connections  # type: ignore[attr-defined]
+    before = {alias: getattr(local, alias, None) for alias in given}
+
+    def put(values: Mapping[str, Connection | None]) -> None:
+        for alias, connection in values.items():
+            if connection is not None:
+                connections[alias] = connection
+            elif hasattr(local, alias):
+                del connections[alias]
+
     try:
-        return work(alias)
+        put(given)
+        return work()
     finally:
-        with suppress(AttributeError):
-            del connections[alias]
+        try:
+            put(before)
+        except BaseException:  # from a signal handler, which must not leave the site with ours
+            put(before)
+            raise
 
 
 # The driver beneath a connection: psycopg, mysqlclient or sqlite3
@@ -85,6 +109,13 @@ def connect(connection: Connection) -> Any:
     """Open the connection unless it is open, and return the driver's own."""
     connection.ensure_connection()
     return connection.connection
+
+
+def connect_unannounced(connection: Connection) -> None:
+    """Open a new SQLite connection in autocommit, and send no `connection_created`."""
+    with connection.wrap_database_errors:
+        connection.connection = connection.get_new_connection(connection.get_connection_params())
+        connection.set_autocommit(True)
 
 
 def force_close(connection: Connection) -> None:

@@ -12,11 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from django.db import NotSupportedError, OperationalError, ProgrammingError
+from django.db import Error, NotSupportedError, OperationalError, ProgrammingError
 
 from django_distlock import conf
 from django_distlock.db import compat
 from django_distlock.db.sql import Connection, execute, fetch, last_result
+from django_distlock.db.stand_ins import call_with_stand_ins, unpooled
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils import timers
 from django_distlock.utils.clock import monotonic
@@ -30,7 +31,21 @@ Abandoned = dict[str, float | None]
 
 _TIME_TO_END = 1.0  # a session still there this long after we ended it is stuck, as on a dead disk
 _MOST_STUCK = 2
-_POOLING_ENGINES = ("dj_db_conn_pool", "django_db_geventpool", "django_postgrespool2")
+
+# Makes a PostgreSQL transaction's commit wait for the disk, and for any synchronous standby.
+FLUSH_COMMIT = """set_config('synchronous_commit', CASE current_setting('synchronous_commit')
+    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, {local})"""
+_POSTGRESQL_USE = """
+    SELECT COUNT(datid), current_setting('max_connections')::int
+        - current_setting('superuser_reserved_connections')::int
+        - COALESCE(current_setting('reserved_connections', TRUE)::int, 0) FROM pg_stat_activity
+    UNION ALL SELECT pg_stat_get_db_numbackends(oid), datconnlimit
+        FROM pg_database WHERE datname = current_database()
+    UNION ALL SELECT (SELECT COUNT(datid) FROM pg_stat_activity WHERE usename = rolname),
+        rolconnlimit FROM pg_roles WHERE rolname = session_user"""
+_MYSQL_USE = """
+    SELECT COUNT(*), @@max_user_connections, @@max_connections
+    FROM information_schema.processlist WHERE user = SUBSTRING_INDEX(USER(), '@', 1)"""
 
 
 class PrivateConnection:
@@ -65,6 +80,19 @@ class PrivateConnection:
             self._start_request(timeout)
         finally:
             self._hang_up_timer.cancel()
+
+    def has_room(self, timeout: float, more: int = 0) -> bool:
+        """Whether half of each limit on connections would stay free, with `more` than now."""
+        try:
+            use = self.run(self._connections_and_limits, timeout)
+        except (Error, LockUnavailable) as error:
+            # A hosted server may forbid the question, which is no reason to log in again.
+            if self.hung_up or not isinstance(error, ProgrammingError):
+                self.abandon()
+            return False
+        if self.hung_up:  # just after the answer came
+            self.close()
+        return all(used + more <= limit / 2 for used, limit in use if limit > 0)
 
     def limited(self, sql: str) -> str:
         """Start the clock for one statement, and return what to send for it."""
@@ -102,22 +130,25 @@ class PrivateConnection:
         return compat.databases()[self._alias]  # read afresh, since credentials rotate
 
     def _connect(self) -> None:
-        settings = self._settings()
-        wrapper_class = compat.connection_class(settings["ENGINE"])
+        wrapper_class, settings = unpooled(self._settings())
         if not isinstance(self, CONNECTION_CLASSES.get(wrapper_class.vendor, ())):
             raise LockUnavailable(f"The ENGINE of database {self._alias!r} has changed.")
-        unwanted = {"pool", "server_side_binding", "isolation_level"}
-        if (plain_class := _without_pooling(wrapper_class)) is not wrapper_class:
-            # The pool's own options are in capitals, such as MAX_CONNS.
-            unwanted |= set(filter(str.isupper, settings["OPTIONS"]))
+        unwanted = {"server_side_binding", "isolation_level"}
         options = {key: value for key, value in settings["OPTIONS"].items() if key not in unwanted}
         login_timeout = self._add_options(options)
         own = {"OPTIONS": options, "AUTOCOMMIT": True, "CONN_HEALTH_CHECKS": False}
         self._name = f"{APPLICATION_NAME} {os.urandom(5).hex()}"
-        self.wrapper = wrapper = compat.new_connection(plain_class, settings | own, self._alias)
+        self.wrapper = wrapper = compat.new_connection(wrapper_class, settings | own, self._alias)
         if login_timeout:
             self._hang_up_timer.set(login_timeout + self._timeout)
-        compat.connect(wrapper)
+        if settings["NAME"] == compat.databases()[self._alias]["NAME"]:
+            # The site's receivers may set what our tables need, such as a search_path.
+            call_with_stand_ins(lambda: compat.connect(wrapper), {self._alias: wrapper})
+        else:  # SQLite's second file, for which they are not meant
+            compat.connect_unannounced(wrapper)
+        if not wrapper.get_autocommit():
+            wrapper.commit()
+            wrapper.set_autocommit(True)
         self._set_up(wrapper)
 
     def _end_abandoned(self, wrapper: Connection) -> None:
@@ -170,6 +201,10 @@ class PrivateConnection:
     def _prefix(self) -> str:
         return ""
 
+    def _connections_and_limits(self, wrapper: Connection) -> list[tuple[int, int]]:
+        """Each limit of the server's, after the number of connections that count towards it."""
+        return []
+
     def _end_sessions(self, wrapper: Connection, names: list[str]) -> list[str]:
         """Tell the server to end those sessions, and return the ones that were still there."""
         return []
@@ -203,6 +238,9 @@ class PostgreSQLConnection(PrivateConnection):
                 f"SET application_name = '{self._name}'; SET {self._statement_timeout()}; "
                 # A stricter default would fail each statement that had to wait for a row.
                 "SET default_transaction_isolation = 'read committed'; "
+                # We limit waits, and close idle sessions, ourselves.
+                "SET lock_timeout = 0; SET idle_session_timeout = 0; SET DateStyle = ISO; "
+                f"SELECT {FLUSH_COMMIT.format(local=False)}; "
                 # A plan made while the tables were nearly empty must suit them when they are full.
                 "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET jit = off",
             )
@@ -211,12 +249,17 @@ class PostgreSQLConnection(PrivateConnection):
         if self.is_pooled:
             return (
                 "SET LOCAL transaction_isolation = 'read committed'; "
-                f"SET LOCAL application_name = '{self._name}'; "
                 f"SET LOCAL {self._statement_timeout()}; "
+                f"SELECT set_config('application_name', '{self._name}', TRUE), "
+                f"set_config('lock_timeout', '0', TRUE), {FLUSH_COMMIT.format(local=True)}; "
             )
         if self._timeout == self._session_timeout:
             return ""
         return f"SET LOCAL {self._statement_timeout()}; "
+
+    def _connections_and_limits(self, wrapper: Connection) -> list[tuple[int, int]]:
+        # A pooler's clients have no session of their own, and it keeps within those limits.
+        return [] if self.is_pooled else fetch(wrapper, _POSTGRESQL_USE)
 
     def _statement_timeout(self) -> str:
         return f"statement_timeout = {min(math.ceil(self._timeout * 1000), 2**31 - 1)}"
@@ -256,9 +299,16 @@ class MySQLConnection(PrivateConnection):
             wrapper,
             f"SET lock_wait_timeout = {wait}, innodb_lock_wait_timeout = {wait}, "
             # Ends a session whose close never reached the server. We close idle ones sooner.
-            # MySQL's LEAST() makes a decimal of these, which the variable refuses.
-            "wait_timeout = CAST(LEAST(@@wait_timeout, 120) AS UNSIGNED)",
+            "wait_timeout = 120, "
+            # The usual values, which the server, an init_command or a receiver may have changed.
+            "autocommit = 1, unique_checks = 1, sql_safe_updates = 0, sql_big_selects = 1, "
+            f"sql_select_limit = {2**64 - 1}",
         )
+
+    def _connections_and_limits(self, wrapper: Connection) -> list[tuple[int, int]]:
+        of_user, users_limit, limit = fetch(wrapper, _MYSQL_USE)[0]
+        of_all = fetch(wrapper, "SHOW GLOBAL STATUS LIKE 'Threads_connected'")[0][1]
+        return [(of_user, users_limit), (int(of_all), limit)]
 
     def _prefix(self) -> str:
         # Not the session's id, which a restarted server gives to someone else.
@@ -304,17 +354,3 @@ CONNECTION_CLASSES: dict[str, type[PrivateConnection]] = {
     "mysql": MySQLConnection,
     "sqlite": SQLiteConnection,
 }
-
-
-def _without_pooling(wrapper_class: type[Connection]) -> type[Connection]:
-    """The class beneath an ENGINE such as django-db-connection-pool.
-
-    That engine would give us the site's connections, and take them back with our settings.
-    """
-
-    def pools(cls: type) -> bool:
-        return any(base.__module__.partition(".")[0] in _POOLING_ENGINES for base in cls.__mro__)
-
-    return next(
-        cls for cls in wrapper_class.__mro__ if issubclass(cls, Connection) and not pools(cls)
-    )

@@ -14,6 +14,7 @@ from django_distlock.db import compat, failures, testcases
 from django_distlock.db.checks import check_supported
 from django_distlock.db.connection import CONNECTION_CLASSES, Abandoned, PrivateConnection
 from django_distlock.db.sql import Connection, blocks_other_connections
+from django_distlock.db.stand_ins import call_with_stand_ins
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.pool import Pool
@@ -40,6 +41,7 @@ class PrivateDatabase:
             CONNECTION_CLASSES[self.vendor].close,
             _POOL_SIZE,
             is_open=None if self.vendor == "sqlite" else lambda connection: connection.is_open,
+            has_room=lambda connection: connection.has_room(self.timeout()),
             server=f"Database {alias!r}",
         )
         self._clean_up = LazyThread("clean-up", self.end_abandoned_sessions, lambda: False)
@@ -83,8 +85,14 @@ class PrivateDatabase:
         """Like `run`, for the ORM: `work` is given an alias to pass to `using`."""
         alias = f"distlock:{self.alias}"
         return self.run(
-            lambda connection: compat.call_with_alias(connection, alias, work), timeout, apart=apart
+            lambda connection: call_with_stand_ins(lambda: work(alias), {alias: connection}),
+            timeout,
+            apart=apart,
         )
+
+    def ask(self, question: Callable[[PrivateConnection], T], timeout: float) -> T:
+        """Call `question` with a connection that we already have, if there is one."""
+        return self._pool.use(question, wait=timeout)  # type: ignore[no-any-return]
 
     def new_connection(self) -> PrivateConnection:
         if self.vendor != "sqlite":  # whose connections are closed after each use

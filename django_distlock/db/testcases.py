@@ -36,7 +36,7 @@ _main_connections: dict[str, Connection] = {}
 
 @receiver(connection_created)
 def _remember(connection: Connection, **kwargs: object) -> None:
-    if current_thread() is main_thread() and connection in compat.thread_connections():
+    if current_thread() is main_thread() and compat.is_the_sites(connection):
         _main_connections[connection.alias] = connection
 
 

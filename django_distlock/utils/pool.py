@@ -72,11 +72,15 @@ class Pool(Generic[C]):
         size: int,
         *,
         is_open: Callable[[C], bool] | None = None,
+        has_room: Callable[[C], bool] = lambda connection: True,
         server: str = "",
     ) -> None:
-        """Without `is_open`, connections cost a server nothing, so nobody waits to save one."""
+        """Without `is_open`, connections cost a server nothing, so nobody waits to save one.
+
+        A new connection is kept beside another only if `has_room` says that the server has room.
+        """
         self._make, self._disconnect, self._is_open = make, disconnect, is_open
-        self._server = server
+        self._has_room, self._server = has_room, server
         self._slots: list[_Slot[C]] = [_Slot(disconnect) for _ in range(size)]
         self._spare: _Slot[C] = _Slot(disconnect)
         self._may_grow_at = 0.0
@@ -211,13 +215,24 @@ class Pool(Generic[C]):
                 raise LockUnavailable(slot.failure)
             try:
                 slot.has_caller = True
-                return self._run(slot, work, args)
+                was_open = self._has_connection(slot)
+                result = self._run(slot, work, args)
+                if not was_open:
+                    self._shrink_if_crowded(slot)
+                return result
             except LockUnavailable as error:
                 if type(error) is LockUnavailable or isinstance(error, TimedOut):
                     slot.failure, slot.failed_at = str(error), monotonic()
                 raise
             finally:
                 slot.has_caller = False
+
+    def _shrink_if_crowded(self, slot: _Slot[C]) -> None:
+        is_extra = self._has_connection(slot) and len(self._open_slots()) > 1
+        if is_extra and not self._run(slot, self._has_room, ()):
+            self._may_grow_at = monotonic() + _NO_GROWTH_AFTER_REFUSAL
+            if self._open_slots() != [slot]:  # the others may have gone meanwhile
+                slot.empty()
 
     def _run_and_unlock(
         self, slot: _Slot[C], work: Callable[..., Any], args: tuple[object, ...]

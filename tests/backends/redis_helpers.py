@@ -41,6 +41,7 @@ def claim(**fields):
 
 def problems(deploy=False):
     found = checks.run_checks(tags=["distlock"], include_deployment_checks=deploy)
+    found = [each for each in found if each.id != "django_distlock.W014"]  # our fsync is off
     return {message.id.removeprefix("django_distlock."): message for message in found}
 
 

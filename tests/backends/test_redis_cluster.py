@@ -76,6 +76,7 @@ def held_names():
 
 def found_by_checks():
     found = checks.run_checks(tags=["distlock"], include_deployment_checks=True)
+    found = [each for each in found if each.id != "django_distlock.W014"]  # our fsync is off
     return {message.id.split(".")[1]: f"{message.msg} {message.hint}" for message in found}
 
 

@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
+from tests.support.databases import databases
 from tests.support.locks import state
 from tests.support.servers import HOST, free_port
 from tests.support.waiting import TIMEOUT, wait_until
@@ -32,9 +33,7 @@ def is_listening(port):
         return sock.connect_ex((HOST, port)) == 0
 
 
-@pytest.mark.stores("postgres", "redis", "zookeeper", "redis+table")
-@pytest.mark.parametrize("server", SERVERS)
-def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_path, server):
+def ask_each_worker(project, store, server, url):
     to_stderr = {"class": "logging.StreamHandler"}
     project.configure(
         DISTLOCK=store.locks(LEASE=LEASE),
@@ -56,13 +55,27 @@ def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_p
         clients = []
         for _ in range(WORKERS):
             client = stack.enter_context(closing(HTTPConnection(HOST, port, timeout=TIMEOUT)))
-            client.request("GET", f"/{'async' if server == 'uvicorn' else 'sync'}/{ROUNDS}")
+            client.request("GET", url)
             clients.append(client)
-            wait_until(lambda: len(list(tmp_path.glob("worker-*"))) == len(clients))
-        (tmp_path / "go").touch()
+            wait_until(lambda: len(list(project.folder.glob("worker-*"))) == len(clients))
+        (project.folder / "go").touch()
         responses = [client.getresponse() for client in clients]
         assert [response.status for response in responses] == [200] * WORKERS
-        answers = [json.load(response) for response in responses]
+        return [json.load(response) for response in responses]
+
+
+@pytest.mark.stores("postgres", "postgres-pool")
+def test_each_worker_gets_a_database_session_of_its_own(project, store):
+    project.configure(**databases(store, CONN_MAX_AGE=60 if store.name == "postgres" else 0))
+    answers = ask_each_worker(project, store, "uwsgi", "/session")
+    assert len({answer["session"] for answer in answers}) == WORKERS
+
+
+@pytest.mark.stores("postgres", "redis", "zookeeper", "redis+table")
+@pytest.mark.parametrize("server", SERVERS)
+def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_path, server):
+    url = f"/{'async' if server == 'uvicorn' else 'sync'}/{ROUNDS}"
+    answers = ask_each_worker(project, store, server, url)
 
     assert len({answer["pid"] for answer in answers}) == WORKERS
     assert not any(answer["lost"] for answer in answers)

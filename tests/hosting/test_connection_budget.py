@@ -3,17 +3,21 @@
 import os
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from unittest import mock
 
 import psutil
 import pytest
+from django.db import connection, connections
 
 from django_distlock import Lock, LockUnavailable, single_instance
 from django_distlock.models import Run
 from tests.support import database_faults as faults
+from tests.support.databases import databases, sql
 from tests.support.locks import holder, wait_for_waiters
 from tests.support.nodes import acquire
+from tests.support.servers import PASSWORD
 from tests.support.waiting import stays_true, wait_until
 
 on_postgres = pytest.mark.stores("postgres", "postgres-pool", "pgbouncer")
@@ -164,20 +168,82 @@ def take_a_turn():
         return lease.token
 
 
-@pytest.mark.stores("postgres")
-def test_a_crowd_of_waiters_leaves_room_for_the_holder_and_the_site(store, node):
-    """At two connections each, they would need more than PostgreSQL's default 100."""
-    a, crowd = node("a", lease=9), [node() for _ in range(60)]
-    lease, turns = a.acquire("a"), []
-    for each in crowd:
-        turns.append(each.start_on_main_thread(take_a_turn))
-        wait_for_waiters("a", len(turns))
+LIMITS = {
+    "role": ("ALTER ROLE site CONNECTION LIMIT {}", 10, -1),
+    # The test's own two connections count towards these.
+    "database": ("ALTER DATABASE postgres CONNECTION LIMIT {}", 12, -1),
+    "reserved": ("ALTER SYSTEM SET superuser_reserved_connections = {}", 88, 3),
+    "account": ("ALTER USER site WITH MAX_USER_CONNECTIONS {}", 10, 0),
+}
 
-    stays_true(lambda: faults.has_room(store.server), 2)
-    lease.check()
-    lease.release()
-    tokens = [turn.result() for turn in turns]
+
+@contextmanager
+def ten_connections(store, limit):
+    """Settings for a user who is no administrator, and to whom `limit` leaves ten connections."""
+
+    def set_limit(value):
+        sql(statement.format(value))
+        if limit in ("database", "reserved"):  # this also ends what earlier tests left open
+            connection.close()
+            store.server.restart()
+
+    statement, tight, usual = LIMITS[limit]
+    if connection.vendor == "mysql":
+        sql(f"CREATE USER site IDENTIFIED BY '{PASSWORD}'")
+        sql("GRANT SELECT, INSERT, UPDATE, DELETE ON distlock.* TO site")
+    else:
+        sql("CREATE USER site IN ROLE pg_read_all_data, pg_write_all_data")
+    try:
+        set_limit(tight)
+        yield databases(store, USER="site")
+    finally:
+        set_limit(usual)
+        sql("DROP USER site")
+
+
+def connect_thrice():
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(closing(connections.create_connection("default"))).connect()
+    return True
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("limit", ["role", "database", "reserved"])
+def test_waiters_leave_room_for_the_site(store, node, limit):
+    """At two connections each, they would take all that there are."""
+    with ten_connections(store, limit) as settings:
+        site, a, *crowd = [node(settings=settings) for _ in range(7)]
+        lease, turns = a.acquire("a"), []
+        for each in crowd:
+            turns.append(each.start_on_main_thread(take_a_turn))
+            wait_for_waiters("a", len(turns))
+
+        wait_until(lambda: sum(connections_of(each, store).total() for each in crowd) == 5, 10)
+        assert site.call(connect_thrice)
+        lease.release()
+        tokens = [turn.result() for turn in turns]
     assert tokens == sorted(set(tokens))
+
+
+def lock_on_many_threads():
+    def lock(name):
+        for _ in range(10):
+            Lock(name).acquire().release()
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(lock, [f"{os.getpid()}-{number}" for number in range(6)]))
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_threads_share_a_connection_when_few_are_left(store, node):
+    with ten_connections(store, "role" if store.name == "postgres" else "account") as settings:
+        first, second, third = nodes = [node(settings=settings) for _ in range(3)]
+        for each in nodes:
+            each.call(lock_on_many_threads)
+        assert connections_of(first, store).total() > 1
+        assert connections_of(third, store).total() == 1
+        assert second.call(connect_thrice)
 
 
 @pytest.mark.with_fallback_too

@@ -409,6 +409,58 @@ def test_locks_and_jobs_work_in_any_sql_mode(store, node, mode):
         assert [run.status for run in runs] == ["succeeded", "skipped"]
 
 
+def list_locks_and_prune():
+    return len(get_backend().inspect()), list(get_backend().prune())
+
+
+@pytest.mark.stores("mariadb")
+@pytest.mark.parametrize("setting", ["sql_select_limit = 1", "max_join_size = 1"])
+def test_mysqls_guards_for_people_hide_no_rows(store, node, setting):
+    options = {"init_command": f"SET sql_safe_updates = 1, {setting}"}
+    a = node(settings=databases(store, options=options))
+    with Lock("a"), Lock("b"), Lock("c"):
+        assert a.call(list_locks_and_prune) == (3, [])
+
+
+@pytest.mark.stores("postgres", "pgbouncer")
+def test_the_sites_lock_timeout_does_not_shorten_ours(store, node):
+    sql("ALTER DATABASE postgres SET lock_timeout = 1")
+    try:
+        if store.name == "pgbouncer":
+            connection.close()
+            store.server.restart()
+        a = node()
+        lease = a.acquire("a")
+        with transaction.atomic():
+            sql("UPDATE django_distlock_lockrow SET label = label")
+            renewing = a.start(renew, lease)
+            stays_true(lambda: not renewing.done(), 0.3)
+        assert renewing.result() == 1
+    finally:
+        sql("ALTER DATABASE postgres RESET lock_timeout")
+        if store.name == "pgbouncer":
+            connection.close()
+            store.server.restart()
+
+
+@on_servers
+def test_the_sites_idle_timeout_leaves_a_holder_its_connection(store, node):
+    """It might not get another, if the server filled up meanwhile."""
+    if store.name == "postgres":
+        options = {"options": "-c idle_session_timeout=1000"}
+    else:
+        options = {"init_command": "SET wait_timeout = 1"}
+    a = node(lease=600, relay=True)
+    a.call(set_options, options)
+    lease = a.acquire("a")
+    stays_true(lambda: holder("a"), 1.5)
+    assert a.call(renew, lease) == a.relay.connections == 1
+
+
+def set_options(options):
+    connections.settings["default"]["OPTIONS"] |= options
+
+
 @on_servers
 def test_in_an_outer_transaction_the_last_check_is_at_the_end_of_lease_atomic(store, node):
     successor = node("successor")

@@ -13,6 +13,7 @@ import psutil
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
+from django.db import connection
 from django.http import JsonResponse
 from django.urls import path
 
@@ -89,4 +90,19 @@ async def awork(request, rounds):
         return JsonResponse({"pid": os.getpid(), "lost": own.lost})
 
 
-urlpatterns = [path("sync/<int:rounds>", work), path("async/<int:rounds>", awork)]
+def session(request):
+    """Which session serves this worker, if it had none when the request came."""
+    inherited = connection.connection is not None or not getattr(connection.pool, "closed", True)
+    wait_for_the_other_workers()
+    if inherited:  # a query could hang, as another worker takes its reply
+        return JsonResponse({"session": "inherited"})
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return JsonResponse({"session": cursor.fetchone()[0]})
+
+
+urlpatterns = [
+    path("sync/<int:rounds>", work),
+    path("async/<int:rounds>", awork),
+    path("session", session),
+]

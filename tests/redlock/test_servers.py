@@ -201,6 +201,7 @@ def test_a_longer_lease_is_refused(members):
 
 def messages(**options):
     found = run_checks(tags=["distlock"], **options)
+    found = [each for each in found if each.id != "django_distlock.W014"]  # our fsync is off
     return [f"{each.id[-4:]} {each.msg}" for each in found if each.id.startswith("django_distlock")]
 
 

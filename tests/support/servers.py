@@ -270,7 +270,7 @@ class MariaDB(Server):
         (self.folder / "init.sql").write_text(
             "CREATE DATABASE IF NOT EXISTS distlock CHARACTER SET utf8mb4;\n"
             f"CREATE USER IF NOT EXISTS {USER} IDENTIFIED BY '{PASSWORD}';\n"
-            f"GRANT ALL ON *.* TO {USER};\n"
+            f"GRANT ALL ON *.* TO {USER} WITH GRANT OPTION;\n"
         )
 
     def command(self):

@@ -15,10 +15,10 @@ from django_distlock.backends.database.polling import DatabaseClaim, QueueSnapsh
 from django_distlock.backends.database.statements import LOCKS, WAITERS, Statements
 from django_distlock.backends.wakeups import WakeupListener
 from django_distlock.db import compat
-from django_distlock.db.connection import PostgreSQLConnection
+from django_distlock.db.connection import PostgreSQLConnection, PrivateConnection
 from django_distlock.db.prepared import PreparedSQL
 from django_distlock.db.private import PrivateDatabase
-from django_distlock.db.sql import Connection, execute, fetch
+from django_distlock.db.sql import Connection, execute
 from django_distlock.utils.clock import monotonic, valid_until
 
 _sql = Statements("postgresql")
@@ -62,9 +62,6 @@ _NO_FLUSH_IF_FREE = f"""{_NO_FLUSH}
     WHERE NOT EXISTS (SELECT FROM {LOCKS} WHERE id = %(id)s AND expires > 0)"""
 _prepared = cache(PreparedSQL)
 
-# Waiters poll instead of listening when the site needs the server's connections.
-_HAS_ROOM = """SELECT SUM(numbackends) <= current_setting('max_connections')::int / 2
-    FROM pg_stat_database"""
 _ROOM_CHECK_INTERVAL, _BEFORE_LISTENING_AGAIN = 2.0, 5.0
 
 
@@ -160,15 +157,11 @@ class NotifyListener(WakeupListener):
     def _notifications(self) -> Generator[list[str], None, None]:
         if monotonic() < self._may_listen_at:
             return
+        self._may_listen_at = monotonic() + _BEFORE_LISTENING_AGAIN  # unless all goes well
+        if not (has_room := self._has_room(more=1)):
+            return
         connection = self._database.new_connection()
-        assert isinstance(connection, PostgreSQLConnection)
         try:
-            self._may_listen_at = monotonic() + _BEFORE_LISTENING_AGAIN  # unless all goes well
-            has_room = connection.run(_has_room, self._timeout)
-            if connection.is_pooled:
-                self._may_listen_at = math.inf
-            if connection.is_pooled or not has_room:
-                return
             driver = connection.run(self._subscribe, self._timeout)
             self._may_listen_at = 0
             with selectors.DefaultSelector() as selector:
@@ -178,19 +171,26 @@ class NotifyListener(WakeupListener):
                     check_at = monotonic() + _ROOM_CHECK_INTERVAL
                     while monotonic() < check_at:
                         yield _payloads(driver) if selector.select(0.5) else []
-                    # On the other connection, since a query here would swallow notifications.
-                    has_room = self._database.run(_has_room, self._timeout)
+                    has_room = self._has_room(more=0)
             self._may_listen_at = monotonic() + _BEFORE_LISTENING_AGAIN
         finally:
             connection.close()
 
+    def _has_room(self, more: int) -> bool:
+        """Asked on the other connection: a new one could be the server's last."""
+
+        def ask(connection: PrivateConnection) -> bool:
+            assert isinstance(connection, PostgreSQLConnection)
+            has_room = connection.has_room(self._timeout, more)
+            if connection.is_pooled:
+                self._may_listen_at = math.inf
+            return has_room and not connection.is_pooled
+
+        return self._database.ask(ask, self._timeout)
+
     def _subscribe(self, connection: Connection) -> Any:
         execute(connection, f"LISTEN {self.address}")
         return compat.driver_connection(connection)
-
-
-def _has_room(connection: Connection) -> bool:
-    return bool(fetch(connection, _HAS_ROOM)[0][0])
 
 
 def _payloads(driver: Any) -> list[str]:
