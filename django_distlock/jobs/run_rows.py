@@ -15,6 +15,7 @@ from django.db import IntegrityError, connections
 from django_distlock import conf
 from django_distlock.backends.base import Companion
 from django_distlock.db import compat, failures
+from django_distlock.db.connection import FLUSH_COMMIT
 from django_distlock.db.fields import CharField, TextField, unescape
 from django_distlock.db.prepared import PreparedSQL
 from django_distlock.db.private import private_database
@@ -48,6 +49,8 @@ _OUR_ROW = f"""{_TABLE}.attempt = %(attempt)s AND {_TABLE}.claim = %(run_claim)s
 _UNFINISHED = f"""SELECT id FROM {_TABLE}
     WHERE running_under = %(lock)s AND status = 'running' AND claim <> %(claim)s"""
 _END = f"UPDATE {_TABLE} SET {_SET_END} WHERE {_OUR_ROW}"
+# If a crash undid a job's commit, its caller would have been told of a success that never was.
+_AND_FLUSH = f"RETURNING {FLUSH_COMMIT.format(local=True)}"
 _PREPARED_END = PreparedSQL(f"{_END} RETURNING id")
 _QUOTED_COLUMNS = ", ".join(f'"{column}"' for column in _COLUMNS)
 _PREPARED_INSERT = PreparedSQL(
@@ -148,12 +151,12 @@ def end_run_in_transaction(run: Run) -> bool:
         return _update_end(connection, run)
     # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
     # overlapping jobs would fail to commit. An upsert reads nothing, but takes longer.
-    sql = f"{_END} AND current_setting('transaction_isolation') <> 'serializable'"
+    sql = f"{_END} AND current_setting('transaction_isolation') <> 'serializable' {_AND_FLUSH}"
     if execute(connection, sql, _end_values(connection, run)):
         return True
     sql = f"""
         INSERT INTO {_TABLE} (id, {_QUOTED_COLUMNS}) VALUES (%(id)s, {_VALUES})
-        ON CONFLICT (id) DO UPDATE SET {_SET_END} WHERE {_OUR_ROW}"""
+        ON CONFLICT (id) DO UPDATE SET {_SET_END} WHERE {_OUR_ROW} {_AND_FLUSH}"""
     values = _values(connection, run) | {"id": run.pk, "running_under": None}
     return bool(execute(connection, sql, values))
 

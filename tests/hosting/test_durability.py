@@ -1,12 +1,13 @@
 """What we have granted or started survives a crash of the database, or `check --deploy` says so."""
 
+import os
 import signal
 from contextlib import closing, contextmanager
 
 import psutil
 import pytest
 from django.core import checks
-from django.db import connection
+from django.db import connection, transaction
 
 from django_distlock import Lock, single_instance
 from django_distlock.db.private import private_database
@@ -15,6 +16,7 @@ from django_distlock.models import Run
 from tests.support.database_faults import Admin
 from tests.support.databases import sql
 from tests.support.locks import holder
+from tests.support.nodes import NodeDied
 from tests.support.waiting import wait_until
 
 on_postgres = pytest.mark.stores("postgres", "pgbouncer")
@@ -72,6 +74,25 @@ def test_a_start_survives_a_crash(store, node, flag):
         node(lease=600).start(start_a_tick, started, flag())
         started.wait()
     assert Run.objects.get().status == "running"
+
+
+def commit_and_die(isolation):
+    """The lock's release would flush the job's commit along with its own."""
+
+    @single_instance(name="job", atomic=True)
+    def job():
+        transaction.on_commit(lambda: os._exit(0))
+
+    sql(f"SET default_transaction_isolation = '{isolation}'")
+    job()
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("isolation", ["read committed", "serializable"])
+def test_an_atomic_jobs_success_survives_a_crash(store, node, isolation):
+    with ending_in_a_crash(store), pytest.raises(NodeDied):
+        node(lease=600).call(commit_and_die, isolation)
+    assert Run.objects.get().status == "succeeded"
 
 
 @on_postgres
