@@ -636,11 +636,18 @@ def test_private_parts_are_used_only_in_their_own_files():
 
 
 @on_sqlite
-@canary("how migrations are applied", compat.apply_migrations, compat.without_foreign_keys)
+@canary(
+    "how migrations are applied",
+    compat.apply_migrations,
+    compat.has_pending_migrations,
+    compat.without_foreign_keys,
+)
 def test_migrations_can_be_applied_in_one_transaction(store):
     other = connections["other"]
     with compat.without_foreign_keys(other), transaction.atomic("other"):
+        assert compat.has_pending_migrations(other, "django_distlock")
         compat.apply_migrations(other, "django_distlock")
+        assert not compat.has_pending_migrations(other, "django_distlock")
         assert Run._meta.db_table in other.introspection.table_names()
         transaction.set_rollback(True, "other")
     assert other.introspection.table_names() == []

@@ -278,6 +278,12 @@ def apply_migrations(connection: Connection, app_label: str) -> None:
     executor.migrate(executor.loader.graph.leaf_nodes(app_label))
 
 
+def has_pending_migrations(connection: Connection, app_label: str) -> bool:
+    """Whether `apply_migrations` has anything to do."""
+    executor = MigrationExecutor(connection)
+    return bool(executor.migration_plan(executor.loader.graph.leaf_nodes(app_label)))
+
+
 def without_foreign_keys(connection: Connection) -> AbstractContextManager[None]:
     """A context manager to put around an SQLite transaction in which migrations are to run."""
     return connection.constraint_checks_disabled()

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.apps import apps
 from django.db import DatabaseError, OperationalError, connections, router, transaction
 
 from django_distlock import conf
@@ -75,10 +74,9 @@ def _alias_that_migrates(alias: str) -> str | None:
 
 
 def _lacks_tables(connection: Connection) -> bool:
-    """True also if an earlier release made only some of them."""
-    tables = set(connection.introspection.table_names())
-    ours = {model._meta.db_table for model in apps.get_app_config(_APP).get_models()}
-    return _UNFINISHED in tables or not ours <= tables
+    """True also if they are as an earlier release left them."""
+    is_unfinished = _UNFINISHED in connection.introspection.table_names()
+    return is_unfinished or compat.has_pending_migrations(connection, _APP)
 
 
 def _is_locked(alias: str, error: DatabaseError) -> bool:
