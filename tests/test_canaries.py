@@ -6,6 +6,7 @@ import sys
 
 from celery import Celery, Task, _state
 from celery.app.registry import TaskRegistry
+from kombu import Connection, Consumer, Queue
 
 from tests.support.waiting import TIMEOUT
 
@@ -76,6 +77,15 @@ def test_celery_autoretry_calls_orig_run():
         assert vars(task)["_orig_run"]() == "theirs"
         task._orig_run = lambda: "ours"
         assert task.run() == "ours"
+
+
+def test_kombu_consumer_active_tags_gives_each_queues_consumer_tag():
+    """celery/messages.py finds the queue that a message came from with it."""
+    with Connection("memory://") as connection:
+        consumer = Consumer(connection, [Queue("canary")])
+        consumer.consume()
+        [(name, tag)] = consumer._active_tags.items()
+        assert (name, connection.default_channel._tag_to_queue[tag]) == ("canary", "canary")
 
 
 def test_argparse_actions_lists_arguments_and_subparsers():

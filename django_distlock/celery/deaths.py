@@ -160,7 +160,8 @@ def fail(task: Any, request: Any, reason: str) -> None:
         raise WorkerLostError(f"Its run died, and is not started again. {reason}")
     except WorkerLostError as raised:
         error, info = raised, ExceptionInfo()
-    ignored = request.ignore_result or task.ignore_result
+    asked = vars(request).get("ignore_result")  # the message's word beats the task's
+    ignored = task.ignore_result if asked is None else asked
     store = not ignored or task.store_errors_even_if_ignored
     task.backend.mark_as_failure(request.id, error, request=request, store_result=store)
     signals.task_failure.send(

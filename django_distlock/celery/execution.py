@@ -3,7 +3,6 @@
 import inspect
 import logging
 import random
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from celery import Task, current_task
 from celery.exceptions import Ignore, Reject, Retry
 from celery.local import Proxy
-from celery.signals import before_task_publish, worker_init
+from celery.signals import before_task_publish, task_received, worker_init
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu.utils import json
 
+from django_distlock.celery import messages
 from django_distlock.errors import LockLost
 from django_distlock.jobs.decisions import NotRun, Outcome, Skipped
 from django_distlock.jobs.registry import DeclaredJob
@@ -36,11 +35,7 @@ _REQUEUED = "distlock_requeued"
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 0.5, 1.5, 15
 _MAX_WRONG_NODE_REQUEUES = 160  # about a minute
 _MAX_UNUSED_CLAIMS = 20
-# Never give up publishing: the worker has the only copy of a message that it must requeue.
-_UNTIL_THE_BROKER_RETURNS = {"max_retries": None, "interval_step": 0.5, "interval_max": 5}
 _WARNING_INTERVAL = 60
-# RabbitMQ's delayed delivery writes the delay, in binary, in front of the routing key.
-_DELAY_PREFIX = re.compile(r"^(?:(?:[01]\.){28})+")
 
 _next_warning_at: dict[str, float] = {}  # by task name
 
@@ -70,7 +65,14 @@ def prepare_for_deaths(sender: Any, **kwargs: object) -> None:
                 logger.error("%s Until then, each of its messages fails.", problem)
 
 
+def note_arrival(sender: Any, request: Any, **kwargs: object) -> None:
+    """Keep what is needed to send a job's message again."""
+    if job_of(request.task):
+        messages.note_arrival(sender, request)
+
+
 before_task_publish.connect(stamp_fired_at)
+task_received.connect(note_arrival)
 worker_init.connect(prepare_for_deaths)
 
 
@@ -111,6 +113,8 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
     """Run a task's body as a job, and turn the outcome into what Celery expects."""
     from django_distlock.celery import deaths  # it needs the models
 
+    if messages.is_for_another_worker(task.request):
+        raise Ignore
     ignored: list[Ignore] = []
 
     def body_that_may_replace_itself() -> Any:
@@ -161,6 +165,7 @@ def _trigger(task: Any) -> Trigger:
         may_try_another_node=requeues.wrong_nodes < _MAX_WRONG_NODE_REQUEUES,
         unused_claims=requeues.unused_claims,
         is_sent_once=bool((request.headers or {}).get(SENT_ONCE)),
+        is_broadcast=messages.is_broadcast(request),
     )
     trigger = Trigger(fired_at, task_id, retries, message, status_after=_status_after)
     if not ((job := job_of(task)) and job.spec.recover):
@@ -177,25 +182,9 @@ def _as_json(task: Any, fired_at: datetime) -> str:
     if problem := _serializer_problem(task):
         raise ValueError(problem)
     try:
-        message = _copy_of_message(task, fired_at, {}, expires=None)
-        return str(json.dumps(message))  # type: ignore[no-untyped-call]
-    except (TypeError, ValueError) as error:  # its sender chose another serializer
-        raise ValueError(
-            f"{task.name} has recover, but its message cannot be stored as JSON: {error}"
-        ) from None
-
-
-def _copy_of_message(task: Any, fired_at: datetime, headers: dict[str, Any], **options: Any) -> Any:
-    """A signature with the running task's id, arguments, canvas, queue and headers."""
-    request = task.request
-    own = request.as_execution_options()["headers"] or {}
-    options["headers"] = {**own, FIRED_AT: fired_at.isoformat(), **headers}
-    # The sender may have set these to keep the arguments out of logs.
-    options |= {name: request.get(name) for name in ("argsrepr", "kwargsrepr")}
-    message = task.signature_from_request(**options)
-    if routing_key := message.options.get("routing_key"):  # or it would grow with each copy
-        message.set(routing_key=_DELAY_PREFIX.sub("", routing_key))
-    return message
+        return messages.Copy.of(task, {FIRED_AT: fired_at.isoformat()}).to_json()
+    except ValueError as error:  # its sender chose another serializer
+        raise ValueError(f"{task.name} has recover, but {error}") from None
 
 
 def _read_fired_at(request: Any) -> datetime:
@@ -242,8 +231,6 @@ def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
     # On the wrong node, backing off would only give the right node fewer chances.
     steps = 0 if wrong_node else min(before.backoffs, 20)
     delay = min(_FIRST_DELAY * _GROWTH**steps, _LONGEST_DELAY) * random.uniform(0.5, 1)
-    if _has_quorum_queues(task.app):
-        delay = max(delay, 1)  # Celery then cuts a delay to whole seconds, and kombu refuses 0
     claims = [claim for claim in (*before.unused_claims, not_run.unused_claim) if claim]
     headers = {
         _REQUEUED: {
@@ -258,19 +245,14 @@ def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
         level, _next_warning_at[task.name] = logging.WARNING, monotonic() + _WARNING_INTERVAL
     logger.log(level, "Requeued %s[%s] for %.1f s: %s", task.name, trigger.task_id, delay, not_run)
     # Celery drops an expired message with no record, and overwrites its id's result with REVOKED.
-    expiry = {"expires": None} if not_run.decision.never_expires else {}
-    message = _copy_of_message(task, trigger.fired_at, headers, countdown=delay, **expiry)
+    may_expire = not not_run.decision.never_expires
     try:
-        message.apply_async(retry=True, retry_policy=_UNTIL_THE_BROKER_RETURNS)
+        copy = messages.Copy.of(task, {FIRED_AT: trigger.fired_at.isoformat()})
+        copy.send(task.app, countdown=delay, headers=headers, may_expire=may_expire)
     except Exception as error:
         if task.acks_late:
             raise Reject(error, requeue=True) from error
         raise
-
-
-def _has_quorum_queues(app: Any) -> bool:
-    arguments = (queue.queue_arguments or {} for queue in app.amqp.queues.values())
-    return any(each.get("x-queue-type") == "quorum" for each in arguments)
 
 
 def _function(method: object) -> object:

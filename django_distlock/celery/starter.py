@@ -6,13 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from celery import _state, current_app
-from celery.app.task import Context
 from kombu.exceptions import OperationalError
-from kombu.utils import json
 
 from django_distlock.celery import deaths
 from django_distlock.celery.broker import Broker, cause_of
 from django_distlock.celery.execution import FIRED_AT, job_of
+from django_distlock.celery.messages import Copy
 from django_distlock.jobs import owed
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
@@ -69,13 +68,22 @@ class QueueStarter(Starter):
         return True
 
     def start(self, row: OwedRun) -> None:
-        if not (signature := self._signature(row)):
+        is_copy = row.route == OwedRun.Route.MESSAGE
+        stored = owed.message_of(row) if is_copy else None
+        if is_copy and not stored:  # the row has just gone
             return
         try:
-            signature.apply_async(producer=self.producer, retry=False)
+            if stored:
+                Copy.from_json(stored).send(self._app, producer=self.producer)
+            else:
+                headers = {FIRED_AT: from_micros(row.fired_at).isoformat()}
+                first = self._tasks[row.job].signature(task_id=row.task_id, headers=headers)
+                first.apply_async(producer=self.producer, retry=False)
         except Exception as error:
+            link = self.connection
+            outages = (*link.recoverable_connection_errors, *link.recoverable_channel_errors)
             self._broker.disconnect()
-            if isinstance(error, OperationalError):
+            if isinstance(error, (OperationalError, *outages)):
                 raise CannotSend(f"The broker: {describe(cause_of(error))}") from None
             raise
         self._on_sent(printable(f"Sent {row.job}[{row.task_id}] to its queue ({row.kind})."))
@@ -86,40 +94,13 @@ class QueueStarter(Starter):
 
     def give_up(self, row: OwedRun, message: str, reason: str) -> None:
         try:
-            signature = self._load(message)
-            task = self._app.tasks.get(signature.task, self._tasks[row.job])
+            copy = Copy.from_json(message)
+            task = self._app.tasks.get(copy.task, self._tasks[row.job])
             # Celery calls some errbacks on this thread.
-            call_and_close_connections(deaths.fail, task, _request_of(signature), reason)
+            call_and_close_connections(deaths.fail, task, copy.request(self._app), reason)
         except Exception as error:
             problem = "Cannot mark %s[%s] as failed, so its result may stay PENDING: %s"
             logger.error(problem, printable(row.job), printable(row.task_id), describe(error))
-
-    def _load(self, message: str) -> Any:
-        return self._app.signature(json.loads(message))  # type: ignore[no-untyped-call]
-
-    def _signature(self, row: OwedRun) -> Any:
-        """None if the row has just gone."""
-        if row.route == OwedRun.Route.MESSAGE:
-            stored = owed.message_of(row)
-            return stored and self._load(stored)
-        headers = {FIRED_AT: from_micros(row.fired_at).isoformat()}
-        return self._tasks[row.job].signature(task_id=row.task_id, headers=headers)
-
-
-def _request_of(signature: Any) -> Any:
-    """What a worker would make of this message."""
-    options = signature.options
-    return Context(
-        options,
-        id=options["task_id"],
-        correlation_id=options["task_id"],
-        task=signature.task,
-        args=signature.args,
-        kwargs=signature.kwargs,
-        group=options.get("group_id"),
-        errbacks=options.get("link_error"),
-        delivery_info={},
-    )
 
 
 def load_project_app() -> Any:

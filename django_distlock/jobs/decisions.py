@@ -142,6 +142,8 @@ def decide(facts: Facts) -> Decision:
     decision = _decide(facts)
     # A call that has stored a start must be requeued, since only its message can list that claim.
     can_postpone = facts.has_ledger and facts.lock is not LockAnswer.LOST
+    if decision.outcome is Outcome.REQUEUE and can_postpone and (run := _run_of_broadcast(facts)):
+        return _drop(run)
     if decision.outcome is Outcome.REQUEUE and facts.sweep_will_try_again and can_postpone:
         return decision if decision.wrong_node else decision._replace(outcome=Outcome.POSTPONE)
     if decision.outcome is Outcome.SKIP and facts.is_recovery:
@@ -197,6 +199,14 @@ def check_duplicate(facts: Facts, *, holds_lock: bool = False) -> Decision | Non
     if found_dead and (crashed or earlier.status == "lost"):
         return None
     return _drop(earlier)
+
+
+def _run_of_broadcast(facts: Facts) -> "Run | None":
+    """The run that another worker has made of this broadcast, so that this copy need not wait."""
+    message, run = facts.trigger.message, facts.same_attempt
+    if not (message and message.is_broadcast and run) or run.claim in message.unused_claims:
+        return None
+    return None if run.status in ("crashed", "lost", "skipped") else run
 
 
 def _drop(original: "Run") -> Decision:

@@ -132,6 +132,7 @@ class Message:
     # Claims under which an earlier delivery may have recorded a start, but never ran the body.
     unused_claims: tuple[str, ...] = ()
     is_sent_once: bool = False  # later calls of `send_once` rely on it to run, and to say so
+    is_broadcast: bool = False  # other workers got it too, and one run serves them all
     # For `recover`: the `OwedRun.Route` by which it is started again, and what that needs.
     route: str = "message"
     as_json: Callable[[], str] = str

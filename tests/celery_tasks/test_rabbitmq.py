@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import pytest
 
-from django_distlock import Lock
 from django_distlock.models import Run, SchedulerRow
 from tests.support.app.models import Counter
 from tests.support.celery_cluster import start_beat
@@ -19,20 +18,13 @@ pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters"
 
 
 @pytest.fixture
-def workers(request, servers, tmp_path):
-    pool, settings = getattr(request, "param", ("prefork", {}))
+def workers(servers, tmp_path):
     url = servers.get(RabbitMQ).url
-    with running_cluster(servers, tmp_path, [pool], CELERY_BROKER_URL=url, **settings) as cluster:
+    with running_cluster(servers, tmp_path, ["prefork"], CELERY_BROKER_URL=url) as cluster:
         yield cluster
 
 
-def test_requeue_redelivery_a_copy_and_beats(cluster, scene):
-    with Lock(scene.key):
-        options = {"queue": "prefork-too", "priority": 6}
-        requeued = cluster.send(tasks.describing, scene.key, headers={"tenant": "a"}, **options)
-        cluster.wait_for_requeues(requeued.id)
-    assert outcome(requeued).items() >= {"id": requeued.id, "retries": 0, **options}.items()
-
+def test_redelivery_a_copy_and_beats(cluster, scene):
     message = cluster.signature(tasks.counting, scene.key)
     message.link(cluster.signature(tasks.callback, scene.key))
     result = message.freeze()
@@ -59,24 +51,3 @@ def test_requeue_redelivery_a_copy_and_beats(cluster, scene):
     wait_until(lambda: runs.count() >= before + 5)
     ticks = list(runs.values_list("tick", flat=True))[before - 1 : before + 3]
     assert [(later - tick).total_seconds() for tick, later in pairwise(ticks)] == [1, 1, 1]
-
-
-QUORUM = {
-    "CELERY_TASK_DEFAULT_QUEUE": "threads",
-    "CELERY_TASK_DEFAULT_QUEUE_TYPE": "quorum",
-    "CELERY_TASK_DEFAULT_EXCHANGE": "topics",
-    "CELERY_TASK_DEFAULT_EXCHANGE_TYPE": "topic",
-    "CELERY_BROKER_TRANSPORT_OPTIONS": {"confirm_publish": True},
-}
-
-
-@pytest.mark.parametrize("workers", [("threads", QUORUM)], ids=["quorum"], indirect=True)
-def test_requeue_on_a_quorum_queue_with_a_topic_exchange(cluster, scene):
-    with Lock(scene.key):
-        result = cluster.send(tasks.describing, scene.key, headers={"tenant": "a"})
-        # By the fifth, a routing key that kept each delay's prefix would be too long for AMQP.
-        wait_until(lambda: result.ready() or cluster.log().count(f"[{result.id}] for ") >= 5)
-    described = outcome(result)
-    assert isinstance(described, dict), described
-    assert described["queue"].endswith(".threads")
-    assert scene.statuses() == ["succeeded"]

@@ -53,11 +53,27 @@ SCHEDULED = {"schedule": 60}
 SKIPS_TICKS = SCHEDULED | {"on_busy": "skip", "recover": 2}
 RAISE, REQUEUE = {"on_busy": "raise"}, {"on_busy": "requeue"}
 NEW, ACKS_LATE, REQUEUED = Message(), Message(reruns_after_crash=True), Message(was_requeued=True)
+BROADCAST = Message(is_broadcast=True)
 
 # The name of the case: the facts, the outcome with its flags, and a part of the reason.
 TABLE = {
     "nothing known": (given(), "run", ""),
     "granted": (given(NEW, **GRANTED), "run", ""),
+    # A broadcast
+    "another worker runs it": (given(BROADCAST, **copy_of("running"), **OWN_TASK), "drop", "web-2"),
+    "the right node ran it": (given(BROADCAST, **copy_of("succeeded"), **PINNED), "drop", "web-2"),
+    "a broadcast retry meets its first run": (
+        given(BROADCAST, retries=1, first_run=run("running"), **OWN_TASK),
+        "requeue never_expires",
+        "",
+    ),
+    "a broadcast whose start was withdrawn": (
+        given(
+            Message(is_broadcast=True, unused_claims=("its claim",)), **copy_of("running"), **BUSY
+        ),
+        "requeue",
+        "",
+    ),
     # Controls
     "paused": (given(NEW, **PAUSED), "skip", "paused"),
     "paused while waiting": (given(**PAUSED, **GRANTED), "skip", "paused"),
