@@ -21,6 +21,7 @@ def routing(broker):
             queue("direct", plain, "straight"),
             queue("left", topics, f"{broker}-both"),
             queue("right", topics, f"{broker}-both"),
-            Broadcast(f"{broker}-all"),
+            # Celery 5.5 would give it the default key, and so each delayed message of `main`.
+            Broadcast(f"{broker}-all", routing_key="all"),
         ],
     }

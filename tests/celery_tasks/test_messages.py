@@ -163,7 +163,8 @@ def changes(scenes, *ignored):
 
 
 def wait_for_successes(scenes):
-    wait_until(lambda: all(scene.statuses()[-1:] == ["succeeded"] for scene in scenes.values()))
+    for scene in scenes.values():
+        wait_until(lambda scene=scene: "succeeded" in scene.statuses())
     for name in ("links", "chain"):
         scenes[name].wait_for("callback done")
     scenes["chord"].wait_for("callback ['done']")

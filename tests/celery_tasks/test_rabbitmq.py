@@ -34,7 +34,7 @@ def test_redelivery_a_copy_and_beats(cluster, scene):
     message.apply_async()
     cluster.wait_for_requeues(result.id)
     scene.gate.set()
-    wait_until(lambda: scene.statuses() == ["succeeded", "crashed", "succeeded", "skipped"])
+    wait_until(lambda: scene.statuses() == ["crashed", "succeeded", "skipped"])
     scene.wait_for("callback done")
     assert outcome(result) == "done"
     assert scene.events() == ["start", "start", "end", "callback done"]
