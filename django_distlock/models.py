@@ -368,6 +368,19 @@ class SwitchRow(models.Model):
         return f"epoch {self.epoch}"
 
 
+class RedisNote(models.Model):
+    """What a Redis must not forget with its data: that it is in use, or a forced release."""
+
+    id = models.CharField(max_length=40, primary_key=True)
+    expires = models.BigIntegerField(null=True)  # microseconds since 1970
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.id
+
+
 class Guard(models.Model):
     """The row that `transaction_lock` locks. If it locked the `LockRow`, renewals would wait."""
 

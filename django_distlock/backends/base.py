@@ -52,6 +52,10 @@ class RetryLater(NamedTuple):
     paused: bool = False  # nobody is granted anything for now, and that will end by itself
 
 
+class SittingOut(RetryLater):
+    """The server answers, but has lost its data, and so grants nothing for one LEASE."""
+
+
 class LockState(NamedTuple):
     """A held lock, as operators see it."""
 
@@ -126,6 +130,7 @@ class Backend(ABC):
 
     option_names: ClassVar[Sequence[str]] = ()
     claim_class: type[Claim]
+    can_lose_claims = False  # if so, a holder has one LEASE to put its claim back, by a renewal
 
     def __init__(self, config: conf.AliasConfig) -> None:
         """Raise SettingError for a bad option. Open no connection."""

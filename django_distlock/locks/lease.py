@@ -309,7 +309,10 @@ class HeldLock:
         # A claim that never expires needs none, and a reply after the deadline revives nothing.
         if until < math.inf and self.state is State.HELD:
             self.until, now = max(self.until, until), monotonic()
-            self._interval = min((self.until - now) / 3, LONGEST_RENEWAL_INTERVAL)
+            backend, left = self.claim.backend, self.until - now
+            if backend.can_lose_claims:
+                left = min(left, backend.config.lease)
+            self._interval = min(left / 3, LONGEST_RENEWAL_INTERVAL)
             self.renew_at, self.renewer_delay = now + self._interval, None
             self.slack = min(self._interval, self.claim.lease / 3) / 4
 

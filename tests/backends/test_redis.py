@@ -7,7 +7,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from django.core.cache import caches
 
 from django_distlock import Lock, LockLost, LockUnavailable
 from django_distlock.backends import get_backend
@@ -16,7 +15,6 @@ from tests.backends.redis_helpers import (
     cache,
     claim,
     djangos_cache,
-    problems,
     token_of_one_turn,
     unavailable,
     url,
@@ -145,7 +143,7 @@ def test_listing_scans_and_never_sends_keys(server, admin):
     assert "KEYS" not in sent
 
 
-def test_every_key_expires(admin, monkeypatch):
+def test_every_key_but_the_state_expires(admin, monkeypatch):
     backend, held, first, second = get_backend(), claim(), claim(), claim()
     # Waiters that have died leave their wake-ups unread.
     monkeypatch.setattr(backend.listener, "start", lambda: None)
@@ -156,22 +154,21 @@ def test_every_key_expires(admin, monkeypatch):
     backend.revoke("a", first.id)
     backend.evict("never-claimed", held.id)
 
-    keys = list(admin.scan_iter())
+    keys = set(admin.scan_iter()) - {b"distlock:default:state"}
     assert {admin.type(key) for key in keys} == {b"hash", b"zset", b"list"}
     assert all(0 < admin.ttl(key) <= 32 for key in keys)
 
 
-def test_a_holder_whose_key_was_cleared_is_told_and_does_not_recreate_it(server, admin, use):
-    use(url(server), lease=2, default=cache(url(server)))
-    assert list(problems()) == ["W002"]
+def test_a_holder_whose_key_alone_is_lost_is_told_and_does_not_recreate_it(server, admin, use):
+    use(url(server), lease=2)
     lease = Lock("a").acquire()
-    caches["default"].clear()
+    admin.delete(*get_backend().keys("a"))
 
     wait_until(lambda: lease.lost)
     with pytest.raises(LockLost):
         lease.check()
+    assert state("a") is None
     lease.release()
-    assert admin.dbsize() == 0
 
 
 def test_a_full_server_refuses_claims_but_keeps_its_holders(admin):
@@ -216,7 +213,8 @@ def test_locks_work_without_hiredis(server, monkeypatch):
 
 
 def test_a_server_whose_long_has_32_bits_still_excludes(server, monkeypatch):
-    from django_distlock.backends.redis import _CLAIM, _RELEASE, _RENEW
+    from django_distlock.backends.redis import _CLAIM
+    from django_distlock.backends.redis.server import _RELEASE, _RENEW
 
     # On Windows and on 32-bit machines, Lua's %d overflows like this.
     narrow = b"""

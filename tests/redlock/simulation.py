@@ -7,12 +7,12 @@ from greenlet import greenlet
 
 from django_distlock import LockUnavailable
 from django_distlock.backends.base import Busy
+from django_distlock.backends.redis.data_loss import ServerState
 from django_distlock.backends.redlock import RedlockBackend
 from django_distlock.backends.redlock.protocol import (
     Quorum,
     RedlockClaim,
     Renewal,
-    ServerState,
     Vote,
 )
 from django_distlock.utils.clock import micros
@@ -29,7 +29,7 @@ class Server:
 
     def flush(self):
         self.is_known, self.counter, self.empty_since = False, 0, 0
-        self.was_used, self.founders = False, ()
+        self.was_used, self.founders, self.is_remembered = False, (), False
         self.holder = self.confirmed = self.banned = None
         self.expires = self.vote_number = 0
 
@@ -43,7 +43,11 @@ class Server:
         if not self.is_known:
             self.is_known, self.empty_since = True, self.now()
         waited = (self.now() - self.empty_since) / 1e6
-        return ServerState(self.counter, self.empty_since, waited, self.was_used, self.founders)
+        known = self.was_used, self.founders, "", self.is_remembered
+        return ServerState(self.counter, self.empty_since, waited, *known)
+
+    def mark_remembered(self):
+        self.is_remembered |= self.state().has_vote
 
     def admit(self, since, counter, founders):
         if self.state().empty_since == since != 0:
@@ -87,7 +91,9 @@ class Server:
         self.write_back(claim.token)
         self.holder = self.confirmed = claim.id
         self.expires, self.vote_number = self.world.now + claim.lease, 0
-        return Renewal.KEPT if holder == claim.id else Renewal.PUT_BACK
+        if holder == claim.id:
+            return Renewal.KEPT
+        return Renewal.RESTORED if self.empty_since else Renewal.PUT_BACK
 
     def release(self, name, claim_id, vote_number=None):
         if vote_number not in (None, self.vote_number):
@@ -98,6 +104,23 @@ class Server:
             self.holder = None
 
 
+class Notes:
+    """The ledger, which always answers. Nothing is released by force."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def was_used(self):
+        return hasattr(self.world, "is_noted")
+
+    def note_use(self):
+        self.world.is_noted = True
+        return True
+
+    def released_by_force(self, claim_ids):
+        return set()
+
+
 class Servers:
     """One process's links. A request may arrive late, and after one that was sent later."""
 
@@ -106,6 +129,7 @@ class Servers:
     def __init__(self, process, servers):
         self.all, self.majority = servers, len(servers) // 2 + 1
         self.clock, self.sleep = process.clock, process.sleep
+        self.notes = Notes(process.world)
         self.links = {server: Link(process) for server in servers}
 
     def ask(self, request, is_decided=lambda replies: False, *, timeout=TIMEOUT, **how_long):

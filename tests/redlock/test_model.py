@@ -37,9 +37,12 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(which=which, seconds=a_while)
     def flush(self, which, seconds):
-        """Any server at any time, unless that would look just like a first start."""
-        server = self.servers[which]
-        if any(other.was_used for other in self.servers if other is not server):
+        self.servers[which].flush()
+        self.world.run(seconds)
+
+    @rule(seconds=a_while)
+    def flush_all(self, seconds):
+        for server in self.servers:
             server.flush()
         self.world.run(seconds)
 

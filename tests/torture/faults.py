@@ -140,13 +140,13 @@ def all_faults(setup, members):
             Fault("freeze leader", "locks", 3, lambda s: _freeze(setup.locks.leader(), s)),
         ]
     elif setup.kind is RedisQuorum:
-        # One at a time, since they share a target. None of them excuses an overlap.
+        # One at a time, since they share a target.
         for server in setup.locks.members:
-            faults += _server_faults(server, "locks", 2) + _redis_faults(lambda s=server: s, False)
+            faults += _server_faults(server, "locks", 2) + _redis_faults(lambda s=server: s)
     elif setup.locks:
-        faults += _server_faults(setup.locks, "locks", 2, loses_data=bool(setup.redis))
+        faults += _server_faults(setup.locks, "locks", 2)
     if setup.redis:
-        faults += _redis_faults(lambda: setup.redis, loses_data=True)
+        faults += _redis_faults(lambda: setup.redis)
         if setup.kind not in (SentinelGroup, RedisCluster):
             faults.append(Fault("read-only", "locks", 3, partial(_demote, setup.redis)))
     if setup.has_fallback:
@@ -195,19 +195,19 @@ def _member_faults(member):
             )
 
 
-def _server_faults(server, target, weight, loses_data=False):
+def _server_faults(server, target, weight):
     name, down = type(server).__name__, partial(_take_down, server)
     return [
-        Fault(f"kill {name}", target, weight, partial(down, server.kill), loses_data),
-        Fault(f"restart {name}", target, weight, partial(down, server.stop), loses_data),
+        Fault(f"kill {name}", target, weight, partial(down, server.kill)),
+        Fault(f"restart {name}", target, weight, partial(down, server.stop)),
         Fault(f"freeze {name}", target, weight, partial(_freeze, server)),
     ]
 
 
-def _redis_faults(server, loses_data):
+def _redis_faults(server):
     """`server` is a function, since a failover changes it."""
     return [
-        Fault("flush", "locks", 3, lambda _: _flush(server()), loses_data),
+        Fault("flush", "locks", 3, lambda _: _flush(server())),
         Fault("full", "locks", 3, lambda seconds: _fill(server(), seconds)),
     ]
 

@@ -25,7 +25,11 @@ SETUPS = {
     "redis+table": (Postgres, Redis, True),
     "zookeeper+table": (Postgres, ZooKeeper, True),
 }
-_NEVER_EXPIRE = {b"distlock:redlock"}
+_NEVER_EXPIRE = {
+    b"distlock:redlock",
+    b"distlock:default:state",
+    b"distlock:{distlock}:default:state",
+}
 
 
 class Setup(ExitStack):
@@ -98,8 +102,7 @@ class Setup(ExitStack):
         if self.kind in (RedisCluster, RedisQuorum):
             return [key for keys in map(_keys, self.locks.members) for key in keys - _NEVER_EXPIRE]
         if self.redis:
-            with self.redis.client() as client:
-                return client.info("keyspace")
+            return list(_keys(self.redis, database=1) - _NEVER_EXPIRE)
         if self.kind:
             server = self.locks.leader() if self.kind is Ensemble else self.locks
             return [line for line in server.ask("dump").splitlines() if "/locks/" in line]
@@ -111,8 +114,10 @@ class Setup(ExitStack):
         return lock_paths(f"{HOST}:{self.lock_ports[0]}")
 
 
-def _keys(server):
+def _keys(server, database=0):
     with server.client() as client:
+        if database:
+            client.select(database)
         return set(client.keys())
 
 

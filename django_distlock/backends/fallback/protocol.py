@@ -19,6 +19,7 @@ from django_distlock.backends.base import (
     Grant,
     OverLimit,
     RetryLater,
+    SittingOut,
 )
 from django_distlock.backends.fallback.switch import Switch, SwitchState, is_fallback
 from django_distlock.errors import LockUnavailable
@@ -223,6 +224,8 @@ class Protocol:
                 return Grant(answer.token, claim.until, stored.epoch)
             if isinstance(answer, Busy):
                 return answer._replace(claim_id=split_id(answer.claim_id)[0])
+            if isinstance(answer, SittingOut):  # a switch would only pause for longer
+                return RetryLater(answer.reason, answer.retry_in, paused=True)
             return answer
 
     def confirmation(self, answer: Grant | Busy | RetryLater, queue: bool) -> SwitchState:
@@ -290,6 +293,8 @@ class Protocol:
                     with suppress(LockUnavailable):
                         stored.claim.release()
                     stored.claim.abandon()
+            if isinstance(answer, SittingOut):  # for too long to wait, so go back to the table
+                raise _NoAnswer(stored.epoch, answer.reason)
             if isinstance(answer, RetryLater):
                 raise LockUnavailable(answer.reason)
             if isinstance(answer, Busy) or not self._extend(
@@ -323,7 +328,7 @@ class Protocol:
         sent, on_primary = self._clock(), not is_fallback(epoch)
         try:
             answer = request(*args, **options)
-            if on_primary and isinstance(answer, RetryLater):  # for one, it is still connecting
+            if on_primary and type(answer) is RetryLater:  # for one, it is still connecting
                 raise LockUnavailable(answer.reason)
         except OverLimit:
             raise  # the store is well, and the limit is this process's own

@@ -1,109 +1,57 @@
-"""Locks in Redis: each step is one Lua call, and a release pushes the grant to the next waiter."""
+"""Locks in one Redis. `server` keeps them, and `data_loss` has the rule for an empty server."""
 
-import os
-from collections.abc import Callable, Sequence
+import logging
+import math
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
-from typing import TypeVar
+from typing import Any
 from urllib.parse import quote
 
-from django.core import checks
-
 from django_distlock import conf
-from django_distlock.backends.base import NAMED_WAITERS, Backend, Busy, Claim, Grant, LockState
-from django_distlock.backends.redis.client import LuaScript, RedisClient, SlotMigrating
-from django_distlock.backends.redis.cluster import ClusterClient
-from django_distlock.backends.redis.options import caches_that_share, server_settings
-from django_distlock.backends.wakeups import WaiterState, WakeupListener
+from django_distlock.backends.base import Busy, Grant, LockState, RetryLater, SittingOut
+from django_distlock.backends.redis.client import Command, LuaScript
+from django_distlock.backends.redis.data_loss import (
+    ADMIT,
+    REMEMBERED,
+    Notes,
+    ServerState,
+    read_state,
+    time_to_sit_out,
+)
+from django_distlock.backends.redis.server import RedisClaim, RedisServer
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros, monotonic, valid_until
-from django_distlock.utils.text import digest
 
-_CLAIM, _RELEASE, _HOLDS = map(LuaScript, ("claim", "release", "holds"))
-_RENEW, _REVOKE, _INSPECT = map(LuaScript, ("renew", "revoke", "inspect"))
-_QUEUE_SUFFIX = b":line"
-_PUSH_BRIEFLY = b"redis.call('RPUSH', KEYS[1], '') redis.call('PEXPIRE', KEYS[1], 10000)"
+__all__ = ["RedisBackend"]
 
-T = TypeVar("T")
+logger = logging.getLogger("django_distlock")
+
+_CLAIM, _PUT_BACK = LuaScript("single_claim"), LuaScript("single_put_back")
 
 
-class RedisClaim(Claim):
-    """A claim that is a field of the lock's hash. lua/common.lua describes the keys."""
+class RestorableClaim(RedisClaim):
+    """Keeps what it takes to put the claim back on a server that has lost it."""
 
     backend: "RedisBackend"
+    token, granted_at, until = 0, 0.0, -math.inf
+    is_released = False
 
-    def __post_init__(self) -> None:
-        self.keys = self.backend.keys(self.name)
-        self.waiter = WaiterState(self.wake)
-
-    def poll(self, *, queue: bool) -> Grant | Busy:
-        answer = self.waiter.pushed_grant(self.lease) or self._ask(queue)
+    def poll(self, *, queue: bool) -> Grant | Busy | RetryLater:
+        answer = super().poll(queue=queue)
         if isinstance(answer, Grant):
-            self.backend.listener.forget(self.id)
-        elif queue:
-            self.backend.listener.start()
+            self.token, self.granted_at, self.until = answer.token, monotonic(), answer.until
         return answer
 
     def holds(self) -> bool:
-        return bool(self.backend.client.run(_HOLDS, self.keys, [self.id.encode()]))
-
-    def release(self) -> None:
-        self.abandon()
-        self.backend.client.run(_RELEASE, self.keys, [self.id.encode()])
+        return super().holds() or bool(self.backend.put_back([self]))
 
     def abandon(self) -> None:
-        self.backend.listener.forget(self.id)
-
-    def _ask(self, queue: bool) -> Grant | Busy:
-        if queue:
-            self.backend.listener.expect(self.id, self.waiter)
-        wakeup_key = self.backend.wakeup_key if queue else b""
-        args = (self.id.encode(), self.label.encode(), b"%d" % micros(self.lease), wakeup_key)
-        # The script ignores a third key. It is in another slot, so that a cluster for which
-        # CLUSTER is not set refuses the first lock, instead of a later renewal.
-        keys = self.keys if self.backend.is_cluster else (*self.keys, self.backend.wakeup_key)
-        sent = monotonic()
-        reply = self.backend.client.run(_CLAIM, keys, args)
-        if isinstance(reply, int):
-            return Grant(reply, valid_until(sent, self.lease))
-        self.waiter.seen_token, busy = read_busy(reply, self.lease)
-        self.waiter.refreshed_at = sent
-        return busy
+        self.is_released = True
+        super().abandon()
 
 
-def read_busy(reply: bytes, lease: float) -> tuple[int, Busy]:
-    """The lock's last token and the claim in the way, from a refusal of lua/claim.lua."""
-    token, rival_id, micros_left, waiters_ahead, label = reply.split(b" ", 4)
-    # Polling keeps our place, and finds out when a holder or a waiter has died.
-    expires_in, ahead = int(micros_left) / 1e6, int(waiters_ahead)
-    retry_in = min(lease / 3, 2 + ahead / 10, expires_in + 0.002 * (1 + ahead))
-    return int(token), Busy(rival_id.decode(), label, retry_in, ahead)
-
-
-def _is_cluster(config: conf.AliasConfig, value: object, others: dict[str, object]) -> bool:
-    where, typed = f"{config}['OPTIONS']['CLUSTER']", str(value).strip().lower()
-    if typed in ("false", "0", "no", "off", "none", ""):
-        return False
-    if typed not in ("true", "1", "yes", "on"):
-        raise conf.SettingError("E006", f"{where} is neither True nor False.", "Set it to True.")
-    if "CACHE" in others:
-        problem = f"{where} needs URL. A CACHE's settings describe a single server or Sentinel."
-        raise conf.SettingError("E006", problem, "Replace CACHE with the URL of any one node.")
-    return True
-
-
-def _in_batches(items: Sequence[T], send: Callable[[Sequence[T]], None]) -> None:
-    """Send many locks in each request, or one at a time while a cluster is moving them."""
-    for batch in batches(items):
-        try:
-            send(batch)
-        except SlotMigrating:
-            for item in batch:
-                send([item])
-
-
-class RedisBackend(Backend):
+class RedisBackend(RedisServer):
     """Keeps locks in Redis 5 or later, or Valkey: alone, under Sentinel or as a cluster.
 
     It needs the extra `redis`. Give one of two options: `URL`, or `CACHE`, an alias of `CACHES`
@@ -121,117 +69,110 @@ class RedisBackend(Backend):
             }
     """
 
-    option_names = ("CACHE", "CLUSTER", "URL")
-    claim_class = RedisClaim
+    claim_class = RestorableClaim
+    can_lose_claims = True
 
     def __init__(self, config: conf.AliasConfig) -> None:
         super().__init__(config)
-        options = dict(self.options)
-        self.is_cluster = _is_cluster(config, options.pop("CLUSTER", False), options)
-        self._server = server_settings(config, options)
-        self._prefix = quote(config.prefix, safe=":")
-        self.client: RedisClient
+        self._state_key = f"{self._prefix}:{quote(config.alias)}:state".encode()
+        self._notes = Notes(config, self._state_key)
+
+    def send_claim(self, keys: Command, args: Command) -> tuple[float, Any]:
         if self.is_cluster:
-            # The first braces in a key choose its slot. `quote` has left none in the prefix.
-            self._prefix += f":{{{self._prefix}}}"
-            self.client = ClusterClient(config, self._server, self.timeout, self._prefix.encode())
+            args = (*args, self._state_key)
         else:
-            self.client = RedisClient(config, self._server, self.timeout)
-        self.keys = lru_cache(256)(self._keys_of)
-        self.listener = WakeupListener(lambda: self.client.pop_forever(self.wakeup_key))
-        self.wakeup_key: bytes = f"{self._prefix}:doorbell:{self.listener.address}".encode()
-
-    def renew(self, claims: Sequence[RedisClaim], timeout: float) -> dict[str, float]:
-        renewed = {}
-
-        def send(batch: Sequence[RedisClaim]) -> None:
-            keys = [claim.keys[0] for claim in batch]
-            args = [arg for c in batch for arg in (c.id.encode(), b"%d" % micros(c.lease))]
+            # It is in another slot, so a cluster for which CLUSTER is not set refuses the first
+            # lock, instead of a later renewal.
+            keys = (*keys, self._state_key)
+        is_checked = monotonic() < self._notes.retry_at
+        while True:
             sent = monotonic()
-            gone = set(self.client.run(_RENEW, keys, args, renewal_timeout=timeout))
-            for position, claim in enumerate(batch):
-                if position not in gone:
-                    renewed[claim.id] = valid_until(sent, claim.lease)
+            reply = self.client.run(_CLAIM, keys, (*args, b"1" if is_checked else b""))
+            if reply is not None:
+                return sent, reply
+            if not (state := self._admit()).has_vote:
+                return sent, self._sitting_out(state)
+            if not state.is_remembered and self._notes.note_use():
+                self.client.run(REMEMBERED, [self._state_key], [])
+            is_checked = True
 
-        _in_batches(claims, send)
-        return renewed
+    def renew(self, claims: Sequence[RestorableClaim], timeout: float) -> dict[str, float]:
+        renewed = super().renew(claims, timeout)
+        gone = [claim for claim in claims if claim.id not in renewed]
+        for claim in claims:
+            claim.until = renewed.get(claim.id, claim.until)
+        try:
+            kept = self.put_back(gone, timeout)
+        except LockUnavailable:
+            if not renewed:
+                raise
+            kept = gone  # they keep their old deadlines, and are tried again
+        return renewed | {claim.id: claim.until for claim in kept}
 
-    def evict(self, name: str, claim_id: str) -> None:
-        self.client.run(_RELEASE, self.keys(name), [claim_id.encode()])
+    def put_back(
+        self, claims: Sequence[RestorableClaim], timeout: float | None = None
+    ) -> list[RestorableClaim]:
+        """Restore claims that are gone, if the server has lost them. Return those that now hold."""
+        kept = []
+        for batch in batches([c for c in claims if not c.is_released and monotonic() < c.until]):
+            if self._state(timeout=timeout).has_vote:
+                break
+            forced = self._notes.released_by_force([claim.id for claim in batch])
+            wanted, sent = [claim for claim in batch if claim.id not in forced], monotonic()
+            keys, args = [claim.keys[0] for claim in wanted], []
+            for c in wanted:
+                args += [c.id, micros(c.lease), c.label, c.token, micros(sent - c.granted_at)]
+            encoded = [str(arg).encode() for arg in args]
+            held = self.client.run(_PUT_BACK, [*keys, self._state_key], encoded, timeout)
+            for claim, is_held in zip(wanted, held, strict=True):
+                if claim.is_released:  # meanwhile, and that release may have arrived first
+                    with suppress(LockUnavailable):
+                        claim.release()
+                elif is_held:
+                    claim.until = valid_until(sent, claim.lease)
+                    kept.append(claim)
+        return kept
 
     def revoke(self, name: str, claim_id: str) -> bool:
-        return bool(self.client.run(_REVOKE, self.keys(name), [claim_id.encode()]))
+        self._notes.note_forced_release(claim_id)
+        if not (is_revoked := super().revoke(name, claim_id)):
+            self._check_is_complete()
+        return is_revoked
 
     def inspect(self, name: str | None = None) -> list[LockState]:
-        locks = self._scan() if name is None else [self.keys(name)[0]]
-        states = []
+        locks = super().inspect(name)
+        if name is None or not locks:
+            self._check_is_complete()
+        return locks
 
-        def send(batch: Sequence[bytes]) -> None:
-            keys = [key for lock in batch for key in (lock, lock + _QUEUE_SUFFIX)]
-            if self.is_cluster and len(batch) == 1:
-                keys.pop()  # a single key can be reached even while the slot migrates
-            for label, claim_id, *rest in self.client.run(_INSPECT, keys, [b"%d" % NAMED_WAITERS]):
-                states.append(LockState.from_row(label, claim_id.decode(), *rest))
+    def _check_is_complete(self) -> None:
+        """Raise while a claim that the server lacks may yet be put back."""
+        if not (state := self._admit()).has_vote:
+            raise LockUnavailable(self._sitting_out(state).reason)
 
-        _in_batches(locks, send)
-        return states
+    def _admit(self) -> ServerState:
+        """Let an empty server grant if it has sat out or is new. Return its state after that."""
+        state = self._state()
+        if state.has_vote:
+            return state
+        since = b"%d" % state.empty_since
+        if time_to_sit_out(state, self.config.lease):
+            if state.was_used or (was_used := self._notes.was_used()) is None:
+                return state
+            if was_used:
+                # Another node may just have made the first start, and then this changes nothing.
+                if not (state := self._state(since)).has_vote:
+                    logger.warning("%s", self._sitting_out(state).reason)
+                return state
+        return self._state(since, b"0", b"")
 
-    def check(self) -> list[checks.CheckMessage]:
-        hint = "Give the locks a database number, and a cache alias, of their own."
-        if self.is_cluster:
-            hint = "A cluster has only database 0. Move the locks or the cache to another Redis."
-        return [
-            checks.Warning(
-                f"{self.config} shares a Redis database with the cache {alias!r}, "
-                "whose clear() would free every lock.",
-                hint,
-                id="django_distlock.W002",
-            )
-            for alias in caches_that_share(self._server)
-        ]
+    def _state(self, *args: bytes, timeout: float | None = None) -> ServerState:
+        return read_state(*self.client.run(ADMIT, [self._state_key], args, timeout))
 
-    def check_server(self) -> list[checks.CheckMessage]:
-        if problems := super().check_server():
-            return problems
-        with suppress(LockUnavailable):  # hosted servers forbid CONFIG
-            reply = self.client.command(b"CONFIG", b"GET", b"maxmemory-policy")
-            for policy in reply.values() if isinstance(reply, dict) else reply[1:]:
-                if policy != b"noeviction":
-                    problem = f"The Redis of {self.config} may evict locks ({policy.decode()})."
-                    hint = "Set its maxmemory-policy to noeviction."
-                    return [checks.Warning(problem, hint, id="django_distlock.W003")]
-        return []
-
-    def close(self) -> None:
-        self.client.close()
-
-    def _try_locks(self) -> None:
-        """Also send the commands that only a listing, a wake-up or a restarted server needs."""
-        super()._try_locks()
-        key = b"%s:%s" % (self.wakeup_key, os.urandom(8).hex().encode())
-        if self.is_cluster:
-            self._scan()
-        else:
-            self.client.command(b"SCAN", b"0", b"MATCH", key)
-        self.client.command(b"LPOP", key)
-        self.client.command(b"EVAL", _PUSH_BRIEFLY, b"1", key)  # so that BLPOP need not wait
-        self.client.command(b"BLPOP", key, b"1")
-
-    def _keys_of(self, name: str) -> tuple[bytes, ...]:
-        """The keys that a lock's scripts declare: its own and, except on a cluster, its queue's."""
-        lock = f"{self._prefix}:lock:{{{digest(name)}}}".encode()
-        return (lock,) if self.is_cluster else (lock, lock + _QUEUE_SUFFIX)
-
-    def _scan(self) -> list[bytes]:
-        if isinstance(self.client, ClusterClient):
-            start = f"{self._prefix}:lock:".encode()
-            keys = self.client.keys_in_slot()
-            return [key for key in keys if key.startswith(start) and key.endswith(b"}")]
-        pattern, cursor, found = f"{self._prefix}:lock:{{*}}".encode(), b"0", set()
-        while True:
-            cursor, keys = self.client.command(
-                b"SCAN", cursor, b"MATCH", pattern, b"COUNT", b"1000"
-            )
-            found.update(keys)
-            if cursor == b"0":
-                return list(found)
+    def _sitting_out(self, state: ServerState) -> SittingOut:
+        left = time_to_sit_out(state, self.config.lease)
+        cause = "has lost its data"
+        if not state.was_used:
+            cause = "is empty, and the ledger cannot say whether it was in use"
+        reason = f"Redis of {self.config} {cause}. It grants no lock for {left:.1f} s more."
+        return SittingOut(reason, min(left, 1))

@@ -9,11 +9,11 @@ from django.core import checks
 
 from django_distlock import conf
 from django_distlock.backends.base import Backend, LockState
+from django_distlock.backends.redis.data_loss import ServerState
 from django_distlock.backends.redis.options import address, check_url
 from django_distlock.backends.redlock.protocol import (
     Quorum,
     RedlockClaim,
-    ServerState,
     check_distinct,
 )
 from django_distlock.backends.redlock.servers import Server, Servers
@@ -60,6 +60,7 @@ class RedlockBackend(Backend):
 
     def revoke(self, name: str, claim_id: str) -> bool:
         if is_holder := any(lock.claim_id == claim_id for lock in self.inspect(name)):
+            self._servers.notes.note_forced_release(claim_id)
             self._servers.ask(lambda server: server.revoke(name, claim_id))
         return is_holder
 
@@ -92,6 +93,7 @@ class RedlockBackend(Backend):
     def warning(self) -> str:
         states = self._servers.ask(lambda server: server.state(), grace=self.timeout / 2)
         is_used = not all(state.is_new for state in states.values())
+        is_used = is_used or bool(self._servers.notes.was_used())
         faults = [f"{each} does not answer." for each in self._servers.all if each not in states]
         for server, state in states.items():
             if is_used and not self._is_complete(state):

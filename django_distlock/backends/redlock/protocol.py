@@ -11,6 +11,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple
 
 from django_distlock.backends.base import Busy, Claim, Grant, RetryLater
+from django_distlock.backends.redis.data_loss import ServerState, time_to_sit_out
 from django_distlock.errors import LockUnavailable, Refused
 from django_distlock.utils.clock import valid_until
 
@@ -22,26 +23,6 @@ if TYPE_CHECKING:
 _BACK_OFF = [0.001 * 2**step for step in range(8)]
 _REJOIN_AFTER = 0.05  # for a waiter that has given a vote back, and with it its place there
 _RELEASE_GRACE = 0.005  # for the last servers, since the process may be about to exit
-
-
-class ServerState(NamedTuple):
-    """lua/redlock_state.lua describes these."""
-
-    counter: int
-    empty_since: int = 0  # 0 if the server has a vote
-    empty_for: float = 0
-    was_used: bool = False
-    founders: tuple[int, ...] = ()
-    run_id: str = ""
-
-    @property
-    def has_vote(self) -> bool:
-        return not self.empty_since
-
-    @property
-    def is_new(self) -> bool:
-        """Whether, for all that this server knows, the quorum has never been used."""
-        return not (self.has_vote or self.was_used)
 
 
 class Vote(NamedTuple):
@@ -59,6 +40,7 @@ class Renewal(Enum):
 
     KEPT = "kept"
     PUT_BACK = "put back"
+    RESTORED = "restored"  # put back on a server that sits out, and so has granted nothing since
     TAKEN = "taken"
     REVOKED = "revoked"
 
@@ -142,6 +124,8 @@ class RedlockClaim(Claim):
 
     def _confirm(self, yes: Mapping["Server", Vote], sent: float) -> Grant | None:
         """Write the token back. It also proves that a majority had the claim at one moment."""
+        if not all(vote.state.is_remembered for vote in yes.values()):
+            self._quorum.note_use()
         token = max(vote.state.counter for vote in yes.values())
         if not self._quorum.write_back(self, token, yes):
             return None
@@ -196,11 +180,14 @@ class Quorum:
 
         sent = self.servers.clock()
         # A claim that is in doubt needs the last server's answer, however slow it is.
-        found = verdicts(
-            self.servers.ask(ask, lambda r: None not in verdicts(r), timeout=timeout, grace=timeout)
+        replies = self.servers.ask(
+            ask, lambda r: None not in verdicts(r), timeout=timeout, grace=timeout
         )
+        found = verdicts(replies)
+        barred = self._barred([c.id for c in claims if self._was_forgotten(c, replies.values())])
         for position, claim in enumerate(claims):
-            if self.servers.clock() >= claim.until:  # another holder may have come and gone
+            # After its deadline, another holder may have come and gone.
+            if claim.id in barred or self.servers.clock() >= claim.until:
                 found[position] = False
             elif found[position]:
                 claim.until = max(claim.until, valid_until(sent, claim.lease))
@@ -210,9 +197,29 @@ class Quorum:
         count, total, majority = Counter(answers), len(self.servers.all), self.servers.majority
         if count[Renewal.REVOKED] or count[None] or count[Renewal.TAKEN] > total - majority:
             return False
-        if not count[Renewal.KEPT]:
+        if not count[Renewal.KEPT] and count[Renewal.RESTORED] < majority:
             return False if len(answers) == total else None
-        return True if count[Renewal.KEPT] + count[Renewal.PUT_BACK] >= majority else None
+        has_it = count[Renewal.KEPT] + count[Renewal.PUT_BACK] + count[Renewal.RESTORED]
+        return True if has_it >= majority else None
+
+    def _was_forgotten(
+        self, claim: RedlockClaim, replies: Collection[Mapping[str, Renewal]]
+    ) -> bool:
+        """Whether the servers that answered may have lost a forced release with their data."""
+        answers = {each.get(claim.id) for each in replies}
+        return Renewal.RESTORED in answers and Renewal.KEPT not in answers
+
+    def _barred(self, claim_ids: Collection[str]) -> Collection[str]:
+        """Those that were released by force, or may have been."""
+        try:
+            return claim_ids and self.servers.notes.released_by_force(claim_ids)
+        except LockUnavailable:
+            return claim_ids
+
+    def note_use(self) -> None:
+        if self.servers.notes.note_use():
+            for server in self.servers.all:
+                self.servers.tell(server, lambda each: each.mark_remembered())
 
     def admit_empty_servers(self, votes: Mapping["Server", Vote]) -> bool:
         """Give the vote to those that may have it again. Return whether to ask for votes again.
@@ -224,15 +231,16 @@ class Quorum:
         if not empty:
             return False
         states, founders = self.states(), set[int]()
+        remembered = self._are_all_new(states) and self.servers.notes.was_used()
         if self._are_all_new(states):
             # Read twice, or the slowest reply could be from a server that has voted and lost it.
             first, states = states, self.states()
-            if self._are_all_new(states):
+            if self._are_all_new(states) and remembered is False:
                 empty, founders = first, {state.empty_since for state in first.values()}
         founders.update(since for state in states.values() for since in state.founders)
         # Read after their wait, from a majority that has kept its data if there is one.
         counter = max(*founders, *(state.counter for state in states.values()))
-        was_used = not all(state.is_new for state in states.values())
+        was_used = remembered or not all(state.is_new for state in states.values())
         admitted = set()
         for server, state in empty.items():
             if state.empty_since in founders or self.has_sat_out(state):
@@ -252,16 +260,15 @@ class Quorum:
         return states
 
     def why_no_majority(self, states: Sequence[ServerState]) -> RetryLater:
-        waits = [self.lease - state.empty_for for state in states if not state.has_vote]
+        waits = [time_to_sit_out(state, self.lease) for state in states if not state.has_vote]
         reason = f"No majority of the {len(self.servers.all)} Redlock servers could vote."
         if waits:
-            left = max(min(waits), 0)
+            left = min(waits)
             reason += f" {len(waits)} lost their data or are new. The first votes in {left:.1f} s."
         return RetryLater(reason, max(min([*waits, 1]), _REJOIN_AFTER))
 
     def has_sat_out(self, state: ServerState) -> bool:
-        """Whether every lease that the server has forgotten has run out."""
-        return state.empty_for >= self.lease
+        return not time_to_sit_out(state, self.lease)
 
     def _may_be_admitted(self, state: ServerState) -> bool:
         return state.is_new or (not state.has_vote and self.has_sat_out(state))

@@ -11,9 +11,16 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from django_distlock import conf
-from django_distlock.backends.redis import RedisBackend, read_busy
 from django_distlock.backends.redis.client import LuaScript
-from django_distlock.backends.redlock.protocol import RedlockClaim, Renewal, ServerState, Vote
+from django_distlock.backends.redis.data_loss import (
+    ADMIT,
+    REMEMBERED,
+    Notes,
+    ServerState,
+    read_state,
+)
+from django_distlock.backends.redis.server import RedisServer, read_busy
+from django_distlock.backends.redlock.protocol import RedlockClaim, Renewal, Vote
 from django_distlock.backends.wakeups import WaiterState
 from django_distlock.errors import LockUnavailable, Refused
 from django_distlock.utils.batches import batches
@@ -23,9 +30,8 @@ from django_distlock.utils.threads import LazyThread
 
 T = TypeVar("T")
 
-_VOTE, _CONFIRM, _RENEW, _RELEASE, _ADMIT, _REVOKE = (
-    LuaScript(f"redlock_{name}")
-    for name in ("vote", "confirm", "renew", "release", "admit", "revoke")
+_VOTE, _CONFIRM, _RENEW, _RELEASE, _REVOKE = (
+    LuaScript(f"redlock_{name}") for name in ("vote", "confirm", "renew", "release", "revoke")
 )
 _GRACE = 0.25  # how long a server may be silent and still be waited for, once a majority is in
 _LONGEST_BACKLOG = 200  # requests that wait for a silent server
@@ -37,8 +43,8 @@ class Server:
 
     def __init__(self, config: conf.AliasConfig, number: int, url: str) -> None:
         self._name = f"URLS[{number}]"
-        self.redis = RedisBackend(replace(config, options={"URL": url}))
-        self._state_key = f"{quote(config.prefix, safe=':')}:redlock".encode()
+        self.redis = RedisServer(replace(config, options={"URL": url}))
+        self.state_key = f"{quote(config.prefix, safe=':')}:redlock".encode()
         self.silent_since = math.inf  # when the first request that it has not answered was made
         self._calls: SignalSafeQueue[Callable[[], None]] = SignalSafeQueue()
         self._thread = LazyThread("redlock", self._work, lambda: len(self._calls))
@@ -66,7 +72,7 @@ class Server:
         wakeup_key = self.redis.wakeup_key if joins else b""
         args = claim.id, claim.label, micros(claim.lease), wakeup_key, claim.ticket
         fields, reply, confirmed = self._run(_VOTE, self.redis.keys(claim.name), args)
-        state = _read_state(*fields)
+        state = read_state(*fields)
         if isinstance(reply, int):
             claim.vote_numbers[self] = state.counter
             return Vote(state)
@@ -99,12 +105,15 @@ class Server:
         self._run(_REVOKE, self.redis.keys(name)[:1], (claim_id, micros(self.redis.config.lease)))
 
     def state(self) -> ServerState:
-        return _read_state(*self._run(_ADMIT, (), ()))
+        return read_state(*self._run(ADMIT, (), ()))
 
     def admit(self, empty_since: int, counter: int | None, founders: Collection[int]) -> None:
         """Let the server vote again. With no `counter`, only note that this is no first start."""
         rest = () if counter is None else (counter, " ".join(map(str, founders)))
-        self._run(_ADMIT, (), (empty_since, *rest))
+        self._run(ADMIT, (), (empty_since, *rest))
+
+    def mark_remembered(self) -> None:
+        self._run(REMEMBERED, (), ())
 
     def _run(
         self,
@@ -114,14 +123,7 @@ class Server:
         timeout: float | None = None,
     ) -> Any:
         encoded = [arg if isinstance(arg, bytes) else str(arg).encode() for arg in args]
-        return self.redis.client.run(script, (*keys, self._state_key), encoded, timeout)
-
-
-def _read_state(
-    counter: int, since: int, empty_for: int, was_used: int, founders: bytes, run_id: bytes
-) -> ServerState:
-    times = tuple(map(int, founders.split()))
-    return ServerState(counter, since, empty_for / 1e6, bool(was_used), times, run_id.decode())
+        return self.redis.client.run(script, (*keys, self.state_key), encoded, timeout)
 
 
 class Servers:
@@ -133,6 +135,7 @@ class Servers:
         self._config, self.timeout = config, config.timeout
         self.all = [Server(config, number, url) for number, url in enumerate(urls)]
         self.majority = len(urls) // 2 + 1
+        self.notes = Notes(config, self.all[0].state_key)
 
     def ask(
         self,

@@ -1,7 +1,7 @@
 -- Writes the token ARGV[2] back. Returns the number of the vote that the claim ARGV[1] has, or 0.
 
 -- include common.lua
--- include redlock_state.lua
+-- include state.lua
 
 raise_counter(tonumber(ARGV[2]))
 if empty_since then call('HSET', state_key, 'was_used', '1') end

@@ -2,7 +2,7 @@
 -- last claim that was confirmed. The counter numbers each vote. The token is 0 until the write-back.
 
 -- include common.lua
--- include redlock_state.lua
+-- include state.lua
 
 local function claim()
 -- include claim.lua
