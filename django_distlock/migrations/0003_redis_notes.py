@@ -3,7 +3,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_distlock", "0002_schedules_and_recovery"),
+        ("django_distlock", "0003_sqlite_leases"),
     ]
 
     operations = [

@@ -143,10 +143,10 @@ def test_a_crash_is_unknown_then_presumed_then_heard(distlock, status, store, sl
 
 
 @pytest.mark.stores("redis")
-def test_prune_does_not_take_a_flush_for_a_death(distlock, store, sleeper, caplog):
+def test_prune_does_not_take_a_lost_key_for_a_death(distlock, store, sleeper, caplog):
     sleeper(lease=4)
     with override_settings(DISTLOCK=store.locks(LEASE=4)):
-        get_backend().client.command(b"FLUSHDB")
+        get_backend().client.command(b"DEL", get_backend().keys("job")[0])
         distlock("prune")
     assert (Run.objects.get().status, "crashed" in caplog.text) == ("lost", False)
 

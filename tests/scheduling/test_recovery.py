@@ -112,11 +112,15 @@ def test_a_frozen_atomic_run_is_replaced_and_rolls_back_when_it_wakes(site, begi
     assert Counter.read() == 1
 
 
+def evict_the_key():
+    get_backend().client.command(b"DEL", get_backend().keys("job")[0])
+
+
 @pytest.mark.stores("redis")
 @pytest.mark.parametrize("atomic", [False, True])
-def test_a_flush_starts_no_second_copy_of_a_run_that_goes_on(site, begin, atomic):
+def test_a_lost_key_starts_no_second_copy_of_a_run_that_goes_on(site, begin, atomic):
     begin(atomic=atomic, nodes=2)
-    get_backend().client.command(b"FLUSHDB")
+    evict_the_key()
     wait_until(lambda: statuses() == ["lost"])
     stays_true(lambda: statuses() == ["lost"], LEASE + 3)
 
@@ -131,7 +135,7 @@ def test_a_flush_starts_no_second_copy_of_a_run_that_goes_on(site, begin, atomic
 @pytest.mark.stores("redis")
 def test_a_run_that_dies_after_it_lost_its_lock_is_recovered(site, begin):
     first = begin()
-    get_backend().client.command(b"FLUSHDB")
+    evict_the_key()
     wait_until(lambda: statuses() == ["lost"])
     os.kill(first.pid, signal.SIGKILL)
 

@@ -35,7 +35,7 @@ class Fault(NamedTuple):
     target: str  # has one fault at a time
     weight: float
     strike: Callable[[float], object]  # given how long to last
-    loses_data: bool = False
+    loses_data: bool = False  # a part of it, as in a failover: only that excuses an overlap
 
 
 def schedule(faults, dice, count):

@@ -72,7 +72,7 @@ def sales(*leases):
     return seats | {SHOW: len(leases)}
 
 
-A, B, FLUSH = lease("a", 1, 2, 1), lease("b", 3, 4, 2), fault(2, "locks", loses_data=True)
+A, B, FAILOVER = lease("a", 1, 2, 1), lease("b", 3, 4, 2), fault(2, "locks", loses_data=True)
 MISSED = "a tick was missed"
 KILLED = killed(1, at=19)
 CUT = fault(0.9, "database", kind="kill connections")
@@ -87,8 +87,9 @@ def slow_turn(began, at):
     [
         ([*A, *B], sales("a", "b"), None),
         ([*lease("a", 1, 3.5, 1), *B], {}, "two holders"),
-        ([*lease("a", 1, 3.5, 1), *B, FLUSH], {}, None),
-        ([*lease("a", 1, 99, 1), *lease("b", 3, 99, 2), FLUSH], {}, "two holders"),
+        ([*lease("a", 1, 3.5, 1), *B, fault(2, "locks", kind="flush")], {}, "two holders"),
+        ([*lease("a", 1, 3.5, 1), *B, FAILOVER], {}, None),
+        ([*lease("a", 1, 99, 1), *lease("b", 3, 99, 2), FAILOVER], {}, "two holders"),
         ([*A, *lease("b", 3, 4, 1)], {}, "a token did not rise"),
         ([*A, *B], sales("b", "a"), "a stale holder wrote after its successor"),
         ([*A, *B], sales("a", "b") | {SHOW: 1}, "a seat was sold twice or lost"),

@@ -4,7 +4,7 @@ import pytest
 
 from .actors import TRANSFER_WAIT
 from .kinds_checker import MOST_PASSES
-from .test_checker import FLUSH, KILLED, assert_verdict, fault, lease
+from .test_checker import FAILOVER, KILLED, assert_verdict, fault, lease
 
 TOO_MANY, STUCK = "more holders than the limit", "a permit did not come free"
 
@@ -27,9 +27,9 @@ DEAD = [*permit(1, 1, 2, pid=1), KILLED]
     [
         ([*FULL, *permit(1, 4, 5)], None),
         ([*FULL, *permit(3, 3, 4)], TOO_MANY),
-        ([*FULL, *permit(1, 3, 4), FLUSH], None),
+        ([*FULL, *permit(1, 3, 4), FAILOVER], None),
         ([*FULL, *permit(3, 3, 4), fault(2, "locks")], TOO_MANY),
-        ([*permit(1, 1, 99), *permit(2, 1.5, 99), *permit(3, 3, 99), FLUSH], TOO_MANY),
+        ([*permit(1, 1, 99), *permit(2, 1.5, 99), *permit(3, 3, 99), FAILOVER], TOO_MANY),
         ([*permit(1, 1, 3.5), *permit(1, 3, 4)], "two holders"),
         ([*DEAD, *passes(3), *permit(1, 7, 8)], None),
         ([*DEAD, *passes(11, MOST_PASSES)], None),

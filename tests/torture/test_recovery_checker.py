@@ -112,7 +112,7 @@ def test_a_tick_stops_at_its_budget():
     [
         ([alive("c", 19)], True),
         ([alive("c", 21)], False),
-        ([alive("c", 21), fault(15, "locks", loses_data=True, kind="flush")], False),
+        ([alive("c", 21), fault(15, "locks", loses_data=True, kind="failover")], False),
         ([alive("c", 21), fault(15, "seller-1", kind="cut locks")], False),
         ([alive("c", 21), fault(15, "seller-1", kind="cut database")], True),
         ([alive("c", 21), fault(15, "seller-1", kind="freeze")], True),

@@ -9,9 +9,11 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from django.conf import settings
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
 from django_distlock import conf
@@ -143,6 +145,9 @@ def _in_ledger(work: Callable[[Connection], list[str]]) -> list[str]:
         return []
     try:
         return private_database(conf.ledger_database()).run(work)
+    except SynchronousOnlyOperation:  # a blocking acquire on an event loop
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_in_ledger, work).result()
     except (TablesMissing, conf.SettingError):  # a bare Lock works with no database of ours
         return []
     except (AssertionError, RuntimeError):  # how SimpleTestCase and pytest-django forbid queries

@@ -176,7 +176,7 @@ class RedisServer(Backend):
         return [
             checks.Warning(
                 f"{self.config} shares a Redis database with the cache {alias!r}, "
-                "whose clear() would free every lock.",
+                "whose clear() would stop all locking for one LEASE.",
                 hint,
                 id="django_distlock.W002",
             )
