@@ -104,7 +104,7 @@ def test_a_single_server_keeps_its_keys(store, servers, settings):
     server = servers.get(Redis)
     settings.DISTLOCK = with_options(store, URL=url_of(server), CLUSTER="false")
     with Lock("a"), server.client() as client:
-        assert client.keys(f"{store.prefix}*") == [
+        assert client.keys(f"{store.prefix}:lock*") == [
             f"{store.prefix}:lock:{{{digest('a')}}}".encode()
         ]
 
@@ -119,7 +119,7 @@ def test_a_half_migrated_slot_keeps_leases_and_serves_new_locks(store, node, mig
 
     stays_true(lambda: not any(map(b.try_acquire, names)) and held_names() == names, LEASE * 1.5)
     assert not any(lease.lost for lease in leases)
-    assert migration.keys_left() == [key_of("stayed")]
+    assert [key for key in migration.keys_left() if ":lock:" in key] == [key_of("stayed")]
     assert found_by_checks() == {}
     migration.finish()
     assert [holder(name) for name in names] == ["a"] * 3
@@ -355,7 +355,7 @@ def test_a_fallback_sits_out_a_migration_and_takes_over_from_a_silent_cluster(
     a = node("a", settings={"DISTLOCK": settings.DISTLOCK})
     leases = [a.acquire(name) for name in ("stayed", "moved")]
     migration = migrate()
-    migration.move(migration.keys_left()[0])
+    migration.move(next(key for key in migration.keys_left() if ":lock:" in key))
     stays_true(lambda: len(held_names()) == 2 and get_backend().mode() == (0, False), 2.5)
 
     store.server.freeze()

@@ -328,7 +328,8 @@ class Protocol:
         sent, on_primary = self._clock(), not is_fallback(epoch)
         try:
             answer = request(*args, **options)
-            if on_primary and type(answer) is RetryLater:  # for one, it is still connecting
+            # For one, it is still connecting.
+            if on_primary and isinstance(answer, RetryLater) and not isinstance(answer, SittingOut):
                 raise LockUnavailable(answer.reason)
         except OverLimit:
             raise  # the store is well, and the limit is this process's own
