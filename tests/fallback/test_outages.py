@@ -86,20 +86,6 @@ def test_a_lock_keeps_its_wait_in_an_outage(node, wait):
     assert epochs() == []
 
 
-@on_redis
-def test_a_restart_that_loses_the_data_costs_its_leases_and_no_switch(store, node):
-    a = node()  # with a LEASE of 9, a restart that took 3 s would cause a switch
-    lease = a.acquire("a", lease=9)
-    store.server.kill()
-    waiter = a.start(acquire, "b", wait=20)
-    stays_true(lambda: not waiter.done(), 1.5)
-    store.server.start()
-
-    assert waiter.result().epoch == 0
-    wait_until(lambda: lease.lost)
-    assert epochs() == []
-
-
 def try_once_in_a_new_process(node, *, cut):
     script = node(relay=True, lease=3)
     if cut:

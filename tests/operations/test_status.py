@@ -123,7 +123,10 @@ def test_a_job_that_needs_a_scheduler_has_a_problem_without_one(status, needs):
 
 
 @pytest.mark.stores("redis")
-def test_a_crash_is_unknown_then_presumed_then_heard(distlock, status, store, sleeper, caplog):
+def test_a_crash_is_unknown_then_presumed_then_heard(
+    distlock, status, store, sleeper, caplog, settings
+):
+    settings.DISTLOCK = store.locks(LEASE=2)  # for which the restarted server sits out
     sleeper(lease=2).kill()
     store.server.kill()
     assert distlock("history", "--json")[0]["status"] == "unknown"
