@@ -16,7 +16,7 @@ from django_distlock import LockError
 from django_distlock.backends import get_backend
 from django_distlock.jobs.crashes import UNFINISHED
 from django_distlock.jobs.ticks import UTC
-from django_distlock.models import Event, LockRow, OwedRun, Run, Waiter
+from django_distlock.models import Event, LockRow, OwedRun, Run, SchedulerRow, Waiter
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 from tests.support.database_faults import watching_sessions
@@ -47,6 +47,8 @@ def run(name, folder, broker, options):
         starting_at = monotonic()
         members = start_members(setup, history, options.sabotage, options.seed)
         wait_until(lambda: Counter.objects.filter(name__startswith="tick").exists(), 90)
+        schedulers = SchedulerRow.objects.filter(kind=SchedulerRow.Kind.SCHEDULER)
+        wait_until(schedulers.exists, 90)  # a schedule has no tick before its first scheduler
         history.note("stall", began=starting_at)  # a dozen processes start at once
         connection.close()
         problems, loaded_at = [], time.time()
