@@ -63,6 +63,15 @@ class LeaseFile(PrivateDatabase):
 
 
 class _LeaseFileConnection(SQLiteConnection):
+    def run(self, work: Callable[[Connection], T], timeout: float) -> T:
+        try:
+            return super().run(work, timeout)
+        finally:
+            # The journal stays. SQLite gives it its maker's group, which would shut others out.
+            with suppress(OSError, AttributeError):
+                path = path_of(self._alias)
+                os.chown(f"{path}-journal", -1, path.stat().st_gid, follow_symlinks=False)
+
     def _settings(self) -> dict[str, Any]:
         # None of the site's OPTIONS: they are for its own file.
         return super()._settings() | {"NAME": path_of(self._alias), "OPTIONS": {}}

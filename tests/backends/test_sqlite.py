@@ -3,6 +3,7 @@
 import os
 import stat
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from django.db import connection, transaction
@@ -107,6 +108,14 @@ def test_whoever_may_write_the_database_may_write_its_leases(store):
     Lock("a").acquire().release()
     modes = {stat.S_IMODE(path.stat().st_mode) for path in store.folder.glob("*-distlock*")}
     assert modes == {0o660}
+
+
+def test_the_journal_that_stays_behind_is_given_to_the_databases_group(store):
+    Lock("a").acquire().release()
+    site = Path(connection.settings_dict["NAME"])
+    with mock.patch("os.chown") as chown:  # a real change would need a second account
+        Lock("a").acquire().release()
+    assert chown.call_args.args == (f"{site.resolve()}-distlock-journal", -1, site.stat().st_gid)
 
 
 def test_a_database_that_is_not_migrated_grants_nothing(store, empty_database):
