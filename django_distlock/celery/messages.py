@@ -29,6 +29,7 @@ _BROKERS_HEADER = re.compile(r"x-(death|(first|last)-death-\w+|(delivery|acquire
 _BROKERS_PROPERTIES = {
     *("application_headers", "body_encoding", "content_encoding", "content_type"),
     *("delivery_info", "delivery_tag", "expiration", "user_id", _ARRIVAL),
+    "MessageDeduplicationId",  # SQS would accept the copy, and drop it
 }
 # RabbitMQ's delayed delivery writes the delay, in binary, in front of the routing key.
 _DELAY_PREFIX = re.compile(r"^(?:(?:[01]\.){28})+")

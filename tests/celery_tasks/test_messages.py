@@ -5,6 +5,7 @@ import json
 import subprocess
 import uuid
 from datetime import datetime, timedelta, timezone
+from unittest import mock
 
 import pytest
 from celery import Celery, chord, group
@@ -12,6 +13,7 @@ from celery.exceptions import WorkerLostError
 from django.test import override_settings
 
 from django_distlock import Lock
+from django_distlock.celery.messages import Copy
 from django_distlock.celery.starter import QueueStarter
 from django_distlock.models import OwedRun
 from tests.support.celery_cluster import redis_broker, start_worker, wait_until_ready
@@ -307,3 +309,16 @@ def test_a_message_that_is_given_up_fails_as_its_sender_asked(cluster, scene):
     QueueStarter(print, cluster.app).give_up(OwedRun(job=routed.name), message, "It is late.")
     assert isinstance(cluster.app.AsyncResult(task_id).result, WorkerLostError)
     assert scene.events() == [f"errback {task_id} a"]
+
+
+def test_a_copy_keeps_its_sqs_group_but_is_no_duplicate():
+    app = Celery(set_as_current=False, fixups=[], broker="memory://")
+
+    @app.task(shared=False, lazy=False)
+    def task(): ...
+
+    properties = {"MessageGroupId": "g", "MessageDeduplicationId": "d"}
+    task.push_request(id="1", args=[], kwargs={}, properties=properties)
+    producer = mock.Mock()
+    Copy.of(task, {}).send(app, producer=producer)
+    assert producer.publish.call_args.kwargs.keys() & properties.keys() == {"MessageGroupId"}
