@@ -88,10 +88,7 @@ class FallbackBackend(Backend):
         lines = [f"{str(report).rstrip('.')}." for report in reports[:_MOST_NODES_NAMED]]
         if len(reports) > len(lines):
             lines.append(f"Nor could {len(reports) - len(lines)} more node(s).")
-        if not lines and (row := self.switch.store.read(None)).has_failure:
-            # An older version of this package reports a failure without its name or its cause.
-            return f"A node last reported a failure of the primary {row.quiet_for:.0f} s ago."
-        return " ".join(lines) or "No node has reported a failure since the switch."
+        return " ".join(lines) or "No node has reported a failure lately."
 
     def prune(self) -> Iterator[int]:
         yield from self.table.prune()
