@@ -61,9 +61,9 @@ def assert_grants_nothing(cause="lost (its|their) data"):
         turn()
 
 
-def hold(name="a"):
+def hold(name="a", lease=30):
     """A holder that renews only when the test says so."""
-    claim = get_backend().claim(name, write_label(name, this_process()), 30)
+    claim = get_backend().claim(name, write_label(name, this_process()), lease)
     grant = claim.poll(queue=False)
     assert isinstance(grant, Grant)
     return claim, grant.token
@@ -275,6 +275,15 @@ def test_a_claim_is_put_back_only_when_the_ledger_can_say_that_it_may_be(store):
     with ledger_down(), pytest.raises(LockUnavailable):
         renews(claim)
     assert renews(claim)
+
+
+@alone
+def test_a_lease_that_would_outlast_the_pause_is_lost_if_it_cannot_be_put_back(store):
+    (usual, _), (long, _) = hold(), hold("b", lease=600)
+    deadline = usual.until
+    flush(store)
+    with ledger_down():
+        assert get_backend().renew([usual, long], 5) == {usual.id: deadline}
 
 
 @alone

@@ -104,9 +104,10 @@ class RedisBackend(RedisServer):
         try:
             kept = self.put_back(gone, timeout)
         except LockUnavailable:
-            if not renewed:
+            # They keep their old deadlines, and are tried again, unless those outlast a pause.
+            kept = [claim for claim in gone if claim.lease <= self.config.lease]
+            if not renewed and len(kept) == len(gone):
                 raise
-            kept = gone  # they keep their old deadlines, and are tried again
         return renewed | {claim.id: claim.until for claim in kept}
 
     def put_back(
