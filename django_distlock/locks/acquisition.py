@@ -9,7 +9,7 @@ from queue import Empty
 from typing import NamedTuple, Protocol
 
 from django_distlock import backends, conf
-from django_distlock.backends.base import Busy, Claim, Grant, RetryLater
+from django_distlock.backends.base import Busy, Claim, Grant, RetryLater, SittingOut
 from django_distlock.backends.holder import Holder, read_label, this_process, write_label
 from django_distlock.errors import LockBusy, LockUnavailable
 from django_distlock.locks.abandoned import Block, Lifetime
@@ -285,7 +285,7 @@ class Acquisition:
             if self.waits and busy.ahead and self._polls == 1:
                 return 0  # a first answer may name a waiter, and the error must name the holder
             error = LockBusy(f"Lock {self._claim.name!r} is held by {rival}.")
-            vars(error)["_holder"] = tuple(rival)  # a plain tuple, which any version can unpickle
+            vars(error)["_holder"] = tuple(rival)  # a plain tuple, so that the error pickles
             raise error
         if may_evict and busy.ahead == 0 and rival.is_on_this_host:
             self._holder_on_this_host = rival
@@ -294,9 +294,11 @@ class Acquisition:
     def _when_retry_later(self, answer: RetryLater) -> float:
         """Return when to ask again, or raise LockUnavailable."""
         options = self._options
-        if answer.paused and options.raise_if_paused:
+        # That pause begins at the first request, which may be a nightly job's only one.
+        paused = answer.paused or bool(isinstance(answer, SittingOut) and options.wait_after_pause)
+        if paused and options.raise_if_paused:
             raise Paused(answer.reason)
-        if answer.paused and options.wait_after_pause is not None:
+        if paused and options.wait_after_pause is not None:
             wait = max(options.wait or 0, options.wait_after_pause)
             self._give_up_at = max(self._give_up_at, monotonic() + answer.retry_in + wait)
             self.waits = self.waits or wait > 0

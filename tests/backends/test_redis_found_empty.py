@@ -15,6 +15,7 @@ from django_distlock.backends.holder import this_process, write_label
 from django_distlock.db.private import PrivateDatabase
 from django_distlock.models import Event, RedisNote, SwitchRow
 from django_distlock.operations.actions import force_release
+from django_distlock.utils.threads import call_and_close_connections
 from tests.backends.redis_helpers import cache, url
 from tests.support.locks import state
 from tests.support.redis_servers import SentinelGroup
@@ -336,3 +337,15 @@ def test_a_test_case_neither_waits_nor_queries(db, server, admin, use, django_as
         admin.flushall()
         assert renews(claim)
         assert turn()
+
+
+@alone
+def test_a_nightly_job_that_is_the_first_to_find_the_loss_still_runs(store):
+    turn()
+    flush(store)
+    job = single_instance(name="nightly", once_per="1d")(lambda: "ran")
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(call_and_close_connections, job)
+        stays_true(lambda: not call.done(), 0.5)
+        wait_until(lambda: let_time_pass(store, 30) or call.done())
+    assert call.result() == "ran"
