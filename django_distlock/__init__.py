@@ -2,7 +2,7 @@
 
 from django_distlock.decorator import single_instance
 from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
-from django_distlock.jobs.calls import current_run
+from django_distlock.jobs.triggers import current_run
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import Lock, current_lease
 from django_distlock.locks.multi import MultiLock

@@ -10,12 +10,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from django_distlock.jobs import origins
-from django_distlock.jobs.calls import expected_call
-from django_distlock.jobs.decisions import Skipped
 from django_distlock.jobs.keys import Key, Keys
 from django_distlock.jobs.registry import DeclaredJob, register
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.triggers import Trigger, expected_call
 from django_distlock.jobs.wrappers import (
     check_finished,
     check_not_awaited,
@@ -25,11 +24,12 @@ from django_distlock.jobs.wrappers import (
     signature_of,
 )
 from django_distlock.locks.acquisition import LockOptions
+from django_distlock.runs.verdicts import Skipped
 from django_distlock.utils.durations import Duration
 from django_distlock.utils.text import true_or_false
 
 if TYPE_CHECKING:
-    from django_distlock.jobs.run import JobRun
+    from django_distlock.runs.job_run import JobRun
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -112,8 +112,9 @@ def single_instance(
         key: The lock's name. The default is ``name``. To lock by argument, give a template such
             as ``"tickets:{event.pk}"``, or a callable such as ``lambda event: event.pk``.
         wait: How long to wait for a busy lock. ``None`` waits for ever.
-        on_busy: What to do if the lock is still busy after ``wait``. ``"skip"``, the default,
-            returns ``None``. ``"raise"`` raises ``LockBusy``. ``"requeue"`` sends a Celery
+        on_busy: What to do if the lock is still busy after ``wait``. By default, a copy of the
+            running call is skipped, and a call with other arguments takes its turn. ``"skip"``
+            returns ``None`` for both. ``"raise"`` raises ``LockBusy``. ``"requeue"`` sends a Celery
             task's message again, and raises ``LockBusy`` outside a worker. ``"coalesce"`` lets
             one call wait to run next, and skips the others. You must choose one if ``key``
             depends on the arguments, since a skip then drops work.
@@ -158,7 +159,10 @@ def single_instance(
             function that can be locked, or is scheduled and needs arguments. From a call, if
             another decorator hands back the function's coroutine or generator without running it.
         ValueError: When decorating, if an option has a bad value.
-        LockBusy: From a call, if the lock is busy and ``on_busy`` says to raise.
+        LockError: From a call of a job with no ``key``, if a call with other arguments has
+            used its tick or its ``min_interval``.
+        LockBusy: From a call, if the lock is busy and ``on_busy`` says to raise, or if its turn
+            did not come in 60 s.
         LockUnavailable: From a call, if the backend is down, or if the ledger is down and the
             job has ``once_per``, ``schedule`` or ``min_interval``.
         LockLost: From a call, if the lock was lost before the function ended.
@@ -219,19 +223,19 @@ def single_instance(
                 f"The key of {spec.name} depends on its arguments, so a skipped call would drop "
                 "work. Choose on_busy='raise', 'requeue', 'coalesce' or 'skip'."
             )
-        if name is None and has_default_key:
-            origins.warn_if_name_is_taken(spec.name, function)
+        origin_of = None
+        if has_default_key and not spec.asks_to_skip:
+            origin_of = origins.Origins(function, signature, spec.name if name is None else None)
 
         def job_run(args: Any, kwargs: Any, trigger: Trigger) -> "JobRun":
-            from django_distlock.jobs.run import JobRun  # this module loads before the models
+            from django_distlock.runs.job_run import JobRun  # this module loads before the models
 
             try:
                 lock_name = key_of(args, kwargs)
             except Exception as error:  # the run records it, and raises it again
                 return JobRun(spec, "", replace(trigger, error=error))
-            if has_default_key:
-                origin = origins.of_call(spec, function, args, kwargs, default_name=name is None)
-                trigger = replace(trigger, origin=origin) if origin else trigger
+            if origin_of:
+                trigger = replace(trigger, origin=origin_of(args, kwargs))
             return JobRun(spec, lock_name, trigger)
 
         wrapper: Any = wraps(function)(_wrap(function, spec, job_run))
@@ -253,8 +257,8 @@ def _wrap(
 
     def direct_run(args: Any, kwargs: Any) -> "JobRun":
         if expected := expected_call(spec):
-            expected.job_run = job_run(args, kwargs, expected.trigger)
-            return expected.job_run
+            expected.has_arrived = True
+            return job_run(args, kwargs, expected.trigger)
         return job_run(args, kwargs, Trigger(datetime.now(UTC)))
 
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:

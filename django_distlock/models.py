@@ -1,5 +1,6 @@
 """The ledger (`Run`, `Job`, `Event`), which is public, and the locks' own tables, which are not."""
 
+import json
 from typing import TYPE_CHECKING
 
 from django.db import models
@@ -10,6 +11,27 @@ if TYPE_CHECKING:  # type checkers know the values of Django's own fields
     from django.db.models import CharField, JSONField, TextField
 else:
     from django_distlock.db.fields import CharField, JSONField, TextField
+
+
+class Kind(models.TextChoices):
+    """What set a call off."""
+
+    DIRECT = "direct"
+    MESSAGE = "message"
+    TICK = "tick"
+    BY_HAND = "by hand"
+    BACKFILL = "backfill"
+    CRON_LINE = "cron line"  # with --recover
+
+
+class Cause(models.TextChoices):
+    """Why a run was stopped on purpose, so that its death is no reason to start it again."""
+
+    MAX_HOLD = "max_hold", "It reached max_hold"
+    TIME_LIMIT = "time limit", "It reached its time limit"
+    REVOKE = "revoke", "It was revoked"
+    RELEASE = "release", "Its lock was released by force"
+    LOST_LOCK = "lost lock", "It was stopped when it lost its lock"
 
 
 class Run(models.Model):
@@ -28,7 +50,7 @@ class Run(models.Model):
         retries: How often Celery had retried the task before this run.
         token: The lease's fencing token, or None if the run did not start.
         started_at: When it started, on the database's clock.
-        finished_at: When it ended, or None while it runs. For a crash, when that was noticed.
+        finished_at: When it ended, or was found dead. None until then, even if its lock is lost.
         error: The traceback of a failure. For a skip that dropped work, its reason.
 
     Example:
@@ -44,11 +66,11 @@ class Run(models.Model):
         Attributes:
             RUNNING: It has started, and has recorded no end.
             SUCCEEDED: The function returned.
-            FAILED: The function raised an exception.
+            FAILED: The function raised an exception, or an error kept it from starting.
             RETRIED: The Celery task called `retry()`.
             SKIPPED: The call was skipped, and `reason` says why.
             LOST: Its lease was lost. `reason` says whether its code may still be running.
-            CRASHED: Its process ended, or its lock passed on, before it recorded an end.
+            CRASHED: Its process ended, or fell silent, before it recorded an end.
         """
 
         RUNNING = "running"
@@ -73,27 +95,42 @@ class Run(models.Model):
     finished_at = models.DateTimeField(null=True, blank=True)
     error = TextField(blank=True)
 
-    # The other fields are internal. They hold hashes, since MySQL cannot index long text and does
-    # not compare it exactly. They are NULL where they do not apply, as it has no partial indexes.
-    backend = CharField(max_length=255, editable=False)
-    claim = CharField(max_length=40, editable=False)
-    # Unique, so that only one of two copies of a message runs. It also finds this row again if the
-    # reply to its INSERT was lost.
-    attempt = CharField(max_length=64, null=True, editable=False)
+    # The other fields are internal. Those with an index hold hashes, since MySQL cannot index long
+    # text or compare it exactly, and are NULL where they do not apply: it has no partial indexes.
+    nonce = CharField(max_length=64, null=True, editable=False)  # finds the row, reply or no reply
+    series = CharField(max_length=40, null=True, editable=False)  # the hash of (job, key)
+    kind = CharField(max_length=10, choices=Kind.choices, default=Kind.DIRECT, editable=False)
+    origin = TextField(default="", editable=False)  # see jobs/origins.py
+    call_id = CharField(max_length=40, null=True, editable=False)
+    number = models.IntegerField(null=True, editable=False)  # which start of that call it is
+    began = models.BooleanField(default=False, editable=False)  # whether its body may have run
+    dropped = models.BooleanField(default=False, editable=False)  # whether a skip lost work
+
     # Unique, so that only one run gets a tick.
     tick_claim = CharField(max_length=40, null=True, editable=False)
-    # The hash of (job, key), on runs that started.
-    series = CharField(max_length=40, null=True, editable=False)
-    # The hash of (backend, key), until the run's end is recorded. With `limit` or `keys` it is ""
-    # instead, since the key is not the name of a lock.
-    running_under = CharField(max_length=40, null=True, editable=False)
     # `prune` keeps the row until then, since `once_per` or `min_interval` still needs it.
     keep_until = models.DateTimeField(null=True, editable=False)
+
+    # Its locks, and how to tell whether it lives. Times are in microseconds.
+    backend = CharField(max_length=255, editable=False)
+    prefix = CharField(max_length=100, default="", editable=False)
+    locks = TextField(default="", editable=False)  # JSON, or "" if its one lock is its key
+    claim = CharField(max_length=40, editable=False)
+    lease = models.BigIntegerField(default=0, editable=False)
+    machine = CharField(max_length=40, default="", editable=False)  # where `pid` means something
+    # Indexes the runs that have not ended: the hash of (backend, lock), or "" with several locks.
+    running_under = CharField(max_length=40, null=True, editable=False)
+
+    max_hold_at = models.BigIntegerField(null=True, editable=False)
+    released_at = models.BigIntegerField(null=True, editable=False)  # by force
+    cause = CharField(max_length=10, choices=Cause.choices, default="", editable=False)
+    found_dead = models.BooleanField(default=False, editable=False)  # its end is another's guess
 
     class Meta:
         default_permissions = ("view",)
         constraints = [
-            models.UniqueConstraint(fields=["attempt"], name="distlock_run_attempt"),
+            models.UniqueConstraint(fields=["nonce"], name="distlock_run_nonce"),
+            models.UniqueConstraint(fields=["call_id", "number"], name="distlock_run_number"),
             models.UniqueConstraint(fields=["tick_claim"], name="distlock_run_tick"),
         ]
         indexes = [
@@ -107,6 +144,92 @@ class Run(models.Model):
 
     def __str__(self) -> str:
         return f"{self.job} on {self.node}: {self.status}"
+
+    @property
+    def _lock_names(self) -> list[str]:
+        return json.loads(self.locks) if self.locks else [self.key]
+
+
+class Call(models.Model):
+    """Work that we may have to start, or start again. Times are microseconds since 1970.
+
+    runs/steps.py has its states, and docs/recovery.md their meaning.
+    """
+
+    class State(models.TextChoices):
+        WAITING = "waiting"
+        RUNNING = "running"
+        DONE = "done"
+        FAILING = "failing"
+        FAILED = "failed"
+
+    id = CharField(max_length=40, primary_key=True)
+    kind = CharField(max_length=10, choices=Kind.choices)
+    job = ExactCharField(max_length=255)
+    key = TextField()  # "" until it is known
+    task_id = CharField(max_length=255)
+    retries = models.IntegerField(default=0)
+    fired_at = models.BigIntegerField()
+    tick = models.BigIntegerField(null=True)
+    tick_end = models.BigIntegerField(null=True)
+    payload = TextField()  # a message with its arguments, until the call ends. Never show it.
+    # Until it ends, what others find it by: a burst of `send_once`, or the copies of a cron line.
+    handle = CharField(max_length=40, null=True)
+
+    state = CharField(max_length=10, choices=State.choices, default=State.WAITING)
+    number = models.IntegerField(default=0)  # of its latest start
+    free = models.IntegerField(default=0)  # how many of those starts cost nothing
+    ended = models.IntegerField(default=0)  # the number of the last run whose own end was accepted
+    outcome = CharField(max_length=10)  # that run's status, or "" if it withdrew
+    recover = models.IntegerField(default=0)
+    is_redelivered = models.BooleanField(default=False)  # by its broker, after a crash
+
+    due_at = models.BigIntegerField(null=True)  # when a sweep next has to act. NULL is never.
+    expires_at = models.BigIntegerField(null=True)
+    tries = models.IntegerField(default=0)  # how often a sweep has picked it since its last start
+    sends = models.IntegerField(default=0)  # how many of the last of those have left no trace
+    reason = TextField()  # for people: why it waits, or is given up
+    changed_at = models.BigIntegerField(default=0)
+    changed_by = CharField(max_length=16)  # tells a step's winner, even if its reply was lost
+
+    class Meta:
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["due_at"], name="distlock_call_due"),
+            models.Index(fields=["job", "due_at"], name="distlock_call_job"),
+            models.Index(fields=["handle"], name="distlock_call_handle"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.job}: {self.kind}, {self.state}"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a run may still start, or end it."""
+        return self.state in (self.State.WAITING, self.State.RUNNING)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the body of any of its runs may have begun."""
+        return self.number > self.free
+
+    @property
+    def is_fresh_tick(self) -> bool:
+        """Whether it is a scheduled tick that has yet to begin, and so may be skipped."""
+        return self.kind == Kind.TICK and not self.has_begun
+
+
+class Heartbeat(models.Model):
+    """A run's last sign of life. In `Run`, it would fail a commit under REPEATABLE READ."""
+
+    claim = models.CharField(max_length=40, primary_key=True)  # SQLite reuses the ids of runs
+    seen_at = models.BigIntegerField()  # microseconds since 1970
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.claim
 
 
 class Job(models.Model):
@@ -180,6 +303,11 @@ class Event(models.Model):
     reason = TextField(blank=True)
     created_at = models.DateTimeField()
 
+    # For a forced release: whose lock it was. For a request: the call that it made.
+    job = CharField(max_length=255, default="", editable=False)
+    node = CharField(max_length=255, default="", editable=False)
+    run_id = models.BigIntegerField(null=True, editable=False)
+    call_id = CharField(max_length=40, null=True, editable=False)
     # Finds this row again if the reply to its INSERT was lost.
     nonce = CharField(max_length=40, null=True, editable=False)
     # Unique together. Of the nodes that try to switch an alias, the one that stores this row wins.
@@ -224,62 +352,6 @@ class BeatEntry(models.Model):
         return self.name
 
 
-class OwedRun(models.Model):
-    """A call that must still start. Times are microseconds since 1970."""
-
-    class Kind(models.TextChoices):
-        TICK = "tick"
-        BY_HAND = "by hand"
-        RECOVERY = "recovery"
-
-    class Route(models.TextChoices):
-        """How the call is started."""
-
-        JOB = "job"  # by calling or sending the declared job, with no arguments
-        MESSAGE = "message"  # by sending `message` again
-        COMMAND = "command"  # by a copy of a cron line that is waiting
-
-    id = CharField(max_length=40, primary_key=True)
-    kind = CharField(max_length=10, choices=Kind.choices)
-    route = CharField(max_length=10, choices=Route.choices)
-    job = ExactCharField(max_length=255)
-    key = TextField()  # "" until it is known
-    task_id = CharField(max_length=255)
-    retries = models.IntegerField(default=0)
-    fired_at = models.BigIntegerField()
-    not_before = models.BigIntegerField(default=0)
-    expires = models.BigIntegerField()
-    tries = models.IntegerField(default=0)  # how often the sweep has started it, since a crash
-    reason = TextField()  # why the last try did not run
-
-    # A run with `recover` fills these in as it starts.
-    attempt = CharField(max_length=64)  # how `Run.attempt` begins, for each of its runs
-    message = TextField()  # JSON, with the task's arguments. Never show it.
-    budget = models.IntegerField(default=0)
-    # How many of its runs the sweep has found dead. Each allows one more run.
-    crashes = models.IntegerField(default=0)
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return f"{self.job}: {self.kind}"
-
-
-class WaitingMessage(models.Model):
-    """The last message that `send_once` sent for a job and key. It waits until a run has its id."""
-
-    id = CharField(max_length=40, primary_key=True)  # the hash of (job, key)
-    task_id = CharField(max_length=255)
-    expires = models.BigIntegerField()  # microseconds since 1970
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.task_id
-
-
 class SchedulerRow(models.Model):
     """A scheduler or a beat that is alive, or lately was. Times are microseconds since 1970."""
 
@@ -294,6 +366,7 @@ class SchedulerRow(models.Model):
     kind = CharField(max_length=10, choices=Kind.choices)
     node = CharField(max_length=255)
     pid = models.IntegerField()
+    prefix = CharField(max_length=100, default="")  # tells apart sites that share these tables
     jobs = JSONField()  # the names of those that it can start
     seen_at = models.BigIntegerField()
 

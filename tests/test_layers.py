@@ -17,8 +17,9 @@ LAYERS = [
     {"backends"},
     {"locks"},
     {"jobs"},
+    {"runs"},
     {"operations"},
-    {"scheduling"},
+    {"scheduler"},
     {
         "decorator",
         "celery",

@@ -8,7 +8,7 @@ import pytest
 
 from django_distlock import Lock, single_instance
 from django_distlock.backends import get_backend
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.locks.lease import held_lock
 from tests.support.waiting import wait_until
 

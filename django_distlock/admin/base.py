@@ -61,9 +61,6 @@ class ReadOnlyAdmin(ModelAdmin):
         status: Status = vars(request)["distlock_status"]
         return status
 
-    def down(self, request: HttpRequest) -> list[str]:
-        return [each.alias for each in self.status(request).backends if each.error]
-
     def require_ledger(self, request: HttpRequest) -> None:
         if error := self.status(request).ledger_error:
             raise LockUnavailable(error)

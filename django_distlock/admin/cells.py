@@ -16,7 +16,6 @@ from django_distlock.db import orm
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.semaphore import permit_of
 from django_distlock.models import Run
-from django_distlock.operations.locks import status_text
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import printable
 
@@ -28,7 +27,6 @@ MARKS = {
     "skipped": "\N{EN DASH}",
     "lost": "?",
     "crashed": "!",
-    "unknown": "\N{HORIZONTAL ELLIPSIS}",
 }
 # A time in the package's own sentences, which give it in UTC or in TIME_ZONE.
 _WRITTEN_TIME = re.compile(
@@ -102,7 +100,7 @@ def in_zone(text: str) -> str:
 
 def outcome(run: Run) -> str:
     template = '<span class="distlock-outcome distlock-{}"><b aria-hidden="true">{}</b> {}</span>'
-    return format_html(template, run.status, MARKS.get(run.status, ""), status_text(run))
+    return format_html(template, run.status, MARKS.get(run.status, ""), run.status)
 
 
 def key(run: Run) -> str:

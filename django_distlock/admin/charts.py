@@ -7,7 +7,6 @@ from django.utils.html import format_html, format_html_join
 from django_distlock.admin import cells
 from django_distlock.models import Run
 from django_distlock.operations.jobs import RECENT, duration
-from django_distlock.operations.locks import status_text
 from django_distlock.utils.durations import brief
 
 _SMALL_WIDTH = 180  # pixels, as are the heights
@@ -62,7 +61,7 @@ def _bars(runs: Sequence[Run], floor: int, tallest: int, left: int) -> str:
         took, x = duration(run), left + place * step
         height = max(round(tallest * (took or 0) / longest), 2)
         mark = "" if run.status == Run.Status.SUCCEEDED else cells.MARKS.get(run.status, "")
-        title = f"{cells.timestamp(run.started_at)} on {run.node}: {status_text(run)} {brief(took)}"
+        title = f"{cells.timestamp(run.started_at)} on {run.node}: {run.status} {brief(took)}"
         start, width, middle = (f"{n:.1f}" for n in (x + step * 0.1, step * 0.8, x + step / 2))
         bars.append((run.status, title, start, floor - height, width, height, middle, mark))
     return format_html_join("", _BAR, bars)

@@ -16,13 +16,13 @@ from django_distlock.admin.changelist import has_words
 from django_distlock.admin.job_rows import JobRow, permission_for
 from django_distlock.admin.records import results
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import Job
 from django_distlock.operations import actions, by_hand, jobs, nodes
 from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.jobs import JobSummary
 from django_distlock.operations.restarts import waiting_calls, why_it_waits
+from django_distlock.runs import ledger
 
 _EFFECTS = {
     "run": "A scheduler or a beat starts the job once its lock is free, even if its tick is used.",
@@ -113,16 +113,16 @@ class JobAdmin(ReadOnlyAdmin):
     def job_view(self, request: HttpRequest, pk: str) -> HttpResponse:
         self.require_view_permission(request)
         job, now = self._job(request, pk), ledger.now()
-        [summary] = jobs.summaries([job], declarations(), self.down(request))
+        [summary] = jobs.summaries([job], declarations())
         sees_runs = self.has_permission(request, "view_run")
         runs = summary.recent[::-1] if sees_runs else []
         calls = [
             (
                 call,
                 cells.time(from_micros(call.fired_at)),
-                cells.in_zone(why_it_waits(call, summary, with_reason=sees_runs)),
+                cells.in_zone(why_it_waits(call, is_paused=job.paused, with_reason=sees_runs)),
             )
-            for call in waiting_calls(summary, _CALLS_SHOWN + 1)
+            for call in waiting_calls(job.name, _CALLS_SHOWN + 1)
         ]
         return self.render_page(
             request,

@@ -15,8 +15,7 @@ from django_distlock.admin import cells
 from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger
 from django_distlock.admin.changelist import KeysetChangeList, has_words, search_words
 from django_distlock.models import Event, Job, Run
-from django_distlock.operations import actions, jobs
-from django_distlock.operations.locks import UNKNOWN, show_crashes
+from django_distlock.operations import jobs
 from django_distlock.operations.reading import check_readable
 from django_distlock.operations.restarts import recoveries
 from django_distlock.utils.durations import brief
@@ -58,7 +57,7 @@ class SubjectFilter(JobFilter):
     field = "subject"
 
     def matching(self, value: str) -> Q:
-        return super().matching(value) | actions.releases_in_job(value)
+        return super().matching(value) | Q(job=value)
 
 
 class NodeFilter(_Filter):
@@ -73,28 +72,14 @@ class ActorNodeFilter(NodeFilter):
     def matching(self, value: str) -> Q:
         """Match a switch by that node, a command run on it, or a release of a lock that it held."""
         acted = Q(actor__startswith=f"{value} (pid ") | Q(actor__endswith=f"@{value}")
-        return acted | actions.releases_from_node(value)
+        return acted | Q(node=value)
 
 
 class StatusFilter(_Filter):
     title = parameter_name = field = "status"
 
-    def __init__(self, request: HttpRequest, params: Any, model: Any, model_admin: Any) -> None:
-        self._down = model_admin.down(request)
-        super().__init__(request, params, model, model_admin)
-
     def values(self) -> Iterable[str]:
-        return [*Run.Status.values, *([UNKNOWN] if self._down else [])]
-
-    def matching(self, value: str) -> Q:
-        """Match the status that the page shows, which for a stored `running` may be another."""
-        if value not in (Run.Status.RUNNING, Run.Status.CRASHED, Run.Status.LOST, UNKNOWN):
-            return Q(status=value)
-        stored = jobs.all_runs().filter(running_under__gte="", status=Run.Status.RUNNING)
-        show_crashes(unfinished := list(stored.defer("error")), self._down)
-        if value == Run.Status.RUNNING:
-            return Q(status=value) & ~Q(pk__in=[r.pk for r in unfinished if r.status != value])
-        return Q(status=value) | Q(pk__in=[run.pk for run in unfinished if run.status == value])
+        return Run.Status.values
 
 
 class _RecordAdmin(ReadOnlyAdmin):
@@ -134,7 +119,6 @@ class RunChangeList(KeysetChangeList):
         super().get_results(request)
         model_admin: Any = self.model_admin
         runs = self.result_list
-        show_crashes(runs, model_admin.down(request))
         for run, result in zip(runs, results(model_admin, runs), strict=True):
             vars(run)["result"] = result
 
@@ -209,11 +193,6 @@ class RunAdmin(_RecordAdmin):
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return RunChangeList
-
-    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        run = super().get_object(request, object_id, from_field)
-        show_crashes([run] if run else [], self.down(request))
-        return run
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Run], search_term: str

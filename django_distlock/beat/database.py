@@ -17,10 +17,10 @@ from django_distlock.beat.periodic_task import PeriodicTaskEntry, as_stored, ide
 from django_distlock.beat.scheduler import CeleryEntry, Scheduler
 from django_distlock.db import compat
 from django_distlock.db.private import private_database
-from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import EPOCH
-from django_distlock.scheduling import rows
-from django_distlock.scheduling.loop import Entry
+from django_distlock.runs import ledger
+from django_distlock.scheduler import beat_entries
+from django_distlock.scheduler.loop import Entry
 from django_distlock.utils.text import describe, digest
 
 __all__ = ["DatabaseScheduler"]
@@ -129,7 +129,7 @@ class DatabaseScheduler(Scheduler, schedulers.DatabaseScheduler):  # type: ignor
         # A clocked task is sent however late, so it does not matter whether it was disabled.
         off = self.Model.objects.filter(enabled=False, clocked=None).values_list("pk", flat=True)
         disabled = query(self.Model, lambda using: set(off.using(using)))
-        rows.mark_disabled(
+        beat_entries.mark_disabled(
             [digest(self.app.main, identity(pk)) for pk in disabled - self._disabled]
         )
         schedule = self.all_as_schedule()

@@ -17,8 +17,8 @@ from django_distlock.db import compat, orm
 from django_distlock.db.private import private_database
 from django_distlock.jobs.ticks import MICROSECOND, UTC, from_micros, to_micros
 from django_distlock.models import BeatEntry
-from django_distlock.scheduling import rows
-from django_distlock.scheduling.loop import Due
+from django_distlock.scheduler import beat_entries
+from django_distlock.scheduler.loop import Due
 from django_distlock.utils.text import digest
 
 logger = logging.getLogger("django_distlock")
@@ -41,7 +41,7 @@ class PeriodicTaskEntry(CeleryEntry):
         self._changed = min(orm.loaded(task.date_changed), scheduler._read_at)
         self._has_run = task.total_run_count > 0
         self._schedule_hash = digest(type(task.scheduler).__name__, *_values(task.scheduler))
-        self.signature = rows.DISABLED if was_disabled else self._schedule_hash
+        self.signature = beat_entries.DISABLED if was_disabled else self._schedule_hash
         self._reloaded_for: str | None = None  # a row's signature that differed from ours
         self.fields = (last_run, self._schedule_hash, _values(task))  # to tell an edit by
 
@@ -99,7 +99,7 @@ class PeriodicTaskEntry(CeleryEntry):
     def _count_from_change(self, row: BeatEntry, now: datetime) -> bool:
         """The task has a new schedule, or is enabled again. Earlier due times are not owed."""
         if row.signature is None or self._task.clocked:  # None: an earlier release made the row
-            return not rows.compare_and_set(row, signature=self._schedule_hash)
+            return not beat_entries.compare_and_set(row, signature=self._schedule_hash)
         if self._reloaded_for != row.signature:  # it may be this beat that is out of date
             self._reloaded_for = row.signature
             self._database_scheduler._reload_soon()
@@ -107,7 +107,7 @@ class PeriodicTaskEntry(CeleryEntry):
         # The admin's actions, and an edit of the schedule itself, leave `date_changed` alone.
         edits = self._task.date_changed, self._database_scheduler._last_edit
         tick = max(row.tick, to_micros(self._noticed_from(now, *edits)))
-        rows.compare_and_set(row, tick=tick, fired=True, signature=self._schedule_hash)
+        beat_entries.compare_and_set(row, tick=tick, fired=True, signature=self._schedule_hash)
         return True
 
     def _noticed_from(self, now: datetime, *edits: datetime | None) -> datetime:
@@ -125,7 +125,7 @@ class PeriodicTaskEntry(CeleryEntry):
     def _disable(self, row: BeatEntry, reason: str, still_so: Q) -> bool:
         if self._update(still_so & Q(enabled=True), enabled=False):
             logger.info("Beat disabled %r, since %s.", self.name, reason)
-            rows.compare_and_set(row, next_due=None)
+            beat_entries.compare_and_set(row, next_due=None)
         return True
 
     def _update(self, condition: Q, **values: object) -> bool:

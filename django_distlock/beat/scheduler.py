@@ -1,4 +1,4 @@
-"""The scheduler for `beat_schedule`. It gives `scheduling.loop` Celery's entries and broker."""
+"""The scheduler for `beat_schedule`. It gives `scheduler.loop` Celery's entries and broker."""
 
 import logging
 from contextlib import ExitStack
@@ -17,12 +17,11 @@ from django_distlock.beat.schedules import Schedule, from_celery, shallow_copy
 from django_distlock.celery import FIRED_AT
 from django_distlock.celery.broker import Broker, cause_of
 from django_distlock.celery.starter import QueueStarter
-from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import UTC, from_micros
 from django_distlock.models import BeatEntry, SchedulerRow
-from django_distlock.scheduling.loop import Due, Entry, Loop
-from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
-from django_distlock.scheduling.watch import CrashWatch
+from django_distlock.runs import ledger
+from django_distlock.scheduler.duties import JobScheduler, Repeater, watch_in_background
+from django_distlock.scheduler.loop import Due, Entry, Loop
 from django_distlock.utils.text import digest
 from django_distlock.utils.unraisable import catching_unraisable
 
@@ -81,10 +80,9 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
             super().close()
 
     def _start_job_scheduler(self) -> None:
-        watch, starter = CrashWatch(), QueueStarter(logger.info, self.app)
-        jobs = JobScheduler(starter, watch, SchedulerRow.Kind.BEAT)
+        jobs = JobScheduler(QueueStarter(logger.info, self.app), SchedulerRow.Kind.BEAT)
         self._job_threads.callback(jobs.close)
-        self._job_threads.enter_context(watch_in_background(watch))
+        self._job_threads.enter_context(watch_in_background())
         self._job_threads.callback(Repeater("celery-sweep", jobs.run_once).stop)
         # SIGTERM raises SystemExit, which Python drops in a `__del__`, such as an AsyncResult's.
         self._job_threads.enter_context(catching_unraisable(self._catch_dropped_exit))

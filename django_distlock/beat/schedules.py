@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 from celery import VERSION, schedules
 
 from django_distlock.jobs.ticks import MICROSECOND, UTC, Cron, latest
-from django_distlock.scheduling.loop import Due
+from django_distlock.scheduler.loop import Due
 
 _SHORTEST_PERIOD = timedelta(milliseconds=1)
 _MAX_STEPS = 1000

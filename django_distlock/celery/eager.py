@@ -6,10 +6,10 @@ from typing import Any
 from celery import current_app
 from celery.exceptions import Retry
 
-from django_distlock.celery.execution import FIRED_AT, job_of
+from django_distlock.celery.execution import BY_HAND, FIRED_AT, job_of
 from django_distlock.celery.starter import load_project_app
 from django_distlock.jobs.registry import DeclaredJob
-from django_distlock.jobs.spec import Trigger
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.wrappers import signature_of
 
 
@@ -36,7 +36,7 @@ def call(task: Any, job: DeclaredJob, trigger: Trigger) -> None:
     """
 
     def apply() -> Any:
-        headers = {FIRED_AT: trigger.fired_at.isoformat()}
+        headers = {FIRED_AT: trigger.fired_at.isoformat(), BY_HAND: True}
         result = task.apply(task_id=trigger.task_id, headers=headers, throw=False)
         if isinstance(result.result, BaseException) and result.failed():
             raise result.result
@@ -45,4 +45,4 @@ def call(task: Any, job: DeclaredJob, trigger: Trigger) -> None:
     def status_after(error: BaseException) -> str | None:
         return "retried" if isinstance(error, Retry) else trigger.status_after(error)
 
-    job.call(replace(trigger, status_after=status_after), through=apply)
+    job.call(replace(trigger, status_after=status_after, logs_errors=True), through=apply)

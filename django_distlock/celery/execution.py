@@ -16,25 +16,26 @@ from celery.signals import before_task_publish, task_received, worker_init
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from django_distlock.celery import messages
-from django_distlock.errors import LockLost
-from django_distlock.jobs.decisions import NotRun, Outcome, Skipped
 from django_distlock.jobs.registry import DeclaredJob
-from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.triggers import Message, Trigger
+from django_distlock.runs.verdicts import NotRun, Outcome
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import checked_name, printable
 
 if TYPE_CHECKING:  # the decorator may import this module before Django has loaded the models
-    from django_distlock.jobs.run import JobRun
+    from django_distlock.runs.job_run import JobRun
 
 logger = logging.getLogger("django_distlock")
 
 FIRED_AT = "distlock_fired_at"
 SENT_ONCE = "distlock_sent_once"
+BY_HAND = "distlock_by_hand"
+_SENT_BY = "distlock_sent_by"
+_LONGEST_PAYLOAD = 4_000_000  # characters of JSON, which every database takes in one statement
 _REQUEUED = "distlock_requeued"
 _FIRST_DELAY, _GROWTH, _LONGEST_DELAY = 0.5, 1.5, 15
 _MAX_WRONG_NODE_REQUEUES = 160  # about a minute
-_MAX_UNUSED_CLAIMS = 20
 _WARNING_INTERVAL = 60
 
 _next_warning_at: dict[str, float] = {}  # by task name
@@ -45,22 +46,28 @@ class _Requeues(NamedTuple):
 
     backoffs: int  # requeues for any reason but the wrong node
     wrong_nodes: int  # in a row
-    unused_claims: tuple[str, ...]
 
 
-def stamp_fired_at(headers: dict[str, Any] | None = None, **kwargs: object) -> None:
-    """Note when a message is first sent, so that a wait in the queue cannot change its tick."""
-    if headers is not None and FIRED_AT not in headers:
-        headers[FIRED_AT] = headers.get("eta") or datetime.now(UTC).isoformat()
+def stamp(headers: dict[str, Any] | None = None, **kwargs: object) -> None:
+    """Note when a message is first sent, so that a wait in the queue cannot change its tick.
+
+    A retry or a replacement also notes the run that sends it, in case that is taken for dead.
+    """
+    if headers is None:
+        return
+    headers.setdefault(FIRED_AT, headers.get("eta") or datetime.now(UTC).isoformat())
+    request = current_task.request if current_task else None
+    if request and headers.get("id") == request.id and (run := request.get("distlock_run")):
+        headers[_SENT_BY] = [run.call_id, run.number] if run.call_id else None
 
 
 def prepare_for_deaths(sender: Any, **kwargs: object) -> None:
     """Give a Request class of ours to each of a worker's tasks that has `recover`."""
     for task in sender.app.tasks.values():
         if (job := job_of(task)) and job.spec.recover:
-            from django_distlock.celery import deaths  # it needs the models
+            from django_distlock.celery import outcomes  # it needs the models
 
-            deaths.install(task, job.spec)
+            outcomes.install(task)
             if problem := _serializer_problem(task):
                 logger.error("%s Until then, each of its messages fails.", problem)
 
@@ -71,7 +78,7 @@ def note_arrival(sender: Any, request: Any, **kwargs: object) -> None:
         messages.note_arrival(sender, request)
 
 
-before_task_publish.connect(stamp_fired_at)
+before_task_publish.connect(stamp)
 task_received.connect(note_arrival)
 worker_init.connect(prepare_for_deaths)
 
@@ -111,70 +118,83 @@ def task_of(wrapper: Callable[..., Any]) -> Any:
 
 def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[], Any]) -> Any:
     """Run a task's body as a job, and turn the outcome into what Celery expects."""
-    from django_distlock.celery import deaths  # it needs the models
+    from django_distlock.celery import outcomes  # it needs the models
 
     if messages.is_for_another_worker(task.request):
         raise Ignore
     ignored: list[Ignore] = []
 
     def body_that_may_replace_itself() -> Any:
+        task.request.distlock_run = run.row
         try:
             return body()
         except Ignore as ignore:  # replace() raises it on success, so an atomic job must commit
             ignored.append(ignore)
 
-    trigger = _trigger(task)
-    call = job_run(trigger)
+    def ignore_unless_final() -> None:
+        """Celery gets one outcome for a call. `Ignore` stores no result, and calls no callback."""
+        if not (run.end and (call := run.facts.call) and run.row.status != "crashed"):
+            return
+        is_replaced = run.end.is_refused and (call.recover or call.number != run.row.number)
+        is_last = call.state == "failing" and not is_replaced and outcomes.is_ours_to_fail(call)
+        if is_replaced or (call.recover and call.state in ("waiting", "failing") and not is_last):
+            line = "%s[%s] has %s, but Celery hears only of its call's last run."
+            logger.warning(line, task.name, trigger.task_id, run.row.status)
+            raise Ignore from None
+
+    trigger = _trigger(task, outcomes.call_id(task.request))
+    run = job_run(trigger)
     try:
-        result = call.run(body_that_may_replace_itself)
+        result = run.run(body_that_may_replace_itself)
     except NotRun as not_run:
-        if not_run.decision.outcome is Outcome.REQUEUE:
+        outcome, call = not_run.decision.outcome, run.facts.call
+        if outcome is Outcome.LATER and not not_run.is_put_off:
             _requeue(task, trigger, not_run)
-        elif not_run.decision.outcome is Outcome.DROP and not_run.decision.warns:  # no budget left
-            deaths.fail_if_owed(task, call.spec, not_run.decision.reason)
-        raise Ignore from None  # Celery then stores no result, and calls no callback
-    except LockLost as error:
-        if not (call.spec.recover and trigger.message and deaths.withholds_loss(task, call.row)):
-            raise
-        logger.warning(
-            "%s[%s] is left to a scheduler or a beat: %s", task.name, trigger.task_id, error
-        )
+        elif outcome is Outcome.GIVE_UP and call and outcomes.is_ours_to_fail(call) and call.number:
+            outcomes.fail(task, task.request, call.reason)
         raise Ignore from None
-    if isinstance(result, Skipped) and call.is_recovery:  # a None would pass for its success
-        deaths.fail(task, task.request, result.reason)
-        raise Ignore
+    except Exception:
+        ignore_unless_final()
+        raise
+    ignore_unless_final()
     if ignored:
         raise ignored.pop()
     return result
 
 
-def _trigger(task: Any) -> Trigger:
-    request = task.request
+def _trigger(task: Any, call_id: str) -> Trigger:
+    request, headers = task.request, task.request.headers or {}
     task_id, retries = str(request.id), request.retries or 0
     try:
         checked_name(task_id or "-", "A task id", sys.maxsize)
-        fired_at, requeues = _read_fired_at(request), _read_requeues(request)
+        fired_at, requeues, sent_by = (
+            _read_fired_at(request),
+            _read_requeues(request),
+            _sent_by(headers),
+        )
     except ValueError as error:  # sending it again would not mend it
-        return Trigger(datetime.now(UTC), printable(task_id), error=error)
+        return Trigger(datetime.now(UTC), printable(task_id), error=error, logs_errors=True)
+    kind = "by hand" if headers.get(BY_HAND) else "message"
+    trigger = Trigger(fired_at, task_id, retries, kind, status_after=_status_after_retry)
     if request.is_eager:
-        return Trigger(fired_at, task_id, retries, status_after=_status_after_retry)
+        return replace(trigger, logs_errors=not task.app.conf.task_eager_propagates)
+    replaces = bool(request.replaced_task_nesting)
     message = Message(
-        replacements=request.replaced_task_nesting or 0,
-        reruns_after_crash=bool(task.acks_late),
+        is_redelivered=bool(task.acks_late),
         was_requeued=requeues.backoffs > 0,
         may_try_another_node=requeues.wrong_nodes < _MAX_WRONG_NODE_REQUEUES,
-        unused_claims=requeues.unused_claims,
-        is_sent_once=bool((request.headers or {}).get(SENT_ONCE)),
+        is_sent_once=bool(headers.get(SENT_ONCE)),
         is_broadcast=messages.is_broadcast(request),
+        replaces=replaces,
+        sent_by=sent_by if retries or replaces else None,
     )
-    trigger = Trigger(fired_at, task_id, retries, message, status_after=_status_after)
-    if not ((job := job_of(task)) and job.spec.recover):
-        return trigger
+    trigger = replace(trigger, call_id=call_id, logs_errors=True, status_after=_status_after)
     try:
-        stored = _as_json(task, fired_at)
+        if (job := job_of(task)) and job.spec.recover:
+            message = replace(message, payload=_as_json(task, fired_at))
     except ValueError as error:
-        return replace(trigger, error=error)
-    return replace(trigger, message=replace(message, as_json=lambda: stored))
+        trigger = replace(trigger, error=error)
+    return replace(trigger, message=message)
 
 
 def _as_json(task: Any, fired_at: datetime) -> str:
@@ -182,9 +202,24 @@ def _as_json(task: Any, fired_at: datetime) -> str:
     if problem := _serializer_problem(task):
         raise ValueError(problem)
     try:
-        return messages.Copy.of(task, {FIRED_AT: fired_at.isoformat()}).to_json()
+        text = messages.Copy.of(task, {FIRED_AT: fired_at.isoformat()}).to_json()
     except ValueError as error:  # its sender chose another serializer
         raise ValueError(f"{task.name} has recover, but {error}") from None
+    if len(text) > _LONGEST_PAYLOAD:
+        raise ValueError(
+            f"{task.name} has recover, which stores a message of up to {_LONGEST_PAYLOAD:,} bytes, "
+            f"but this one has {len(text):,}. Store the data elsewhere, and pass its id."
+        )
+    return text
+
+
+def _sent_by(headers: dict[str, Any]) -> tuple[str, int] | None:
+    match headers.get(_SENT_BY):
+        case None:
+            return None
+        case [str(call_id), int(number)] if call_id.isalnum():
+            return call_id, number
+    raise _malformed(_SENT_BY, headers[_SENT_BY], "left as django-distlock wrote it")
 
 
 def _read_fired_at(request: Any) -> datetime:
@@ -201,12 +236,10 @@ def _read_requeues(request: Any) -> _Requeues:
     header = (request.headers or {}).get(_REQUEUED) or {}
     if isinstance(header, dict):
         if header.get("retries") != (request.retries or 0):  # a retry inherits it, but starts anew
-            return _Requeues(0, 0, ())
+            return _Requeues(0, 0)
         count, detours = header.get("count", 0), header.get("detours", 0)
-        claims = header.get("unused_claims", ())
-        are_counts = all(isinstance(each, int) and each >= 0 for each in (count, detours))
-        if are_counts and isinstance(claims, (list, tuple)):
-            return _Requeues(count, detours, tuple(claims))
+        if all(isinstance(each, int) and each >= 0 for each in (count, detours)):
+            return _Requeues(count, detours)
     raise _malformed(_REQUEUED, header, "left as django-distlock wrote it")
 
 
@@ -219,6 +252,8 @@ def _status_after_retry(error: BaseException) -> str | None:
 
 
 def _status_after(error: BaseException) -> str | None:
+    if type(error).__module__ in ("gevent.timeout", "eventlet.timeout"):  # their hard time limit
+        return "failed"
     # The broker may deliver the message again after these, as it does after a worker's death.
     if not isinstance(error, Exception) or (isinstance(error, Reject) and error.requeue):
         return "crashed"
@@ -231,13 +266,11 @@ def _requeue(task: Any, trigger: Trigger, not_run: NotRun) -> None:
     # On the wrong node, backing off would only give the right node fewer chances.
     steps = 0 if wrong_node else min(before.backoffs, 20)
     delay = min(_FIRST_DELAY * _GROWTH**steps, _LONGEST_DELAY) * random.uniform(0.5, 1)
-    claims = [claim for claim in (*before.unused_claims, not_run.unused_claim) if claim]
     headers = {
         _REQUEUED: {
             "retries": trigger.retries,
             "count": before.backoffs if wrong_node else before.backoffs + 1,
             "detours": before.wrong_nodes + 1 if wrong_node else 0,
-            "unused_claims": claims[-_MAX_UNUSED_CLAIMS:],
         },
     }
     level = logging.INFO

@@ -1,7 +1,7 @@
 """One message for a burst of calls.
 
-A `WaitingMessage` row is written only once the broker has the message, and counts only until a run
-or a skip has that task id. So a call that finds one can be sure that a run starts after it.
+A message's `Call` is stored only once the broker has it, and counts only until its run begins. So a
+caller that finds one can be sure that a run starts after it.
 """
 
 import inspect
@@ -16,17 +16,17 @@ from uuid import uuid4
 from celery.canvas import Signature
 from celery.exceptions import NotRegistered
 from django.db import transaction
-from django.db.models import Exists, OuterRef
+from django.db.models import F, Q
 
 from django_distlock.backends import memory
 from django_distlock.celery.execution import SENT_ONCE, job_of
-from django_distlock.db import orm, testcases
+from django_distlock.db import testcases
 from django_distlock.errors import LockBusy, LockUnavailable
-from django_distlock.jobs import ledger
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.locks.acquisition import LockOptions, acquire
-from django_distlock.models import Run, WaitingMessage
+from django_distlock.models import Call, Kind
+from django_distlock.runs import calls, ledger
 from django_distlock.utils.text import digest
 
 logger = logging.getLogger("django_distlock")
@@ -75,22 +75,23 @@ def _takes_the_task(task: Any, job: DeclaredJob) -> bool:
 def _send_unless_waiting(signature: Any, job: DeclaredJob, key: str, countdown: float) -> Any:
     if memory.blocks or signature.type.app.conf.task_always_eager:
         return _publish(signature, countdown)
-    row_id = digest(job.spec.name, key)
+    burst = digest(job.spec.name, key)
     task_id, has_ledger = None, False
     with ExitStack() as stack:
         with _warning_of_a_failure(job, key):
-            if not (task_id := _waiting_task_id(row_id)):
+            if not (task_id := _waiting_task_id(burst)):
                 has_ledger = True
                 # Callers that race take turns, so that only the first of them sends.
                 options = LockOptions(_SENDER_WAIT, None, None, job.spec.lock_options.backend)
-                stack.callback(acquire(f"distlock:send:{row_id}", options).release)
-                task_id = _waiting_task_id(row_id)
+                stack.callback(acquire(f"distlock:send:{burst}", options).release)
+                task_id = _waiting_task_id(burst)
         if task_id:
             return signature.type.AsyncResult(task_id)
         result = _publish(signature, countdown)
         if has_ledger:  # even without the lock, so that the rest of the burst does not ask for it
             with _warning_of_a_failure(job, key):
-                _note_waiting(row_id, result.id, countdown)
+                due = ledger.now() + timedelta(seconds=countdown)
+                calls.add(Kind.MESSAGE, job.spec.name, result.id, due, key=key, handle=burst)
         return result
 
 
@@ -110,21 +111,7 @@ def _publish(signature: Any, countdown: float) -> Any:
     return message.apply_async(countdown=countdown or None)
 
 
-def _waiting_task_id(row_id: str) -> str | None:
-    def find(using: str) -> str | None:
-        has_run = Exists(Run.objects.using(using).filter(task_id=OuterRef("task_id")))
-        rows = WaitingMessage.objects.using(using).filter(~has_run, pk=row_id, expires__gt=now)
-        return rows.values_list("task_id", flat=True).first()
-
-    now = to_micros(ledger.now())
-    return ledger.query(find)
-
-
-def _note_waiting(row_id: str, task_id: str, countdown: float) -> None:
-    def store(using: str) -> None:
-        if not WaitingMessage.objects.using(using).filter(pk=row_id).update(**values):
-            orm.insert(using, WaitingMessage(pk=row_id, **values))
-
-    expires = ledger.now() + timedelta(seconds=countdown) + _GIVEN_UP_AFTER
-    values = {"task_id": task_id, "expires": to_micros(expires)}
-    ledger.query(store)
+def _waiting_task_id(burst: str) -> str | None:
+    since = to_micros(ledger.now() - _GIVEN_UP_AFTER)
+    waiting = Q(handle=burst, state=Call.State.WAITING, number=F("free"), fired_at__gt=since)
+    return calls.rows(lambda rows: rows.filter(waiting).values_list("task_id", flat=True).first())

@@ -1,4 +1,4 @@
-"""Starting owed calls of Celery tasks, by sending their messages."""
+"""Starting the waiting calls of Celery tasks, by sending their messages."""
 
 import logging
 from collections.abc import Callable
@@ -8,17 +8,17 @@ from typing import Any
 from celery import _state, current_app
 from kombu.exceptions import OperationalError
 
-from django_distlock.celery import deaths
+from django_distlock.celery import outcomes
 from django_distlock.celery.broker import Broker, cause_of
-from django_distlock.celery.execution import FIRED_AT, job_of
+from django_distlock.celery.execution import BY_HAND, FIRED_AT, job_of
 from django_distlock.celery.messages import Copy
-from django_distlock.jobs import owed
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
 from django_distlock.jobs.ticks import from_micros
-from django_distlock.models import OwedRun
-from django_distlock.scheduling.loop import CannotSend
-from django_distlock.scheduling.sweep import Starter
+from django_distlock.models import Call, Kind
+from django_distlock.runs import calls, steps
+from django_distlock.scheduler.loop import CannotSend
+from django_distlock.scheduler.sweep import BATCH, Starter
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe, printable
 from django_distlock.utils.threads import call_and_close_connections
@@ -39,6 +39,8 @@ class QueueStarter(Starter):
             none, there are no jobs, and so nothing is ever sent.
     """
 
+    kinds = (*Starter.kinds, Kind.MESSAGE)
+
     def __init__(self, on_sent: Callable[[str], None], app: Any = None) -> None:
         self._on_sent, self._app = on_sent, app or load_project_app()
         found = _jobs_and_tasks(self._app) if self._app else []
@@ -55,29 +57,29 @@ class QueueStarter(Starter):
     def producer(self) -> Any:
         return self._app.amqp.Producer(self.connection, auto_declare=False)
 
-    def can_start(self, row: OwedRun, controls: Controls) -> bool:
-        if row.job not in self.jobs or row.route == OwedRun.Route.COMMAND:
-            return False
-        if monotonic() < self._reconnect_at:  # or each row of a sweep would wait for a timeout
+    def room_for(self, job: DeclaredJob, controls: Controls) -> int:
+        return BATCH
+
+    def prepare(self) -> None:
+        if monotonic() < self._reconnect_at:  # or each call of a sweep would wait for a timeout
             raise CannotSend(self._failure)
         try:
             self._broker.connect()
         except CannotSend as error:
             self._failure, self._reconnect_at = str(error), monotonic() + _RECONNECT_AFTER
             raise
-        return True
 
-    def start(self, row: OwedRun) -> None:
-        is_copy = row.route == OwedRun.Route.MESSAGE
-        stored = owed.message_of(row) if is_copy else None
-        if is_copy and not stored:  # the row has just gone
+    def start(self, call: Call) -> None:
+        stored = calls.payload_of(call) if call.recover else ""
+        if call.kind == Kind.MESSAGE and not stored:  # it has just ended
             return
         try:
             if stored:
                 Copy.from_json(stored).send(self._app, producer=self.producer)
             else:
-                headers = {FIRED_AT: from_micros(row.fired_at).isoformat()}
-                first = self._tasks[row.job].signature(task_id=row.task_id, headers=headers)
+                headers: dict[str, object] = {FIRED_AT: from_micros(call.fired_at).isoformat()}
+                headers |= {BY_HAND: True} if call.kind == Kind.BY_HAND else {}
+                first = self._tasks[call.job].signature(task_id=call.task_id, headers=headers)
                 first.apply_async(producer=self.producer, retry=False)
         except Exception as error:
             link = self.connection
@@ -86,21 +88,24 @@ class QueueStarter(Starter):
             if isinstance(error, (OperationalError, *outages)):
                 raise CannotSend(f"The broker: {describe(cause_of(error))}") from None
             raise
-        self._on_sent(printable(f"Sent {row.job}[{row.task_id}] to its queue ({row.kind})."))
+        why = "recovery" if call.has_begun else call.kind
+        self._on_sent(printable(f"Sent {call.job}[{call.task_id}] to its queue ({why})."))
 
-    def time_to_start(self, row: OwedRun) -> float:
-        tries = 0 if row.reason else row.tries  # a try that says why it failed is in no queue
-        return float(min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT))
+    def time_to_start(self, call: Call) -> float | None:
+        # A worker that does not lock the task yet runs every copy, and records none.
+        if steps.is_spent(call, of_sends=True):
+            return None
+        return float(min(_FIRST_WAIT * 2 ** min(call.sends - 1, 10), _LONGEST_WAIT))
 
-    def give_up(self, row: OwedRun, message: str, reason: str) -> None:
+    def fail(self, call: Call, payload: str) -> None:
         try:
-            copy = Copy.from_json(message)
-            task = self._app.tasks.get(copy.task, self._tasks[row.job])
+            copy = Copy.from_json(payload)
+            task = self._app.tasks.get(copy.task, self._tasks[call.job])
             # Celery calls some errbacks on this thread.
-            call_and_close_connections(deaths.fail, task, copy.request(self._app), reason)
+            call_and_close_connections(outcomes.fail, task, copy.request(self._app), call.reason)
         except Exception as error:
             problem = "Cannot mark %s[%s] as failed, so its result may stay PENDING: %s"
-            logger.error(problem, printable(row.job), printable(row.task_id), describe(error))
+            logger.error(problem, printable(call.job), printable(call.task_id), describe(error))
 
 
 def load_project_app() -> Any:

@@ -1,5 +1,7 @@
 """What a database's errors mean for a request of ours."""
 
+import re
+
 from django.db import (
     DataError,
     InterfaceError,
@@ -14,8 +16,10 @@ from django_distlock.utils.text import describe
 # PostgreSQL's SQLSTATEs, and MySQL's and MariaDB's numbers.
 _TIMED_OUT = ("57014", "55P03", 1205, 1969, 3024)
 _DEADLOCK = ("40P01", 1213)
-_FORBIDDEN = ("42501", "25006", 1142, 1290)
+_FORBIDDEN = ("42501", 1142)
+_READ_ONLY = ("25006", 1290, 1792, 1836)
 _MYSQL_OUT_OF_SYNC = 2014
+_MISSING = re.compile("no such (table|column)|has no column|Unknown column")
 
 
 class NotApplied(LockUnavailable):
@@ -32,6 +36,10 @@ class TablesMissing(NotApplied):
 
 class BadValue(NotApplied):
     """The database works, but refuses a value in the statement, and always will."""
+
+
+class ReadOnly(NotApplied, Refused):
+    """The database takes no writes, as in a failover, or if it is a replica."""
 
 
 class SQLiteLocked(NotApplied):
@@ -63,7 +71,8 @@ def leaves_connection_usable(error: BaseException) -> bool:
 
 def may_pass_soon(error: LockUnavailable) -> bool:
     """Whether it looks like an outage, rather than something that a person must put right."""
-    return not isinstance(error, (Refused, TablesMissing, BadValue))
+    lasting = (Refused, TablesMissing, BadValue)
+    return isinstance(error, ReadOnly) or not isinstance(error, lasting)
 
 
 def deserves_another_try(error: BaseException) -> bool:
@@ -81,11 +90,13 @@ def unavailable(alias: str, error: BaseException) -> LockUnavailable:
     message = f"Database {alias!r}: {describe(error)}"
     if "database is locked" in message or "table is locked" in message:
         return SQLiteLocked(message)
+    if error_code(error) in _READ_ONLY:
+        return ReadOnly(message)
     if error_code(error) in _FORBIDDEN:
         return Refused(message)
     if isinstance(error, DataError):
         return BadValue(message)
-    if isinstance(error, ProgrammingError) or "no such table" in message:
+    if isinstance(error, ProgrammingError) or _MISSING.search(message):
         return TablesMissing(f"{message} Has `manage.py migrate` been run?")
     return LockUnavailable(message)
 

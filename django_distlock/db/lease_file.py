@@ -1,4 +1,4 @@
-"""On SQLite, leases live in a second file, beside the site's.
+"""On SQLite, leases and heartbeats live in a second file, beside the site's.
 
 SQLite has one writer at a time. In the site's file, a long transaction would keep a lease from
 being renewed, and a renewal would fail a transaction that had read and was about to write.
@@ -26,7 +26,7 @@ from django_distlock.utils.text import describe
 
 T = TypeVar("T")
 
-_TABLES = ("django_distlock_lockrow", "django_distlock_waiter")
+_TABLES = ("django_distlock_lockrow", "django_distlock_waiter", "django_distlock_heartbeat")
 # For each table: the statements that create it and its indexes, and its rows.
 _Copy = dict[str, tuple[list[str], list[Any]]]
 

@@ -1,11 +1,14 @@
 """Statements that PostgreSQL plans once for each connection. Planning is most of their cost."""
 
 import re
+from contextlib import suppress
 from typing import Any
+
+from django.db import Error
 
 from django_distlock.db import compat
 from django_distlock.db.connection import PostgreSQLConnection
-from django_distlock.db.sql import Connection, Params, fetch, last_result
+from django_distlock.db.sql import Connection, Params, last_result
 from django_distlock.utils.text import digest
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
@@ -14,17 +17,26 @@ _TYPES = {"lease": "bigint"} | dict.fromkeys(("id", "space", "claim", "label", "
 
 
 class PreparedSQL:
-    """Statements that are sent together, and so form one transaction on the server."""
+    """Statements that are sent together, and so form one transaction on the server.
+
+    SQLite too runs them as one. MySQL runs them in turn, since a client that froze inside a
+    transaction would keep its row locks. So each must be right on its own, whatever follows it.
+    """
 
     def __init__(self, *statements: str) -> None:
+        self._statements = statements
         self._plain = "; ".join(statements)
         self._preparations: dict[str, str] = {}
         self._prepared = "; ".join(map(self._add_statement, statements))
 
     def run(self, connection: Connection, params: Params) -> Any:
         """Run the statements, and return the first row of the last one, or None."""
+        return next(iter(self.rows(connection, params)), None)
+
+    def rows(self, connection: Connection, params: Params) -> list[Any]:
+        """Run the statements, and return the rows of the last one."""
         if connection.vendor != "postgresql":
-            return next(iter(fetch(connection, self._plain, params)), None)
+            return self._run_in_turn(connection, params)
         private: PostgreSQLConnection | None = vars(connection).get("distlock_private")
         # The driver's own cursor: Django's wrappers cost as much as a statement.
         cursor = private.cursor if private else compat.driver_cursor(connection)
@@ -39,7 +51,24 @@ class PreparedSQL:
                     private.prepared.add(name)
                 cursor.execute(private.limited(self._prepared), params)
             last_result(cursor)
-            return cursor.fetchone() if cursor.rowcount > 0 else None
+            return list(cursor.fetchall()) if cursor.rowcount > 0 else []
+
+    def _run_in_turn(self, connection: Connection, params: Params) -> list[Any]:
+        as_one = connection.vendor == "sqlite" and len(self._statements) > 1
+        with connection.cursor() as cursor:
+            try:
+                for statement in ("SAVEPOINT distlock",) * as_one + self._statements:
+                    cursor.execute(statement, params)
+                rows = list(cursor.fetchall())
+                if as_one:
+                    cursor.execute("RELEASE distlock")
+            except BaseException:
+                if as_one:
+                    with suppress(Error):  # some errors end the transaction themselves
+                        cursor.execute("ROLLBACK TO distlock")
+                        cursor.execute("RELEASE distlock")
+                raise
+        return rows
 
     def _add_statement(self, statement: str) -> str:
         """Keep the PREPARE for `statement`, and return the EXECUTE that runs it."""

@@ -1,171 +1,213 @@
-"""Telling apart different jobs that a default name or key has merged into one.
+"""Telling a copy of a call from different work, for a job that has no key of its own.
 
-A call's origin is what the default leaves out, such as a command's arguments, a method's class or
-a tenant's schema. It is stored with the lock and with the run. A call that is skipped because of
-another origin is no mere copy, so it warns. An empty origin is unknown, and never warns.
+A call's origin is what the default key leaves out: its arguments, class, tenant and closure. It is
+stored with the lock and with the run. An empty origin says that all calls are one job.
 """
 
+import argparse
 import inspect
 import json
-import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum, auto
 from functools import partial
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.models import Model
 from django.utils.crypto import salted_hmac
 
-from django_distlock.jobs.spec import JobSpec
-from django_distlock.jobs.wrappers import signature_of
-from django_distlock.utils.text import digest, printable
+from django_distlock.utils.text import digest
 
-logger = logging.getLogger("django_distlock")
-
-_FINGERPRINT = re.compile(r"args-(?P<secret_key>[0-9a-f]{6})-[0-9a-f]{12}")
-_NOTE = re.compile(r"Called for \[(.*?)\]\.")
+_NOTHING = "nothing"  # the origin of a call that has no arguments, class, tenant or closure
+_DJANGOS_FLAGS = ("--traceback", "--no-color", "--force-color", "--skip-checks")
+_DJANGOS_OPTIONS = {"verbosity", "settings", "pythonpath", "stdout", "stderr"}
+_DJANGOS_OPTIONS |= {flag[2:].replace("-", "_") for flag in _DJANGOS_FLAGS}
 
 # What the first function with each default name was made of. None once a second has differed.
 _first_with_name: dict[str, object] = {}
 
 
+class Likeness(Enum):
+    ONE_JOB = auto()  # one of them has a key, or is no job at all
+    SAME = auto()
+    DIFFERENT = auto()
+    UNKNOWN = auto()
+
+
+def compare(ours: str, theirs: str) -> Likeness:
+    """Whether the calls with these two origins are the same work."""
+    if not (ours and theirs):
+        return Likeness.ONE_JOB
+    if _NOTHING in (ours, theirs):
+        return Likeness.SAME if ours == theirs else Likeness.DIFFERENT
+    (our_key, our_print, our_doubt), (key, fingerprint, doubt) = ours.split(":"), theirs.split(":")
+    if our_key != key or not key:  # fingerprints that were made with different keys say nothing
+        return Likeness.UNKNOWN
+    if our_print != fingerprint:
+        return Likeness.DIFFERENT
+    return Likeness.UNKNOWN if our_doubt or doubt else Likeness.SAME
+
+
 def of_command(arguments: Sequence[str]) -> str:
     """The origin of a command line that is named after its command."""
-    return _fingerprint(list(arguments))
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for names in (["-v", "--verbosity"], ["--settings"], ["--pythonpath"]):
+        parser.add_argument(*names)
+    for flag in _DJANGOS_FLAGS:
+        parser.add_argument(flag, action="store_true")
+    with suppress(argparse.ArgumentError):  # the command itself will refuse it
+        arguments = parser.parse_known_args(arguments)[1]
+    return _origin({"words": list(arguments)} if arguments else {}, is_complete=True)
 
 
-def of_call(
-    spec: JobSpec,
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    *,
-    default_name: bool,
-) -> str:
-    """The origin of a call that has the default key."""
-    parts = []
-    if default_name:
-        # Without once_per or min_interval, the lock only keeps two calls from overlapping.
-        if spec.needs_ledger:
-            parts.append(_arguments(function, args, kwargs))
-        if args:
-            parts.append(_sharing_class(function, args[0]))
+def handle_of_line(words: Sequence[str]) -> str:
+    """What the copies of a cron line know each other by. Raises ValueError."""
+    try:
+        return f"args-{_sign(None)[:6]}-{_sign(list(words))[:12]}"
+    except ImproperlyConfigured:
+        problem = "--recover needs a SECRET_KEY, to recognise a copy of this command line."
+        raise ValueError(problem) from None
+
+
+class Origins:
+    """Call it with a job's arguments to get the call's origin.
+
+    Args:
+        default_name: The job's name, unless it was chosen. Any functions may share a chosen one.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], signature: inspect.Signature, default_name: str | None
+    ) -> None:
+        self._signature, self._name = signature, default_name
+        self._class_name = getattr(function, "__qualname__", "").rpartition(".")[0]
+        self._made_of: dict[str, object] = {}
+        self._closure = _Values()
+        if default_name is None:
+            return
+        parts = made_of(function)
+        if _first_with_name.setdefault(default_name, parts) != parts:
+            _first_with_name[default_name] = None
+        if closure := _captured(function)[1]:  # now, since the job may change what it captured
+            self._made_of["closure"] = self._closure.plain(closure)
+        if default_name.endswith("<lambda>"):
+            self._made_of["line"] = parts[0]
         if function.__module__ == "__main__":
             script = getattr(sys.modules["__main__"], "__file__", "")
-            parts.append(script and f"script {os.path.basename(script)!r}")
-    if schema := getattr(connections[DEFAULT_DB_ALIAS], "schema_name", None):  # django-tenants
-        parts.append(f"schema {schema!r}")
-    return printable(" in ".join(filter(None, parts))).replace("].", "]")[:500]
+            self._made_of["script"] = os.path.basename(script)
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        values, parts = _Values(), dict(self._made_of)
+        if self._signature.parameters and (arguments := self._arguments(args, kwargs)):
+            parts["arguments"] = values.plain(arguments)
+        if schema := getattr(connections[DEFAULT_DB_ALIAS], "schema_name", None):  # django-tenants
+            parts["schema"] = str(schema)
+        # What a closure holds casts doubt only once a factory has made a second function.
+        has_namesake = self._name and _first_with_name[self._name] is None
+        is_complete = values.is_complete and (self._closure.is_complete or not has_namesake)
+        return _origin(parts, is_complete=is_complete)
+
+    def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[object]:
+        if args and self._is_self(kind := type(args[0])):
+            if issubclass(kind, BaseCommand):
+                kwargs = {key: each for key, each in kwargs.items() if key not in _DJANGOS_OPTIONS}
+            args = [(kind, args[0].name) if hasattr(kind, "apply_async") else kind, *args[1:]]
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:  # a decorator below ours may supply the rest
+            return [args, kwargs]
+        for name, parameter in self._signature.parameters.items():
+            # A default that cannot be compared, such as a sentinel, is the same in every call.
+            if parameter.default is not parameter.empty and name not in bound.arguments:
+                bound.arguments[name] = _Values().plain(parameter.default)
+        return [bound.arguments] if bound.arguments else []
+
+    def _is_self(self, kind: type) -> bool:
+        """Whether a first argument of this type counts by its class. A model's row matters."""
+        is_owner = any(base.__qualname__ == self._class_name for base in kind.__mro__)
+        is_named_so = next(iter(self._signature.parameters)) == "self"
+        return hasattr(kind, "apply_async") or (
+            (is_owner or is_named_so) and not issubclass(kind, (Model, Enum, type))
+        )
 
 
-def _fingerprint(value: object) -> str:
+class _Values:
+    """Turns values into JSON that is the same on every node, and after a trip through a broker."""
+
+    is_complete = True  # False once it has left out a value that cannot be compared
+
+    def plain(self, value: Any, depth: int = 0) -> object:
+        kind = type(value)  # isinstance() would evaluate a lazy object
+        inner = partial(self.plain, depth=depth + 1)
+        if issubclass(kind, Enum):
+            return inner(value.value)
+        if value is None or issubclass(kind, (str, int)):
+            return value
+        if issubclass(kind, float):
+            return int(value) if value.is_integer() else value
+        if issubclass(kind, datetime) and value.tzinfo:
+            return value.timestamp()
+        if issubclass(kind, (date, time, timedelta, UUID, Decimal, bytes, PurePath)):
+            return str(value.normalize() if kind is Decimal and value.is_finite() else value)
+        if issubclass(kind, Model) and value.pk is not None:
+            return [value._meta.label, inner(value.pk)]
+        if issubclass(kind, type) or (kind is type(digest) and "<" not in value.__qualname__):
+            return f"{value.__module__}.{value.__qualname__}"
+        if depth < 50 and issubclass(kind, dict):
+            return {str(inner(key)): inner(item) for key, item in value.items()}
+        if depth < 50 and issubclass(kind, (list, tuple)):
+            return list(map(inner, value))
+        if depth < 50 and issubclass(kind, (set, frozenset)):
+            return sorted(map(inner, value), key=repr)
+        self.is_complete = False
+        return None
+
+
+def _origin(parts: dict[str, object], *, is_complete: bool) -> str:
+    if not parts:
+        return _NOTHING
+    try:
+        return f"{_sign(None)[:6]}:{_sign(parts)[:16]}:{'' if is_complete else '?'}"
+    except ImproperlyConfigured:  # there is no SECRET_KEY
+        return "::?"
+
+
+def _sign(value: object) -> str:
     """A digest that is keyed, or it would let a reader guess a password among the arguments."""
-
-    def sign(value: object) -> str:
-        text = json.dumps(value, sort_keys=True, default=lambda other: None)
-        return salted_hmac(__name__, text, algorithm="sha256").hexdigest()
-
-    try:
-        return f"args-{sign(None)[:6]}-{sign(value)[:12]}"
-    except (ImproperlyConfigured, TypeError, ValueError, RecursionError):  # no key, or not JSON
-        return ""
-
-
-def _arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """A fingerprint of the arguments that JSON can hold. Others may differ from node to node."""
-    try:
-        bound = signature_of(function).bind(*args, **kwargs)
-    except (TypeError, ValueError):  # a decorator below ours may supply the rest, or hide them
-        return ""
-    bound.apply_defaults()
-    plain = (str, int, float, list, tuple, dict, type(None))
-    values = [each for each in bound.arguments.values() if issubclass(type(each), plain)]
-    fingerprint = _fingerprint(values) if values else ""
-    return fingerprint and f"arguments {fingerprint}"
-
-
-def _sharing_class(function: Callable[..., Any], first_argument: Any) -> str:
-    """The class that a method was called on, if several classes have that method."""
-    # Not isinstance(), which would evaluate a lazy object.
-    cls = first_argument if issubclass(type(first_argument), type) else type(first_argument)
-    owner = function.__qualname__.rpartition(".")[0]
-    if not any(base.__qualname__ == owner and type.__subclasses__(base) for base in cls.__mro__):
-        return ""
-    task = getattr(cls, "name", None) if hasattr(cls, "apply_async") else None
-    return f"class {cls.__module__}.{cls.__qualname__}" + (f" (task {task!r})" if task else "")
-
-
-# The ledger has no column for an origin, since new code must be able to run on the old tables.
-# A command's goes into the random part of `Run.attempt`. A message's attempt has no such part, so
-# any other origin opens `Run.reason`, where it also tells an operator whose run it was.
-
-
-def for_attempt(origin: str) -> str:
-    return f"{origin}-" if _FINGERPRINT.fullmatch(origin) else ""
-
-
-def for_reason(origin: str) -> str:
-    return f"Called for [{origin}]." if origin and not for_attempt(origin) else ""
-
-
-def of_run(attempt: str | None, reason: str) -> str:
-    if command := _FINGERPRINT.match(attempt or ""):
-        return command[0]
-    return note[1] if (note := _NOTE.match(reason)) else ""
-
-
-def clash(ours: str, theirs: str) -> str:
-    """What to tell the user if the two origins are different jobs. Otherwise an empty string."""
-    if not (ours and theirs) or ours == theirs:
-        return ""
-    our_print, their_print = _FINGERPRINT.search(ours), _FINGERPRINT.search(theirs)
-    if our_print and their_print and our_print["secret_key"] != their_print["secret_key"]:
-        return ""  # fingerprints that were made with different keys say nothing
-    commands = _FINGERPRINT.fullmatch(ours), _FINGERPRINT.fullmatch(theirs)
-    if all(commands):
-        return (
-            "A different command line took it, and both are named after their command. "
-            "Give each its own --name."
-        )
-    if any(commands):  # only a name that someone chose can join a command and a function
-        return ""
-    return (
-        f"That call was for {theirs}, and this one is for {ours}, but by default they are one "
-        "job. Give each its own name= or key=."
-    )
-
-
-def warn_if_name_is_taken(name: str, function: Callable[..., Any]) -> None:
-    """Warn once if a different function has this default name, as those from one factory do."""
-    parts = made_of(function)
-    if _first_with_name.setdefault(name, parts) not in (parts, None):
-        _first_with_name[name] = None
-        logger.warning(
-            "Different functions have the default name %s, so they are one job, and one can be "
-            "skipped as a copy of another. Give each its own name= or key=.",
-            name,
-        )
+    text = json.dumps(value, sort_keys=True)
+    return salted_hmac("django_distlock.jobs.origins", text, algorithm="sha256").hexdigest()
 
 
 def made_of(function: Any) -> tuple[object, str]:
-    """Where a function was written, and a digest of the values that it has captured."""
-    function, values = inspect.unwrap(function), []
-    if isinstance(function, partial):
-        values += [*function.args, *function.keywords.values()]
-        function = inspect.unwrap(function.func)
+    """Where a function was written, and a digest of its values that holds in this process."""
+    function, values = _captured(function)
     if not (code := getattr(function, "__code__", None)):
         return None, ""
     values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    values.append(getattr(function, "__self__", None))
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # it is assigned later
-            continue
     # No other value's repr is called, since that of a QuerySet would query the database.
     plain = (str, bytes, int, float, type(None))
     captured = [each if type(each) in plain else id(each) for each in values]
     return (function.__module__, code.co_firstlineno), digest(ascii(captured))
+
+
+def _captured(function: Any) -> tuple[Any, list[Any]]:
+    """The function beneath any wrappers, and the values that are bound to it."""
+    function, values = inspect.unwrap(function), []
+    if isinstance(function, partial):
+        values += [*function.args, *function.keywords.values()]
+        function = inspect.unwrap(function.func)
+    if inspect.ismethod(function):
+        values.append(function.__self__)
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # it is assigned later
+            values.append(cell.cell_contents)
+    return function, values

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 from django.apps import apps
@@ -17,13 +17,10 @@ from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.utils.module_loading import module_has_submodule
 
-from django_distlock.jobs.calls import DirectCall, expecting
 from django_distlock.jobs.keys import Key, Keys
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.triggers import DirectCall, Trigger, expecting
 from django_distlock.jobs.wrappers import is_queue_task
-
-if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
-    from django_distlock.jobs.run import JobRun
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,8 @@ class DeclaredJob:
         )
         return found if is_wrapper else ours  # type: ignore[return-value]
 
-    def call(self, trigger: Trigger, through: Callable[[], Any] | None = None) -> "JobRun":
-        """Call the job with no arguments, and return its run, which has ended.
+    def call(self, trigger: Trigger, through: Callable[[], Any] | None = None) -> None:
+        """Call the job with no arguments.
 
         It raises what the job raises, and NotRun if `trigger` has a message that cannot run now.
 
@@ -65,9 +62,8 @@ class DeclaredJob:
             result = (through or self.outermost())()
             if inspect.iscoroutine(result):
                 asyncio.run(result)
-        if call.job_run is None:
+        if not call.has_arrived:
             raise RuntimeError(f"A decorator above @single_instance did not call {self.spec.name}.")
-        return call.job_run
 
 
 # Not by name: a short-lived job would take the place of its namesake, and then vanish.

@@ -1,9 +1,9 @@
 """A job's options, its operator's controls, and the trigger of a call."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -17,8 +17,6 @@ from django_distlock.utils.text import checked_name, suggestion, whole_number
 _ON_BUSY = ("skip", "raise", "requeue", "coalesce")
 _MAX_PATTERNS = 1000
 _MAX_RECOVER = 100
-# How the task id of a run by hand begins. Celery's retries keep the id, and so stay by hand.
-BY_HAND, BACKFILL = "by-hand-", "by-hand-backfill-"
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class JobSpec:
     audit: bool
     nodes: tuple[str, ...]
     is_scheduled: bool = False  # if so, `once_per` is the schedule
-    skips_busy_ticks: bool = False  # only if on_busy="skip" was asked for, and not by default
+    has_on_busy: bool = False  # whether `on_busy` was asked for, and is not the default
     recover: int = 0
     limit: int | None = None  # if given, the key names a semaphore
     has_keys: bool = False  # if so, the key is a JSON list of names
@@ -73,7 +71,7 @@ class JobSpec:
             audit,
             () if nodes is None else node_patterns(nodes),
             is_scheduled=schedule is not None,
-            skips_busy_ticks=on_busy is not None and policy == "skip",
+            has_on_busy=on_busy is not None,
             recover=whole_number(recover, "recover", 0, _MAX_RECOVER),
             limit=None if limit is None else checked_limit(limit),
             has_keys=has_keys,
@@ -97,9 +95,8 @@ class JobSpec:
         return bool(self.once_per or self.min_interval)
 
     @property
-    def is_one_lock(self) -> bool:
-        """Whether the key is the name of the one lock that a run holds."""
-        return not (self.limit or self.has_keys)
+    def asks_to_skip(self) -> bool:
+        return self.has_on_busy and self.on_busy == "skip"
 
     def unrecorded(self) -> "JobSpec":
         """The same job, with none of the options that need the ledger."""
@@ -118,43 +115,6 @@ class Controls(NamedTuple):
 
     paused: bool = False
     nodes: tuple[str, ...] = ()  # a pin, which overrides the job's own `nodes`
-
-
-@dataclass(frozen=True)
-class Message:
-    """What is known about a call that can be made again: a queue's message, or an owed call."""
-
-    # How often the task has replaced itself. It keeps its id, but counts retries from 0 again.
-    replacements: int = 0
-    reruns_after_crash: bool = False  # whether the queue delivers it again if its worker dies
-    was_requeued: bool = False  # other than to find the right node
-    may_try_another_node: bool = True
-    # Claims under which an earlier delivery may have recorded a start, but never ran the body.
-    unused_claims: tuple[str, ...] = ()
-    is_sent_once: bool = False  # later calls of `send_once` rely on it to run, and to say so
-    is_broadcast: bool = False  # other workers got it too, and one run serves them all
-    # For `recover`: the `OwedRun.Route` by which it is started again, and what that needs.
-    route: str = "message"
-    as_json: Callable[[], str] = str
-
-
-@dataclass(frozen=True)
-class Trigger:
-    """What set one call off."""
-
-    fired_at: datetime  # on the sender's clock
-    task_id: str = ""
-    retries: int = 0
-    message: Message | None = None  # None for a plain call, and for a helper that a task calls
-    origin: str = ""  # see jobs/origins.py
-    error: Exception | None = None  # why the call must fail, such as a key that cannot be rendered
-    # The `Run.status` for an error that means something to the queue, such as a retry.
-    status_after: Callable[[BaseException], str | None] = lambda error: None
-
-    @property
-    def is_by_hand(self) -> bool:
-        """Whether an operator asked for it, so that it runs even if its tick is used."""
-        return self.task_id.startswith(BY_HAND)
 
 
 def _ticks(once_per: Duration | None, schedule: Duration | None) -> Every | Cron | None:

@@ -260,7 +260,7 @@ class HeldLock:
         self.threads = {current_thread()}  # the acquirer, and those that check a lease
         self.cause = ""  # of the loss
         self._state, self._announced = State.HELD, False
-        self._max_hold_at = monotonic() + (options.max_hold or math.inf)
+        self.max_hold_at = monotonic() + (options.max_hold or math.inf)
         self._mutex = RLock()
         self.renew_at = math.inf
         self.slack = 0.0  # how much earlier it may be renewed, to share a request with others
@@ -271,7 +271,7 @@ class HeldLock:
     @property
     def deadline(self) -> float:
         """When it is lost, unless it is renewed first."""
-        return min(self.until, self._max_hold_at)
+        return min(self.until, self.max_hold_at)
 
     @property
     def state(self) -> State:
@@ -296,7 +296,7 @@ class HeldLock:
 
     def limit_hold(self, max_hold: float) -> None:
         """Count `max_hold` from now. The caller must then wake the renewer."""
-        self._max_hold_at = monotonic() + max_hold
+        self.max_hold_at = monotonic() + max_hold
 
     def note_thread(self) -> None:
         """Remember that this thread relies on the lock, and forget the threads that have ended."""
@@ -403,7 +403,7 @@ class HeldLock:
             raise self.error()
 
     def _why_it_ran_out(self) -> str:
-        if self._max_hold_at <= self.until:
+        if self.max_hold_at <= self.until:
             return _MAX_HOLD
         now = monotonic()
         delay = now - self.renew_at if self.renewer_delay is None else self.renewer_delay

@@ -6,6 +6,7 @@ does not need the scheduler to stay alive.
 
 import json
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -13,22 +14,20 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 from django_distlock import conf, signals
-from django_distlock.backends.base import Claim
-from django_distlock.db import orm
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import crashes, ledger, owed
-from django_distlock.jobs.decisions import NotRun, Outcome
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.spec import Controls, matches_node
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
-from django_distlock.models import OwedRun, Run
-from django_distlock.scheduling.sweep import Starter
+from django_distlock.models import Call, Cause, Run
+from django_distlock.runs import calls, deaths, heartbeat, ledger
+from django_distlock.runs.verdicts import NotRun
+from django_distlock.scheduler.sweep import Starter
 from django_distlock.utils import logs
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import printable
@@ -36,26 +35,25 @@ from django_distlock.utils.threads import spawn
 
 logger = logging.getLogger("django_distlock")
 
-# Tells `distlock scheduler` that it is a child: which row to run, and the module with its job.
+# Tells `distlock scheduler` that it is a child: which call to make, and the module with its job.
 _VARIABLE = "_DISTLOCK_CHILD"
 _MAX_HOLD_GRACE = 2.0  # a child ends itself at max_hold, unless one long call holds the GIL
 _TIME_TO_RECORD = 0.8  # a lost lock is released after one second
-_MAX_HOLD = "It reached max_hold, so its process was ended."
-_OUTAGE_PATIENCE = 30.0
+_FIRST_WAIT, _LONGEST_WAIT = 5, 300  # seconds before a call that leaves no trace starts again
+_TIME_TO_HANG = 30.0  # after its call has expired
 _TIME_TO_EXIT = 30.0  # for the threads that a job has left behind
 
 
 @dataclass
 class Child:
-    row: OwedRun
+    call: Call
     process: "subprocess.Popen[bytes]"
-    check_max_hold_at: float
+    check_at: float = 0  # when to look again at whether it must be killed
 
     def latest_run(self) -> Run | None:
         """What this process has recorded. Raises LockUnavailable."""
-        runs = ledger.runs_of_task(self.row.task_id)
-        ours = [run for run in runs if (run.node, run.pid) == (conf.node(), self.process.pid)]
-        return ours[-1] if ours else None
+        ours = {"call_id": self.call.pk, "node": conf.node(), "pid": self.process.pid}
+        return ledger.runs(lambda rows: rows.filter(**ours).order_by("pk").last())
 
     def send(self, number: int) -> None:
         """Signal it, and whatever it has started."""
@@ -89,75 +87,76 @@ class Children(Starter):
         self.running: dict[str, Child] = {}  # by job
         self.is_stopping = False  # a signal handler sets it, perhaps in the middle of a sweep
 
-    def can_start(self, row: OwedRun, controls: Controls) -> bool:
-        job = self.jobs.get(row.job)
-        if self.is_stopping or not job or row.route != OwedRun.Route.JOB:
-            return False
-        has_room = row.job not in self.running and len(self.running) < self._limit
-        return has_room and matches_node(conf.node(), controls.nodes or job.spec.nodes)
+    def room_for(self, job: DeclaredJob, controls: Controls) -> int:
+        is_full = job.spec.name in self.running or len(self.running) >= self._limit
+        is_here = matches_node(conf.node(), controls.nodes or job.spec.nodes)
+        return int(is_here and not (is_full or self.is_stopping))
 
-    def start(self, row: OwedRun) -> None:
-        job = self.jobs[row.job]
+    def start(self, call: Call) -> None:
+        task = json.dumps([call.pk, self.jobs[call.job].function.__module__])
         process = subprocess.Popen(
             self._command,
-            env={**self._environment, _VARIABLE: json.dumps([row.pk, job.function.__module__])},
+            env={**self._environment, _VARIABLE: task},
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # so that Ctrl-C reaches only the scheduler
         )
-        max_hold = job.spec.lock_options.max_hold or float("inf")
-        self.running[row.job] = Child(row, process, monotonic() + max_hold + _MAX_HOLD_GRACE)
+        self.running[call.job] = Child(call, process, monotonic() + 1)
 
-    def starting(self) -> Sequence[OwedRun]:
-        return [child.row for child in self.running.values() if child.process.poll() is None]
+    def time_to_start(self, call: Call) -> float:
+        return float(min(_FIRST_WAIT * 2 ** min(call.sends - 1, 10), _LONGEST_WAIT))
 
     def reap(self) -> list[Child]:
-        """Return the children that have ended, after ending those that are past `max_hold`."""
+        """Return the children that have ended, after killing those that must."""
         ended = []
         for name, child in list(self.running.items()):
-            if child.process.poll() is not None:
-                if child.process.returncode < 0:
-                    child.kill()  # what it had started must not run beside its recovery
-                    self._record_max_hold(child)
-                ended.append(self.running.pop(name))
-            elif monotonic() >= child.check_max_hold_at:
-                child.check_max_hold_at = monotonic() + 1
-                if self._record_max_hold(child, _MAX_HOLD_GRACE):
-                    logger.warning("%s reached max_hold, so it is killed.", printable(name))
-                    child.kill()
+            with suppress(LockUnavailable):  # its heartbeat then shows a death
+                if child.process.poll() is not None:
+                    if child.process.returncode < 0:
+                        child.kill()  # what it had started must not run beside its recovery
+                    ended.append(self.running.pop(name))
+                    if (run := child.latest_run()) and run.finished_at is None:
+                        deaths.record_death(run, "Its process ended before it recorded an end.")
+                elif monotonic() >= child.check_at:
+                    child.check_at = monotonic() + 1
+                    _kill_if_stuck(child)
         return ended
 
-    def _record_max_hold(self, child: Child, grace: float = 0) -> bool:
-        """If its run is past `max_hold`, make sure that it is not taken for a crash."""
-        if max_hold := self.jobs[child.row.job].spec.lock_options.max_hold:
-            with suppress(LockUnavailable):  # only the ledger knows when its run began
-                run = child.latest_run()
-                age = (ledger.now() - orm.loaded(run.started_at)).total_seconds() if run else 0
-                if run and age >= max_hold + grace:
-                    crashes.record_given_up(run, _MAX_HOLD)
-                    return True
-        return False
+
+def _kill_if_stuck(child: Child) -> None:
+    run, now, job = child.latest_run(), ledger.now_in_micros(), printable(child.call.job)
+    is_unended = run and (run.finished_at is None or run.found_dead)
+    if run is None and now >= (child.call.expires_at or 0) + _TIME_TO_HANG * 1e6:
+        logger.warning("A process for %s began no run in time, so it is killed.", job)
+        child.kill()
+    elif run and run.max_hold_at is None:
+        child.check_at = math.inf
+    elif run and is_unended and now >= (run.max_hold_at or 0) + _MAX_HOLD_GRACE * 1e6:
+        logger.warning("%s reached max_hold, so it is killed.", job)
+        deaths.record_stop(child.call.pk, Cause.MAX_HOLD)
+        child.kill()
 
 
 def assignment() -> tuple[str, str] | None:
-    """In a child, the id of its row and the module of its job. Its own children get neither."""
+    """In a child, the id of its call and the module of its job. Its own children get neither."""
     value = os.environ.pop(_VARIABLE, None)
     return tuple(json.loads(value)) if value else None
 
 
-def run_in_child(owed_id: str, module: str) -> int:
-    """Make the call that the row asks for, and return the process's exit code."""
+def run_in_child(call_id: str, module: str) -> int:
+    """Make the call, and return the process's exit code."""
     try:
-        if not (row := owed.find(owed_id)):
+        if not (call := calls.find(call_id)):
             return 0
     except LockUnavailable as error:
-        logger.warning("A scheduled call could not start, and stays owed: %s", error)
+        logger.warning("A scheduled call could not start, and still waits: %s", error)
         return exits.UNAVAILABLE
     _end_at_max_hold()
     try:
-        return _call(row, module)
+        return _call(call, module)
     finally:
+        heartbeat.wait_for_ends(for_ever=True)
         with suppress(RuntimeError):  # no thread can start
-            spawn("exit", _exit_soon, row.job)
+            spawn("exit", _exit_soon, call.job)
 
 
 def _exit_soon(job: str) -> None:
@@ -169,26 +168,18 @@ def _exit_soon(job: str) -> None:
     os._exit(1)
 
 
-def _call(row: OwedRun, module: str) -> int:
-    give_up_at, unused_claims = monotonic() + _OUTAGE_PATIENCE, list[str]()
-    while True:
-        try:
-            if row.job not in declared_jobs():
-                import_module(module)
-            declared_jobs()[row.job].call(owed.trigger_of(row, tuple(unused_claims)))
-            return 0
-        except NotRun as not_run:
-            if not_run.decision.outcome is not Outcome.REQUEUE or not_run.decision.wrong_node:
-                return 0
-            if monotonic() >= give_up_at:
-                logger.warning("%s could not start, and stays owed: %s", row.job, not_run)
-                return exits.UNAVAILABLE
-            # Only this process knows that a start which it could not take back is not a crash.
-            unused_claims.append(not_run.unused_claim)
-            time.sleep(1)
-        except Exception:
-            logger.exception("%s failed.", row.job)
-            return 1
+def _call(call: Call, module: str) -> int:
+    try:
+        if call.job not in declared_jobs():
+            import_module(module)
+        declared_jobs()[call.job].call(replace(calls.trigger_of(call), logs_errors=True))
+    except NotRun as not_run:
+        if not_run.decision.warns:
+            logger.warning("%s could not start, and still waits: %s", call.job, not_run)
+    except Exception:
+        logger.exception("%s failed.", call.job)
+        return 1
+    return 0
 
 
 def _end_at_max_hold() -> None:
@@ -199,18 +190,17 @@ def _end_at_max_hold() -> None:
     def note_start(run: Run, **kwargs: Any) -> None:
         runs[:] = runs[:1] or [run]  # not the jobs that this one calls
 
-    def record(claim: Claim) -> None:
+    def record() -> None:
         with suppress(LockUnavailable):
-            crashes.record_given_up(runs[0], _MAX_HOLD)
             logs.flush(0.1)
-            claim.release()
+            deaths.record_own_death(runs[0], Cause.MAX_HOLD, "So its process was ended.")
         recorded.set()
 
     def end(lease: Lease, **kwargs: Any) -> None:
         held = held_lock(lease)
         if held.reached_max_hold and runs and held.claim.id == runs[0].claim and os.getpid() == pid:
             try:
-                spawn("max-hold", record, held.claim)
+                spawn("max-hold", record)
                 recorded.wait(_TIME_TO_RECORD)
             finally:
                 if os.name == "posix":

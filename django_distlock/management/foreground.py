@@ -17,7 +17,7 @@ from django.core.management.base import CommandError
 from django_distlock import signals
 from django_distlock.errors import LockBusy, LockLost, LockUnavailable
 from django_distlock.jobs import registry
-from django_distlock.jobs.spec import Trigger
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
 from django_distlock.management.program.in_process import end_process_unless

@@ -1,4 +1,4 @@
-"""`manage.py distlock scheduler`: the process that fires schedules, and starts what is owed."""
+"""`manage.py distlock scheduler`: the process that fires schedules, and starts their calls."""
 
 import os
 import signal
@@ -14,7 +14,6 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import owed
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import UTC
 from django_distlock.management import reports
@@ -22,16 +21,15 @@ from django_distlock.management.children import Child, Children
 from django_distlock.management.program import exits
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.jobs import duration
-from django_distlock.scheduling.scheduler import JobScheduler, Repeater, watch_in_background
-from django_distlock.scheduling.sweep import Starter
-from django_distlock.scheduling.watch import CrashWatch
+from django_distlock.runs import calls
+from django_distlock.scheduler.duties import JobScheduler, Repeater, watch_in_background
+from django_distlock.scheduler.sweep import Starter
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import brief
 from django_distlock.utils.queues import SignalSafeQueue
 from django_distlock.utils.text import local_time
 
 _BEFORE_KILL = 5.0  # seconds between the SIGTERM and the SIGKILL that end the runs
-_NOT_RECORDED = "The next scheduler has to record the runs that were ended"
 
 
 class SchedulerProcess:
@@ -60,17 +58,13 @@ class SchedulerProcess:
     def run(self) -> None:
         """Return once a signal has stopped the scheduler, and its runs have ended."""
         child_ended = [signal.SIGCHLD] if hasattr(signal, "SIGCHLD") else []
-        crash_watch = CrashWatch()
         with ExitStack() as stack:
             stack.enter_context(exits.handling([signal.SIGTERM, signal.SIGINT], self._on_stop))
             stack.enter_context(exits.handling(child_ended, lambda *_: self._wakeups.put(None)))
             self._print_jobs()
-            with watch_in_background(crash_watch):
-                self._schedule(crash_watch)
-                last_children = list(self._children.running.values())
+            with watch_in_background():
+                self._schedule()
                 self._wait_for_runs()
-            if self._stop_signals > 1:
-                self._record_ended_runs(crash_watch, last_children)
             self._say("Stopped.")
 
     def _on_stop(self, *_: object) -> None:
@@ -78,13 +72,13 @@ class SchedulerProcess:
         self._children.is_stopping = True
         self._wakeups.put(None)
 
-    def _schedule(self, crash_watch: CrashWatch) -> None:
+    def _schedule(self) -> None:
         with ExitStack() as stack:
             if self._queue and self._queue.jobs:  # on a thread, so that a broker delays no child
-                sender = JobScheduler(self._queue, crash_watch, SchedulerRow.Kind.SCHEDULER)
+                sender = JobScheduler(self._queue, SchedulerRow.Kind.SCHEDULER)
                 stack.callback(sender.close)
                 stack.callback(Repeater("celery-sweep", sender.run_once).stop)
-            scheduler = JobScheduler(self._children, crash_watch, SchedulerRow.Kind.SCHEDULER)
+            scheduler = JobScheduler(self._children, SchedulerRow.Kind.SCHEDULER)
             stack.callback(scheduler.close)
             while not self._stop_signals:
                 self._sleep(scheduler.run_once())
@@ -104,23 +98,11 @@ class SchedulerProcess:
                     child.kill()
             self._sleep(0.1)
 
-    def _record_ended_runs(self, crash_watch: CrashWatch, children: list[Child]) -> None:
-        """Mark the runs that a second signal has ended as crashed, and free their locks."""
-        try:
-            crash_watch.look()
-            runs = [child.latest_run() for child in children]
-        except LockUnavailable as error:
-            self._say(f"{_NOT_RECORDED}: {error}")
-            return
-        # One look cannot tell a death if the lock server is down, or the run had lost its lease.
-        if jobs := [run.job for run in runs if run and run.running_under is not None]:
-            self._say(f"{_NOT_RECORDED}: {', '.join(jobs)}.")
-
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):
             self._wakeups.get(timeout=seconds)
         for child in self._children.reap():
-            self._say(f"{local_time(datetime.now(UTC))}  {child.row.job}: {_outcome(child)}")
+            self._say(f"{local_time(datetime.now(UTC))}  {child.call.job}: {_outcome(child)}")
 
     def _print_jobs(self) -> None:
         rows = _job_rows(self._children.jobs, "a child process")
@@ -161,8 +143,8 @@ def _outcome(child: Child) -> str:
 
 
 def _why_it_waits(child: Child) -> str:
-    row = owed.find(child.row.pk)
-    return row.reason if row else "It was no longer owed."
+    call = calls.find(child.call.pk)
+    return call.reason if call and call.is_open else "Its call had ended."
 
 
 def _celery_starter(say: Callable[[str], None]) -> Starter | None:

@@ -10,13 +10,13 @@ from django.db.models import Q
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
-from django_distlock.backends.base import LockState
+from django_distlock.backends.holder import Holder
 from django_distlock.db import compat, orm
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import crashes, ledger
 from django_distlock.jobs.spec import node_patterns
-from django_distlock.models import Event, Job
+from django_distlock.models import Event, Job, Run
 from django_distlock.operations.reading import read
+from django_distlock.runs import deaths, ledger, record
 from django_distlock.utils.text import checked_name, digest, scrub
 
 logger = logging.getLogger("django_distlock")
@@ -33,13 +33,15 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
         ValueError: The reason is empty or is not valid text.
         LockUnavailable: The backend did not answer. The claim may have been revoked.
     """
-    if not reason.strip():
-        raise ValueError("A forced release needs a reason.")
-    event, backend = new_event(Event.Kind.RELEASED, name, actor, reason), get_backend(alias)
+    event, backend = _release_event(name, actor, reason), get_backend(alias)
     lock = next((lock for lock in backend.inspect(name) if lock.claim_id == claim_id), None)
     if lock is None or lock.revoked:
         return None
-    event.detail = f"from {lock.holder}{_job_under(lock)}, on the alias {alias!r}"
+    runs: list[Run] = []
+    with suppress(LockUnavailable):
+        runs = runs_under(alias, name)
+        runs = [run for run in runs if (run.node, run.pid) == (lock.holder.node, lock.holder.pid)]
+    _name_holder(event, alias, lock.holder, runs)
     try:
         if not backend.revoke(name, claim_id):
             return None
@@ -48,18 +50,36 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
         _store_or_log(event, os.urandom(16).hex())
         raise
     # Two releases that race have the same nonce, so they leave one event.
-    _store_or_log(event, digest(event.kind, alias, name, claim_id, lock.token))
+    _store_or_log(event, digest(event.kind, alias, name, claim_id, lock.token), runs)
     return event
 
 
-def releases_in_job(job: str) -> Q:
-    """Matches the forced releases of locks that a run of this job held."""
-    return Q(kind=Event.Kind.RELEASED, detail__contains=f") in the job {job!r}, on the alias ")
+def runs_under(alias: str, name: str) -> list[Run]:
+    """The runs that keep others from this lock, whether or not they still have it."""
+    near = Q(running_under__in=[record.lock_index(alias, [name]), ""])
+    return deaths.in_the_way(record.unfinished(near), alias, [name])
 
 
-def releases_from_node(node: str) -> Q:
-    """Matches the forced releases of locks that this node held."""
-    return Q(kind=Event.Kind.RELEASED, detail__startswith=f"from {node} (pid ")
+def release_run(run: Run, name: str, *, actor: str, reason: str) -> Event:
+    """Let the next call in, although a run that has lost its lock `name` is still alive."""
+    event = _release_event(name, actor, reason)
+    _name_holder(event, run.backend, Holder(run.node, run.pid), [run])
+    deaths.record_release(run, actor)
+    _store_or_log(event, digest(event.kind, run.nonce))
+    return event
+
+
+def _release_event(name: str, actor: str, reason: str) -> Event:
+    if not reason.strip():
+        raise ValueError("A forced release needs a reason.")
+    return new_event(Event.Kind.RELEASED, name, actor, reason)
+
+
+def _name_holder(event: Event, alias: str, holder: Holder, runs: list[Run]) -> None:
+    event.node, in_job = holder.node, ""
+    if runs:
+        event.job, event.run_id, in_job = runs[0].job, runs[0].pk, f" in the job {runs[0].job!r}"
+    event.detail = f"from {holder}{in_job}, on the alias {alias!r}"
 
 
 def pause(job: Job, *, actor: str, reason: str = "") -> Event | None:
@@ -99,18 +119,6 @@ def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
     return Event(kind=kind, subject=subject, actor=actor, reason=reason)
 
 
-def _job_under(lock: LockState) -> str:
-    """The part of a release's detail that names the job whose run has this lock, if one has."""
-    # A run with `keys` stores only its first lock's claim.
-    with_keys = Q(running_under="", pid=lock.holder.pid, key__startswith='["')
-    unfinished = Q(running_under__gte="", claim=lock.claim_id) | with_keys
-    with suppress(LockUnavailable):
-        for run in ledger.runs(lambda rows: list(rows.filter(unfinished))):
-            if run.node == lock.holder.node and lock.name in crashes.lock_names(run):
-                return f" in the job {run.job!r}"
-    return ""
-
-
 def _change(job: Job, field: str, value: object, event: Event) -> Event | None:
     using = conf.ledger_database()
     event.created_at = orm.stored(ledger.now())
@@ -128,13 +136,15 @@ def _change(job: Job, field: str, value: object, event: Event) -> Event | None:
     return event
 
 
-def _store_or_log(event: Event, nonce: str) -> None:
+def _store_or_log(event: Event, nonce: str, runs: Iterable[Run] = ()) -> None:
     log_event(event)
     event.nonce = nonce
     try:
         event.created_at = orm.stored(ledger.now())
         ledger.query(lambda using: orm.insert_once(using, event))
         compat.set_database(event, conf.ledger_database())
+        for run in runs:
+            deaths.record_release(run, event.actor)
     except LockUnavailable as error:
         logger.warning("The ledger misses the release of %r: %s", event.subject, error)
 

@@ -7,9 +7,9 @@ from django.utils import timezone
 from django.utils.dateparse import parse_date, parse_datetime
 
 from django_distlock import conf
-from django_distlock.jobs.calls import tick_zone
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC, Cron, Every
+from django_distlock.jobs.triggers import tick_zone
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import local_time
 

@@ -8,17 +8,20 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.db import orm
-from django_distlock.jobs import ledger, owed, registry
+from django_distlock.jobs import registry
 from django_distlock.jobs.registry import DeclaredJob
-from django_distlock.jobs.spec import BACKFILL, BY_HAND, Trigger, matches_node
+from django_distlock.jobs.spec import matches_node
 from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import Event, Job, OwedRun, SchedulerRow
+from django_distlock.jobs.triggers import Trigger
+from django_distlock.models import Event, Job, Kind, SchedulerRow
 from django_distlock.operations.actions import log_event, new_event
 from django_distlock.operations.declared import Declaration
 from django_distlock.operations.jobs import find_job, match_name
+from django_distlock.runs import calls, ledger, steps
 from django_distlock.utils.text import describe, digest, local_time
 
 _REQUESTED = "on request, by a scheduler or a beat"
+_LIFE = timedelta(hours=1)
 _DOUBLE_CLICK = timedelta(seconds=5)  # a quick job may have ended before the second click
 _UNDECLARED = "A cron line is not declared in code: run its `run_locked` command instead."
 
@@ -64,7 +67,9 @@ def begin(job: DeclaredJob, backfill: datetime | None, *, actor: str, reason: st
     event.created_at = orm.stored(now)
     ledger.query(lambda using: orm.insert_once(using, event))
     log_event(event)
-    return Trigger(backfill or now, f"{BACKFILL if backfill else BY_HAND}{uuid4()}")
+    return Trigger(
+        backfill or now, f"by-hand-{uuid4()}", 0, Kind.BACKFILL if backfill else Kind.BY_HAND
+    )
 
 
 def check_can_request(name: str, declared: Declaration) -> None:
@@ -89,15 +94,18 @@ def request(job: Job, declared: Declaration, *, actor: str, reason: str = "") ->
     check_can_request(name, declared)
     _check_not_paused(name)
     last = _last_request(name)
-    if (last and now < orm.loaded(last.created_at) + _DOUBLE_CLICK) or _is_owed(name, now):
+    if (last and now < orm.loaded(last.created_at) + _DOUBLE_CLICK) or _is_open(last, now):
         return None
     event.detail, event.created_at = _REQUESTED, orm.stored(now)
     # Requests that race have seen the same last one, so the unique nonce lets one through.
-    event.nonce = digest(_REQUESTED, name, last and last.pk)
+    task_id = f"by-hand-{uuid4()}"
+    event.nonce, event.call_id = digest("request", name, last and last.pk), calls.id_of(task_id)
     if not ledger.query(lambda using: orm.insert(using, event)):
         return None
-    key = declared.code.key if declared.code else ""
-    owed.add(OwedRun.Kind.BY_HAND, name, key, f"{BY_HAND}{uuid4()}", now, now + owed.BY_HAND_LIFE)
+    code = declared.code
+    known = {"key": code.key, "recover": code.spec.recover} if code else {}
+    due = steps.due(to_micros(now), to_micros(now + _LIFE))
+    calls.add(Kind.BY_HAND, name, task_id, now, **known, **due)
     log_event(event)
     return event
 
@@ -124,13 +132,10 @@ def _check_not_paused(name: str) -> None:
 
 def _last_request(name: str) -> Event | None:
     events = Event.objects.using(conf.ledger_database()).order_by("-pk")
-    alike = events.filter(kind=Event.Kind.STARTED, subject=name, detail=_REQUESTED)
+    alike = events.filter(kind=Event.Kind.STARTED, subject=name, call_id__isnull=False)
     return next((each for each in alike if each.subject == name), None)  # MySQL ignores case
 
 
-def _is_owed(name: str, now: datetime) -> bool:
-    return owed.rows(
-        lambda rows: rows.filter(
-            job=name, task_id__startswith=BY_HAND, expires__gt=to_micros(now)
-        ).exists()
-    )
+def _is_open(request: Event | None, now: datetime) -> bool:
+    call = calls.find(request.call_id) if request and request.call_id else None
+    return bool(call and call.is_open and (call.expires_at or 0) > to_micros(now))

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from django_distlock.jobs import ledger, registry
+from django_distlock.jobs import registry
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, SchedulerRow
 from django_distlock.operations.reading import read
+from django_distlock.runs import ledger
 from django_distlock.utils.clock import micros
 
 

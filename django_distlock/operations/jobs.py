@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import reduce
+from itertools import groupby
 from operator import or_
 from statistics import median
 
@@ -14,14 +15,12 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.db import orm
-from django_distlock.jobs import ledger
-from django_distlock.jobs.spec import BACKFILL, BY_HAND
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
-from django_distlock.models import BeatEntry, Job, OwedRun, Run
+from django_distlock.models import BeatEntry, Call, Job, Kind, Run
 from django_distlock.operations import nodes, overdue
 from django_distlock.operations.declared import Declaration, declarations, live_schedulers
-from django_distlock.operations.locks import UNKNOWN, show_crashes, status_text
 from django_distlock.operations.reading import check_readable, read
+from django_distlock.runs import heartbeat, ledger
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
 from django_distlock.utils.durations import brief
@@ -47,7 +46,8 @@ class JobSummary:
     unfinished: list[Run] = field(default_factory=list)  # all with no end recorded, however old
     last_recorded_end: Run | None = None  # it may have started before all of `recent`
     dropped: Run | None = None  # the last day's latest skip that dropped work
-    running_for: float | None = 0  # the seconds of its oldest run in progress; None if unknown
+    running_for: float = 0  # the seconds of its oldest run in progress
+    silent: Run | None = None  # one of those that has shown no sign of life for a lease
     problems: list[str] = field(default_factory=list)  # these make `status` exit with 1
     warnings: list[str] = field(default_factory=list)
 
@@ -57,16 +57,13 @@ class JobSummary:
 
     @property
     def last_ended(self) -> Run | None:
-        """The run that ended last, other than by a retry. An end that nobody recorded is newest."""
+        """The run that ended last, other than by a retry. A lost one that goes on is newest."""
         unrecorded = [run for run in self.unfinished if run.status in _FAILURES]
         return unrecorded[-1] if unrecorded else self.last_recorded_end
 
     @property
-    def last_run_failed(self) -> bool | None:
-        """Whether `last_ended` failed, crashed or was lost. None if another run may have."""
-        if (run := self.last_ended) and run.status in _FAILURES:
-            return True
-        return None if any(run.status == UNKNOWN for run in self.unfinished) else False
+    def last_run_failed(self) -> bool:
+        return self.last_ended is not None and self.last_ended.status in _FAILURES
 
     @property
     def last(self) -> Run | None:
@@ -127,8 +124,9 @@ def find_job(typed: str) -> Job:
 
 
 def duration(run: Run) -> float | None:
-    """A run's seconds. None for a crash, whose `finished_at` is only when it was noticed."""
-    if run.finished_at is None or run.status in (Run.Status.SKIPPED, Run.Status.CRASHED):
+    """A run's seconds. None for a death, whose `finished_at` is only when it was noticed."""
+    has_none = run.found_dead or run.status in (Run.Status.SKIPPED, Run.Status.CRASHED)
+    if run.finished_at is None or has_none:
         return None
     return max((orm.loaded(run.finished_at) - orm.loaded(run.started_at)).total_seconds(), 0)
 
@@ -137,21 +135,17 @@ def history(job: Job | None, limit: int) -> list[Run]:
     """The latest runs and skips, newest first."""
     check_readable(Run)
     rows = runs_of(job.name) if job else all_runs()
-    runs = list(rows.order_by("-started_at", "-pk")[:limit])
-    show_crashes(runs)
-    return runs
+    return list(rows.order_by("-started_at", "-pk")[:limit])
 
 
-def all_summaries(down: Collection[str] = ()) -> list[JobSummary]:
+def all_summaries() -> list[JobSummary]:
     """A summary of every job that is declared or has been called."""
     declared = declarations()
-    return summaries(known_jobs(declared), declared, down)
+    return summaries(known_jobs(declared), declared)
 
 
-def summaries(
-    jobs: Sequence[Job], declared: Mapping[str, Declaration], down: Collection[str] = ()
-) -> list[JobSummary]:
-    """A summary of each of these jobs. `down` is for `show_crashes`. Raises LockUnavailable."""
+def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[JobSummary]:
+    """A summary of each of these jobs. Raises LockUnavailable."""
     now, zone = ledger.now(), timezone.get_default_timezone()
     stored = [job for job in jobs if job.pk]
     by_name = {
@@ -160,11 +154,13 @@ def summaries(
         for each in _read_summaries(batch, now)
     }
     found = [by_name.get(job.name) or JobSummary(job, None) for job in jobs]
-    show_crashes((run for summary in found for run in summary.unfinished), down)
+    signs = heartbeat.last_signs([run for summary in found for run in summary.unfinished])
     for summary in found:
         job, calls, expected = summary.job, summary.calls, None
         summary.declared = declared.get(job.name, Declaration())
-        summary.running_for = _running_for(summary.unfinished, now)
+        for run in reversed(summary.unfinished):
+            summary.running_for = max((now - orm.loaded(run.started_at)).total_seconds(), 0)
+            summary.silent = run if to_micros(now) - signs[run.pk] > run.lease else summary.silent
         if job.paused:
             continue
         if schedule := summary.declared.schedule:
@@ -182,30 +178,31 @@ def summaries(
     return found
 
 
-def _running_for(unfinished: Sequence[Run], now: datetime) -> float | None:
-    starts = [orm.loaded(run.started_at) for run in unfinished if run.status == Run.Status.RUNNING]
-    if any(run.status == UNKNOWN for run in unfinished):
-        return None
-    return max((now - min(starts, default=now)).total_seconds(), 0)
-
-
 def _without_recovery(declared: Mapping[str, Declaration]) -> set[str]:
     """The jobs with `recover` that no live scheduler or beat could start again."""
-    owed = OwedRun.objects.filter(budget__gt=0).exclude(route=OwedRun.Route.COMMAND)
-    routes = set(read(owed.values_list("job", "route").distinct()))
-    for name, each in declared.items():
-        if each.code and each.code.spec.recover:
-            routes.add((name, OwedRun.Route.MESSAGE))
-    live = live_schedulers()  # any of them can send a message again
-    return {
-        name
-        for name, route in routes
-        if not any(route == OwedRun.Route.MESSAGE or name in each.jobs for each in live)
-    }
+    running = all_runs().filter(running_under__gte="").values("call_id")
+    under_way = Call.objects.filter(recover__gt=0).exclude(kind=Kind.CRON_LINE).values_list("job")
+    names = {name for name, each in declared.items() if each.code and each.code.spec.recover}
+    if live_schedulers():
+        return set()
+    for calls in (under_way.filter(due_at__gte=0), under_way.filter(pk__in=running.using(None))):
+        names.update(name for (name,) in read(calls.distinct()))
+    return names
+
+
+def _is_shared(summary: JobSummary) -> bool:
+    """Whether two sites take turns at one name. A change of PREFIX is a single turn."""
+    turns = [key for key, _ in groupby(run.prefix for run in summary.recent if run.prefix)]
+    return len(turns) > 2 or len({each.prefix for each in summary.declared.schedulers} - {""}) > 1
 
 
 def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[str]:
     job, declared = summary.job, summary.declared
+    if _is_shared(summary):
+        yield (
+            f"The job {job.name!r} is shared by sites with different PREFIXes, so only one of them "
+            "gets each tick. Give each site its own database, or its own name for the job."
+        )
     if job.paused:
         return
     if summary.overdue_since:
@@ -219,15 +216,15 @@ def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[s
 def _warnings(summary: JobSummary, known_nodes: Collection[str]) -> Iterator[str]:
     name, typical = summary.job.name, summary.typical_duration
     if summary.last_run_failed and (run := summary.last_ended):
-        verb = "" if status_text(run) in ("failed", "crashed") else "is "
+        verb = "" if run.status in ("failed", "crashed") else "is "
         began = local_time(orm.loaded(run.started_at))
         yield (
-            f"The last run of {name!r} {verb}{status_text(run)}. "
+            f"The last run of {name!r} {verb}{run.status}. "
             f"It started at {began} on {run.node}. {run.reason}"
         ).rstrip()
-    if run := next((run for run in summary.unfinished if run.status == UNKNOWN), None):
-        yield f"It is unknown whether {name!r} is still running on {run.node}. {run.reason}"
-    elapsed = summary.running_for or 0
+    if run := summary.silent:
+        yield f"It is unknown whether {name!r} is still running on {run.node}: it has gone silent."
+    elapsed = summary.running_for
     if typical is not None and elapsed > max(_SLOW_FACTOR * typical, _SLOW_SECONDS):
         yield f"The job {name!r} has run for {brief(elapsed)}. It usually takes {brief(typical)}."
     if run := summary.dropped:
@@ -243,11 +240,11 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     calls = all_runs().filter(job=OuterRef("name"), finished_at__isnull=False)
     calls = calls.annotate(tick_or_start=Coalesce("tick", "started_at")).order_by("-finished_at")
     ends = calls.exclude(status=Run.Status.SKIPPED)
-    drops = calls.filter(status=Run.Status.SKIPPED).exclude(error="")
+    drops = calls.filter(status=Run.Status.SKIPPED, dropped=True)
     drops = drops.filter(finished_at__gte=orm.stored(now - _DROPS_SHOWN_FOR))
     # The index alone answers this. It spares reading every row of a job that is always skipped.
     has_run = IsNull(Subquery(ends.values("finished_at")[:1]), False)
-    is_regular, is_no_backfill = ~Q(task_id__startswith=BY_HAND), ~Q(task_id__startswith=BACKFILL)
+    is_regular, is_no_backfill = ~Q(kind__in=overdue.BY_HAND), ~Q(kind=Kind.BACKFILL)
 
     def first_of(runs: QuerySet[Run], column: str) -> Case:
         return Case(When(has_run, then=Subquery(runs.values(column)[:1])))

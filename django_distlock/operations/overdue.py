@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 
 from django_distlock.db import orm
-from django_distlock.jobs.spec import BACKFILL, BY_HAND
 from django_distlock.jobs.ticks import Cron, Every, Tick, from_micros
-from django_distlock.models import BeatEntry, Run
+from django_distlock.models import BeatEntry, Kind, Run
 from django_distlock.utils.text import local_time
 
+BY_HAND = (Kind.BY_HAND, Kind.BACKFILL)
 MIN_GRACE, _MAX_GRACE = timedelta(minutes=1), timedelta(hours=1)
 
 
@@ -25,12 +25,12 @@ class Calls:
 
     def add(self, run: Run) -> None:
         """Count a run that started."""
-        if run.task_id.startswith(BACKFILL):
+        if run.kind == Kind.BACKFILL:
             return
         start, tick = orm.loaded(run.started_at), orm.loaded(run.tick or run.started_at)
         self.last_start = max(self.last_start or start, start)
         self.last_tick = max(self.last_tick or tick, tick)
-        if not run.task_id.startswith(BY_HAND):
+        if run.kind not in BY_HAND:
             self.last_regular_start = max(self.last_regular_start or start, start)
 
 

@@ -1,7 +1,5 @@
 """Removing old records and what idle locks left behind. Short batches let live work go on."""
 
-import logging
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
@@ -15,25 +13,20 @@ from django_distlock.backends import get_backend
 from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import crashes, ledger, owed
-from django_distlock.jobs.ticks import from_micros, to_micros
+from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import (
     BeatEntry,
+    Call,
     Event,
     Guard,
-    OwedRun,
     Run,
     SchedulerRow,
-    WaitingMessage,
 )
 from django_distlock.operations.jobs import all_jobs, all_runs
-from django_distlock.operations.locks import renewal_interval, show_crashes
-from django_distlock.utils.text import local_time, printable
-
-logger = logging.getLogger("django_distlock")
+from django_distlock.runs import calls, deaths, heartbeat, ledger, steps
 
 _BATCH = 900
-_LEFT_TO_THE_SWEEP = timedelta(minutes=10)  # a live scheduler acts within seconds
+_LEFT_TO_THE_SWEEP = 600_000_000  # microseconds. A live scheduler acts within seconds
 
 
 def prune() -> Iterator[tuple[str, int]]:
@@ -43,10 +36,10 @@ def prune() -> Iterator[tuple[str, int]]:
     """
     now, using = ledger.now(), conf.ledger_database()
     cutoff = now - timedelta(seconds=conf.retention())
-    steps = {
-        "markers of send_once": _waiting_messages(using, now),  # before the runs that spent them
+    parts = {
         "runs": _runs(now, cutoff),
-        "owed runs": _owed_runs(using, now),
+        "calls": _calls(using, to_micros(now), min(cutoff, now - timedelta(days=1))),
+        "heartbeats": _heartbeats(to_micros(now - timedelta(days=1))),
         "schedulers": _schedulers(using, now - timedelta(days=1)),
         "events": _events(using, cutoff),
         "jobs": _jobs(using),
@@ -55,7 +48,7 @@ def prune() -> Iterator[tuple[str, int]]:
         **{f"idle locks of {alias!r}": get_backend(alias).prune() for alias in conf.aliases()},
     }
     failures = []
-    for what, counts in steps.items():
+    for what, counts in parts.items():
         try:
             yield from ((what, count) for count in counts if count)
         except LockUnavailable as error:
@@ -65,63 +58,28 @@ def prune() -> Iterator[tuple[str, int]]:
 
 
 def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
-    _record_crashes()
-    _finish_lost_runs(now - _LEFT_TO_THE_SWEEP)
+    deaths.look(patient=True)  # with no scheduler, a key that is never used again has no other
     old = all_runs().filter(started_at__lt=orm.stored(cutoff))
     old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
     yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))
 
 
-def _record_crashes() -> None:
-    """With no scheduler, the key's next holder stores a crash. A key may never have one."""
-    running = all_runs().filter(running_under__gte="", status=Run.Status.RUNNING)
-    runs = list(running.all())
-    if presumed := show_crashes(runs):
-        # A missing claim proves no death, so give a live run the time to store `lost`.
-        time.sleep(max(map(renewal_interval, presumed)) + crashes.HEARTBEAT)
-    gone = {run.pk for run in presumed}
-    ended = show_crashes(run for run in running.all() if run.pk in gone)
-    ended += [run for run in runs if run.status == Run.Status.LOST]  # released by force
-    crashes.record_crashes([run.pk for run in ended], "Its claim is gone, with no end recorded.")
+def _calls(using: str, now: int, cutoff: datetime) -> Iterator[int]:
+    """Also end the expired calls that no sweep has handled, since they may hold arguments."""
+    rows, paused = Call.objects.using(using).defer("payload"), all_jobs().filter(paused=True)
+    # One with a message is left for a day to a scheduler or a beat, which can fail its task.
+    late = Q(expires_at__lt=now - steps.RECOVERY_LIFE) | Q(payload="")
+    late &= Q(due_at__lt=now, expires_at__lt=now - _LEFT_TO_THE_SWEEP)
+    for call in rows.filter(late).exclude(job__in=paused.values("name")):
+        calls.give_up(call, calls.why_it_expired(call))
+        calls.report(call)
+    # A call that waits with nothing due is one that only its broker can start.
+    old = rows.filter(due_at=None, changed_at__lt=to_micros(cutoff))
+    yield from _delete(old.exclude(state=Call.State.RUNNING))
 
 
-def _finish_lost_runs(silent_since: datetime) -> None:
-    """End the runs that went on without their lock, and then gave no more signs of life."""
-    lost = all_runs().filter(running_under__gte="", status=Run.Status.LOST)
-    silent = lost.filter(finished_at__lt=orm.stored(silent_since)).values_list("pk", flat=True)
-    crashes.record_crashes(silent, "It lost its lock, and then recorded no end.")
-
-
-def _owed_runs(using: str, now: datetime) -> Iterator[int]:
-    """Remove the expired calls that no sweep has handled, since they may hold arguments."""
-    runs = all_runs().filter(task_id=OuterRef("task_id"))
-    # A long run outlives its row's expiry, and its recovery is owed from when it died.
-    died_lately = Q(
-        status__in=[Run.Status.CRASHED, Run.Status.LOST],
-        finished_at__gt=orm.stored(now - owed.RECOVERY_LIFE),
-    )
-    paused = all_jobs().filter(paused=True).values("name")
-    rows = OwedRun.objects.using(using).defer("message")
-    expired = (
-        rows.filter(expires__lt=to_micros(now - _LEFT_TO_THE_SWEEP))
-        .exclude(Exists(runs.filter(crashes.UNFINISHED | died_lately)))
-        .exclude(Q(job__in=paused) & ~Q(kind=OwedRun.Kind.TICK))  # as the sweep holds them
-    )
-    removed = 0
-    for row in expired:
-        if owed.compare_and_delete(row):
-            removed += 1
-            logger.warning(
-                "Dropped an owed run of %s (%s, from %s): no scheduler or beat handled it.",
-                *(printable(row.job), row.kind, local_time(from_micros(row.fired_at))),
-            )
-    yield removed
-
-
-def _waiting_messages(using: str, now: datetime) -> Iterator[int]:
-    has_run = Exists(all_runs().filter(task_id=OuterRef("task_id")))
-    rows = WaitingMessage.objects.using(using)
-    yield from _delete(rows.filter(Q(expires__lt=to_micros(now)) | has_run))
+def _heartbeats(before: int) -> Iterator[int]:
+    yield heartbeat.prune(before)
 
 
 def _schedulers(using: str, cutoff: datetime) -> Iterator[int]:

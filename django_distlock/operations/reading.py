@@ -6,7 +6,7 @@ from django.db.models import Model, QuerySet
 
 from django_distlock import conf
 from django_distlock.db import compat
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.utils.text import describe, printable
 
 T = TypeVar("T")

@@ -66,7 +66,7 @@ def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Statu
         schedulers = {(row.node, row.pid): row for row in live_schedulers()}
         entries = overdue_beat_entries()
         if with_jobs:
-            status.jobs = all_summaries([each.alias for each in status.backends if each.error])
+            status.jobs = all_summaries()
         seen = _scheduler_last_seen(bool(schedulers), status.jobs or ())
     except (DatabaseError, LockUnavailable) as error:
         status.ledger_error = ledger_is_down(error)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.process import per_process
-from django_distlock.utils.text import scrub
+from django_distlock.utils.text import scrub_end
 from django_distlock.utils.threads import LazyThread
 
 _MOST_QUEUED = 1000
@@ -28,7 +28,7 @@ def _scrub_traceback(record: logging.LogRecord) -> bool:
     """A log filter. Handlers get a traceback that holds a secret only as text, with it blanked."""
     if record.exc_info and (error := record.exc_info[1]) is not None:
         text = "".join(traceback.format_exception(error)).rstrip("\n")
-        if (scrubbed := scrub(text)) != text:
+        if (scrubbed := scrub_end(text)) != text:
             record.exc_info, record.exc_text = None, scrubbed
     return True
 

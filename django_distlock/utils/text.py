@@ -33,6 +33,8 @@ _SETTINGS_WITH_SECRETS = re.compile(
     r"DATABASES$|CACHES$|DISTLOCK(_METRICS_TOKEN)?$|(CELERY_)?BROKER_|CELERY_(RESULT_BACKEND|REDIS_)"
 )
 _SECRET_KEY = re.compile("PASS|AUTH|METRICS_TOKEN", re.IGNORECASE)
+# A long text is cut before it is searched. A secret at the cut is missed, so that edge is dropped.
+_LONGEST_TEXT, _CUT_SECRET = 20_000, 2000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -116,7 +118,16 @@ def describe(error: BaseException) -> str:
         message = str(error)
     except Exception as failure:
         message = f"(its __str__ raised {type(failure).__name__})"
-    return scrub(" ".join(f"{type(error).__name__}: {message}".split()))
+    line = f"{type(error).__name__}: {message[: _LONGEST_TEXT + _CUT_SECRET]}"
+    scrubbed = scrub(" ".join(line.split()))
+    return scrubbed[:-_CUT_SECRET] if len(message) > _LONGEST_TEXT + _CUT_SECRET else scrubbed
+
+
+def scrub_end(text: str) -> str:
+    """The end of a text of any length, such as a traceback, without passwords."""
+    if len(text) <= _LONGEST_TEXT + _CUT_SECRET:
+        return scrub(text)[-_LONGEST_TEXT:]
+    return scrub(text[-_LONGEST_TEXT - _CUT_SECRET :])[_CUT_SECRET:][-_LONGEST_TEXT:]
 
 
 def _secrets(key: object, value: object) -> Iterator[str]:

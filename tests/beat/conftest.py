@@ -4,7 +4,7 @@ import pytest
 from django.apps import apps
 from django.db import connection
 
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 
 from .turns import Turns
 

@@ -6,7 +6,7 @@ import pytest
 from celery.beat import ScheduleEntry
 
 from django_distlock.beat import Scheduler
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 
 from .test_scheduler import beat, every
 from .turns import SECOND, Turns

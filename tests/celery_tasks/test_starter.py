@@ -10,9 +10,9 @@ from django_distlock import single_instance
 from django_distlock.celery.starter import QueueStarter
 from django_distlock.jobs import ledger, owed
 from django_distlock.models import OwedRun, Run
-from django_distlock.scheduling.loop import CannotSend
-from django_distlock.scheduling.sweep import Sweep
-from django_distlock.scheduling.watch import CrashWatch
+from django_distlock.scheduler.loop import CannotSend
+from django_distlock.scheduler.sweep import Sweep
+from django_distlock.scheduler.watch import CrashWatch
 from tests.support.servers import HOST, Redis
 from tests.support.waiting import wait_until
 

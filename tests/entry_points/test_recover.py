@@ -4,7 +4,8 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from django_distlock import Lock
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import held_lock
 from django_distlock.management.program.recovery import Recovery

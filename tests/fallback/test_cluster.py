@@ -13,8 +13,9 @@ from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_in
 from django_distlock.backends import get_backend
 from django_distlock.backends.fallback.switch import SwitchStore
 from django_distlock.db.private import PrivateDatabase
-from django_distlock.jobs.run import JobRun
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.runs.job_run import JobRun
+from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.models import Event, Run, SwitchRow

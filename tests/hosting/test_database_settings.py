@@ -19,7 +19,7 @@ from django_distlock import (
 )
 from django_distlock.backends import get_backend
 from django_distlock.beat import Scheduler
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.locks.lease import held_lock
 from django_distlock.models import BeatEntry, Event, Job, Run
 from django_distlock.operations import actions

@@ -10,7 +10,7 @@ from django.db.models import signals
 
 from django_distlock import Lock, single_instance
 from django_distlock.db import testcases
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.models import Run
 from tests.support.app.models import Counter
 from tests.support.database_faults import Admin

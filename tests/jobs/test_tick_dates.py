@@ -10,7 +10,7 @@ from django.core.management import call_command
 
 from django_distlock import current_run, signals, single_instance
 from django_distlock.jobs import crashes
-from django_distlock.jobs.spec import Trigger
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import Run
 from django_distlock.testing import in_memory
 

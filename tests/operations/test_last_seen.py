@@ -3,7 +3,7 @@
 import pytest
 
 from django_distlock import single_instance
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.status import current_status

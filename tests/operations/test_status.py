@@ -14,7 +14,7 @@ from django.test import override_settings
 
 from django_distlock import signals, single_instance
 from django_distlock.backends import get_backend
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import Job, OwedRun, Run, SchedulerRow
 from django_distlock.testing import held

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from django_distlock import single_instance
 from django_distlock.backends import get_backend
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.models import BeatEntry, Event, Job, Run, SchedulerRow
 from django_distlock.testing import held
 from django_distlock.utils.text import scrub

@@ -19,10 +19,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import BeatEntry
-from django_distlock.scheduling.scheduler import schedule_id
+from django_distlock.scheduler.duties import schedule_id
 from tests.support.waiting import wait_until
 
 PRELUDE = """

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from django_distlock import single_instance
-from django_distlock.jobs import ledger
+from django_distlock.runs import ledger
 from django_distlock.jobs.registry import declared_jobs
-from django_distlock.jobs.spec import Trigger
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import BeatEntry, Job
 from django_distlock.operations.status import current_status
-from django_distlock.scheduling import overdue
-from django_distlock.scheduling.overdue import OverdueWatch
-from django_distlock.scheduling.scheduler import watch_in_background
+from django_distlock.scheduler import overdue
+from django_distlock.scheduler.overdue import OverdueWatch
+from django_distlock.scheduler.duties import watch_in_background
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -104,7 +104,7 @@ def test_a_look_that_hangs_holds_up_neither_the_crash_watch_nor_a_stop(store, mo
 
 def test_a_scheduler_logs_a_job_that_no_node_may_run(site):
     site.jobs("""
-        from django_distlock.scheduling import overdue
+        from django_distlock.scheduler import overdue
         overdue.INTERVAL = 0.1
 
         job = single_instance(name="job", schedule="3650d", nodes="db-*")(lambda: None)

@@ -9,12 +9,12 @@ from django_distlock import LockUnavailable, current_run, signals, single_instan
 from django_distlock.jobs import crashes, ledger, owed, run_rows
 from django_distlock.jobs.decisions import NotRun
 from django_distlock.jobs.registry import declared_jobs
-from django_distlock.jobs.run import JobRun
+from django_distlock.runs.job_run import JobRun
 from django_distlock.jobs.spec import Message, Trigger
 from django_distlock.models import BeatEntry, Job, OwedRun, Run
-from django_distlock.scheduling import scheduler as scheduling
-from django_distlock.scheduling.sweep import Facts, Starter, next_step
-from django_distlock.scheduling.watch import CrashWatch
+from django_distlock.scheduler import scheduler as scheduling
+from django_distlock.scheduler.sweep import Facts, Starter, next_step
+from django_distlock.scheduler.watch import CrashWatch
 from django_distlock.testing import held
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)

@@ -11,7 +11,7 @@ sys.modules.update(dict.fromkeys(["celery", "kombu", "django_celery_beat"]))
 django.setup()
 
 from django_distlock.jobs.ticks import from_micros  # noqa: E402
-from django_distlock.scheduling.loop import Due, Entry, Loop  # noqa: E402
+from django_distlock.scheduler.loop import Due, Entry, Loop  # noqa: E402
 
 START = now = datetime(2030, 1, 1, tzinfo=timezone.utc)
 attempts = []
@@ -37,7 +37,7 @@ def new_loop():
 
 
 loops = [new_loop(), new_loop()]
-with mock.patch("django_distlock.jobs.ledger.now", side_effect=lambda: now):
+with mock.patch("django_distlock.runs.ledger.now", side_effect=lambda: now):
     for second in range(181):
         now = START + timedelta(seconds=second)
         for loop in loops:

@@ -21,7 +21,7 @@ from django.db import DatabaseError
 from django_distlock import conf
 from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger, registry
+from django_distlock.jobs import registry
 from django_distlock.locks.semaphore import permit_of
 from django_distlock.management import children, reports
 from django_distlock.management.foreground import ForegroundRun
@@ -30,6 +30,7 @@ from django_distlock.management.scheduler import SchedulerProcess
 from django_distlock.operations import actions, backfill, by_hand, jobs, locks, nodes, pruning
 from django_distlock.operations.reading import ledger_is_down
 from django_distlock.operations.status import current_status
+from django_distlock.runs import ledger
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import (
     checked_name,
@@ -146,8 +147,7 @@ class Command(BaseCommand):
         columns = ["started_at", "job", "key", "status", "duration", "node", "pid", "reason"]
         if all(run.key == run.job for run in runs):
             columns.remove("key")
-        shown = [reports.run_row(run) | {"status": locks.status_text(run)} for run in runs]
-        self._print(rows, reports.table(shown, columns) if rows else "No run is on record.")
+        self._print(rows, reports.table(rows, columns) if rows else "No run is on record.")
 
     def _status(self) -> None:
         """Report on backends and jobs. Exits 1 for a problem, and with --strict for a warning."""
@@ -158,14 +158,10 @@ class Command(BaseCommand):
             for each in status.backends
         ]
         rows = [reports.job_row(each) for each in summaries]
-        shown = [
-            row | {"last_result": each.last and locks.status_text(each.last)}
-            for row, each in zip(rows, summaries, strict=True)
-        ]
         findings = [*problems, *(f"Warning: {warning}" for warning in warnings)]
         parts = [
             reports.table(backends, ("alias", "backend", "healthy", "mode", "epoch")),
-            reports.table(shown) if shown else "",
+            reports.table(rows) if rows else "",
             "The state of the jobs is unknown." if status.jobs is None else "",
             "\n".join(map(printable, findings)) or "All is well.",
         ]
@@ -193,6 +189,13 @@ class Command(BaseCommand):
         if unsure:
             cause = unsure[0].error or f"The alias {unsure[0].alias!r} is {unsure[0].mode}."
             raise LockUnavailable(f"{cause} Try again, or give another alias with --backend.")
+        has_no_holder = all(lock.revoked for _, lock in claims.values())
+        runs = [run for s in statuses if has_no_holder for run in actions.runs_under(s.alias, name)]
+        for run in runs:
+            actions.release_run(run, name, **self._who_and_why())
+            self._say(f"Released the run on {run.node} (pid {run.pid}), which had no lock left.")
+        if runs:
+            return
         if not claims:
             held = [
                 lock.name for each in locks.backend_statuses(None, aliases) for lock in each.locks

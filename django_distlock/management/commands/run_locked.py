@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
+from uuid import uuid4
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
@@ -19,11 +20,11 @@ from django_distlock.backends import memory
 from django_distlock.backends.holder import this_process
 from django_distlock.db import compat
 from django_distlock.db.failures import SQLiteLocked
-from django_distlock.errors import LockBusy, LockLost, LockUnavailable
+from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
 from django_distlock.jobs import origins
-from django_distlock.jobs.decisions import Skipped
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import Lease
 from django_distlock.management.host_zone import zone_warning
@@ -31,8 +32,11 @@ from django_distlock.management.program import bootstrap, exits
 from django_distlock.management.program.call import Call, GuardExit
 from django_distlock.management.program.external import ProcessGroup, check_program
 from django_distlock.management.program.in_process import run_until_lost
-from django_distlock.management.program.recovery import Recovery, new_task_id
+from django_distlock.management.program.recovery import run_or_follow
 from django_distlock.management.program.standby import Standby
+from django_distlock.models import Kind
+from django_distlock.runs.calls import id_of
+from django_distlock.runs.verdicts import Skipped
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import printable, suggestion
 
@@ -91,7 +95,12 @@ class Command(BaseCommand):
         fired_at = datetime.now(UTC)
         try:
             spec = _spec(argv, options)
-            trigger = Trigger(fired_at, new_task_id(argv) if spec.recover else "", origin=origin)
+            trigger = Trigger(fired_at, origin=origin)
+            if spec.recover:
+                task_id, handle = f"cron-{uuid4()}", origins.handle_of_line(argv)
+                trigger = Trigger(
+                    fired_at, task_id, 0, Kind.CRON_LINE, id_of(task_id), handle, origin=origin
+                )
         except (TypeError, ValueError) as error:
             raise CommandError(error, returncode=exits.USAGE) from None
         self._migrate_options: dict[str, Any] | None = None
@@ -114,6 +123,10 @@ class Command(BaseCommand):
             raise CommandError(error, returncode=exits.UNAVAILABLE) from None
         except LockLost as error:
             raise CommandError(error, returncode=exits.LOST) from None
+        except LockError as error:
+            if call.began():
+                raise
+            raise CommandError(printable(error)) from None  # different work has its lock or tick
         if isinstance(result, Skipped):
             # With no handler, Python has already written the log's warning to stderr.
             logged_there = self._own_process and not logger.hasHandlers()
@@ -178,7 +191,7 @@ def _run(spec: JobSpec, trigger: Trigger, call: Call, *, standby: bool) -> Skipp
     if standby:
         Standby(spec, trigger).run(call, call.began)
         return None
-    return Recovery(spec, trigger, call).run() if spec.recover else call(trigger)
+    return run_or_follow(spec, trigger, call) if spec.recover else call(trigger)
 
 
 def _spec(argv: list[str], options: dict[str, Any]) -> JobSpec:

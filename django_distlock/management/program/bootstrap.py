@@ -26,7 +26,8 @@ _POLL_SECONDS = 0.2
 _SILENT_HOLDER_SECONDS = 60  # a host that has died closes no connection
 _POSTGRESQL_KEY = int.from_bytes(b"distlock", "big")
 _MYSQL_LOCK = "CONCAT('django_distlock.', HEX(CRC32(DATABASE())))"  # a name is server-wide
-_MYSQL_EXISTS = (1050, 1060, 1061)  # a table, a column, an index
+# A table, a column or an index is there already, or is gone already.
+_MYSQL_DONE = (1050, 1060, 1061, 1051, 1054, 1091)
 _UNFINISHED = "django_distlock_bootstrap"  # a table that exists only while ours are being created
 
 
@@ -118,7 +119,7 @@ def _on_mysql(connection: Connection) -> Iterator[bool]:
         execute(connection, f"SET SESSION wait_timeout = {_SILENT_HOLDER_SECONDS}")
         if needed := _lacks_tables(connection):
             execute(connection, f"CREATE TABLE IF NOT EXISTS {_UNFINISHED} (id int PRIMARY KEY)")
-        with connection.execute_wrapper(_unless_it_exists):
+        with connection.execute_wrapper(_unless_it_is_done):
             yield needed
         execute(connection, f"DROP TABLE IF EXISTS {_UNFINISHED}")
     finally:
@@ -128,9 +129,9 @@ def _on_mysql(connection: Connection) -> Iterator[bool]:
         connection.close()
 
 
-def _unless_it_exists(send: Callable[..., Any], *args: Any) -> Any:
+def _unless_it_is_done(send: Callable[..., Any], *args: Any) -> Any:
     try:
         return send(*args)
     except DatabaseError as error:
-        if failures.error_code(error) not in _MYSQL_EXISTS:
+        if failures.error_code(error) not in _MYSQL_DONE:
             raise

@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from django.db import connections
 
-from django_distlock.jobs.decisions import Skipped
-from django_distlock.jobs.run import JobRun
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
 from django_distlock.management.program import exits
+from django_distlock.runs.job_run import JobRun
+from django_distlock.runs.verdicts import Skipped
 from django_distlock.utils.threads import spawn
 
 GuardExit = Callable[[], AbstractContextManager[None]]
@@ -45,7 +46,7 @@ class Call:
     def __call__(self, trigger: Trigger, lease: Lease | None = None) -> Skipped | None:
         trigger = replace(trigger, status_after=self._status_after)
         options = self._spec.lock_options._replace(wait=self.wait)
-        if options.holder:  # the copies of a cron line find each other by the holder's task id
+        if options.holder:
             options = options._replace(holder=options.holder._replace(task_id=trigger.task_id))
         spec = replace(self._spec, lock_options=options)
         self._calling = True

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import calls, crashes
+from django_distlock.jobs.triggers import current_run
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.management.program import exits
-from django_distlock.models import Run
+from django_distlock.models import Cause, Run
+from django_distlock.runs import deaths
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.threads import spawn
@@ -38,7 +39,7 @@ def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: 
     will_exit = own_process and exits.is_whole_process()
     threads = _CommandThreads() if will_exit and on_main_thread else None
 
-    run = calls.current_run()
+    run = current_run()
     assert run
 
     def is_lost() -> bool:
@@ -100,7 +101,7 @@ def end_process_unless(stops_within: Callable[[float], bool], lease: Lease, run:
         """Nothing is recorded after `end_now`. A command that stops after all replaces this."""
         reason = f"{error} The command did not stop, so its process was ended."
         with suppress(LockUnavailable):
-            crashes.record_given_up(run, reason)
+            deaths.record_own_death(run, Cause.LOST_LOCK, reason)
 
     if stops_within(_TIME_TO_UNWIND - _TIME_TO_RECORD):
         return

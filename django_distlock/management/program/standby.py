@@ -7,12 +7,15 @@ from django_distlock import conf
 from django_distlock.backends.holder import this_process
 from django_distlock.db.failures import BadValue
 from django_distlock.errors import LockBusy, LockLost, LockUnavailable
-from django_distlock.jobs import ledger, origins
-from django_distlock.jobs.decisions import Facts, Outcome, Skipped, decide
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.origins import Likeness, compare
+from django_distlock.jobs.spec import JobSpec
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import acquire, holder_of
 from django_distlock.locks.lease import Lease
 from django_distlock.management.program.outages import Outages
+from django_distlock.runs import ledger
+from django_distlock.runs.admission import Facts, decide
+from django_distlock.runs.verdicts import Outcome, Skipped
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.text import printable
 
@@ -67,8 +70,13 @@ class Standby:
             return acquire(wanted, self._options._replace(wait=0))
         except LockBusy as busy:
             holder = holder_of(busy)
-            clash = origins.clash(self._trigger.origin, holder.origin if holder else "")
-            self._log(f"{busy} {clash}".rstrip(), warns=bool(clash))
+            likeness = compare(self._trigger.origin, holder.origin if holder else "")
+            if likeness is Likeness.DIFFERENT:
+                self._log(
+                    f"{busy} That is another command line. Give each its own --name.", warns=True
+                )
+            else:
+                self._log(str(busy))
         return acquire(wanted, self._options._replace(wait=None))
 
     def _log(self, reason: str, *, warns: bool = False) -> None:

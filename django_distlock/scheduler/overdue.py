@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 
-from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import BeatEntry
 from django_distlock.operations import overdue
@@ -42,8 +41,7 @@ def _overdue() -> Iterator[tuple[str, str]]:
     # Not `declarations()`, which would import the project's modules on this thread at each look.
     schedules = read(BeatEntry.objects.filter(schedule__isnull=False))
     declared = {entry.name: Declaration(entry=entry) for entry in schedules}
-    # Only the ledger says what is overdue, so no backend is asked.
-    for summary in summaries(known_jobs(declared), declared, down=conf.aliases()):
+    for summary in summaries(known_jobs(declared), declared):
         if summary.overdue_since:
             yield summary.job.name, overdue.text("job", summary.job.name, summary.overdue_since)
     for name, since in overdue_beat_entries():

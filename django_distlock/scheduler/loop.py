@@ -23,10 +23,10 @@ from typing import NamedTuple
 from uuid import NAMESPACE_OID, uuid5
 
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import BeatEntry
-from django_distlock.scheduling import rows
+from django_distlock.runs import ledger
+from django_distlock.scheduler import beat_entries
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import describe
 
@@ -139,17 +139,17 @@ class Loop:
         if self._heap_is_stale:
             return 0
         if abs(now - self._last_heartbeat) >= _HEARTBEAT:
-            rows.mark_seen(list(entries), now, now - _HEARTBEAT // 2)
+            beat_entries.mark_seen(list(entries), now, now - _HEARTBEAT // 2)
             self._last_heartbeat = now
         wake_at = min([self._last_heartbeat + _HEARTBEAT, *(at for at, _ in self._heap[:1])])
         return max(wake_at - _now(), 0) / 1e6
 
     def _process_all(self, due: list[Entry], now: int) -> None:
         """Process the rows of those entries, and every row that has a pending tick."""
-        found = rows.read([entry.id for entry in due])
+        found = beat_entries.read([entry.id for entry in due])
         if new := [_new_row(entry, now) for entry in due if entry.id not in found]:
-            rows.create(new)
-            found = rows.read([entry.id for entry in due])
+            beat_entries.create(new)
+            found = beat_entries.read([entry.id for entry in due])
         # Look for a changed schedule after reading the rows, not before. Otherwise we could claim
         # a second tick of a one-off entry that another node has just sent and disabled.
         current = self._get_entries() if found else self._entries
@@ -185,7 +185,7 @@ def _process(entry: Entry, row: BeatEntry) -> int:
     due = entry.due(row, from_micros(now))
     due_at = due.micros
     if row.pending_since is not None and entry.was_sent(from_micros(row.tick)):
-        rows.clear_pending(row)
+        beat_entries.clear_pending(row)
     elif row.pending_since is not None:
         timeout = max(due_at - row.pending_since, _MIN_PENDING) if due_at else _MAX_PENDING
         take_over_at = row.pending_since + min(timeout, _MAX_PENDING)
@@ -198,7 +198,7 @@ def _process(entry: Entry, row: BeatEntry) -> int:
         _claim_and_send(entry, row, due_at)
     else:
         if abs((due_at or 0) - (row.next_due or 0)) > micros(1):
-            rows.compare_and_set(row, next_due=due_at)
+            beat_entries.compare_and_set(row, next_due=due_at)
         return due_at or now + micros(3600)
     return 0
 
@@ -206,9 +206,11 @@ def _process(entry: Entry, row: BeatEntry) -> int:
 def _claim_and_send(entry: Entry, row: BeatEntry, tick: int) -> None:
     entry.prepare()  # first, so that a node that cannot send claims nothing
     next_due = entry.due(BeatEntry(tick=tick, fired=True), from_micros(tick)).micros
-    if rows.compare_and_set(row, tick=tick, fired=True, pending_since=_now(), next_due=next_due):
+    if beat_entries.compare_and_set(
+        row, tick=tick, fired=True, pending_since=_now(), next_due=next_due
+    ):
         entry.send(from_micros(tick), entry.task_id(tick))
-        rows.clear_pending(row)
+        beat_entries.clear_pending(row)
 
 
 def _new_row(entry: Entry, now: int) -> BeatEntry:

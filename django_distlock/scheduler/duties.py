@@ -1,6 +1,6 @@
 """What `distlock scheduler` and our beats do for declared jobs: fire their schedules, and sweep.
 
-A tick is fired by storing it as an owed call. So the sweep is the only thing that starts a job.
+A tick is fired by storing it as a waiting call. So the sweep is the only thing that starts a job.
 """
 
 import logging
@@ -15,14 +15,13 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
-from django_distlock.models import BeatEntry, Job, OwedRun, SchedulerRow
-from django_distlock.scheduling import overdue, rows, watch
-from django_distlock.scheduling.loop import CannotSend, Due, Entry, Loop
-from django_distlock.scheduling.sweep import Starter, Sweep
-from django_distlock.scheduling.watch import CrashWatch
+from django_distlock.models import BeatEntry, Job, Kind, SchedulerRow
+from django_distlock.runs import calls, deaths, ledger, steps
+from django_distlock.scheduler import beat_entries, overdue
+from django_distlock.scheduler.loop import CannotSend, Due, Entry, Loop
+from django_distlock.scheduler.sweep import Starter, Sweep
 from django_distlock.utils.clock import micros, monotonic
 from django_distlock.utils.text import digest, local_time, printable
 from django_distlock.utils.threads import call_and_close_connections, spawn
@@ -61,7 +60,9 @@ class JobEntry(Entry):
         # A changed schedule waits for its next due time, unless a tick of the old one was missed.
         missed = row.schedule is None or (row.next_due or 0) <= to_micros(now)
         tick = row.tick if missed else max(row.tick, to_micros(now))
-        self._has_stored_schedule = rows.compare_and_set(row, schedule=str(self._ticks), tick=tick)
+        self._has_stored_schedule = beat_entries.compare_and_set(
+            row, schedule=str(self._ticks), tick=tick
+        )
         return True
 
     def due(self, row: BeatEntry, now: datetime) -> Due:
@@ -78,11 +79,9 @@ class JobEntry(Entry):
         """The tick is stored in the ledger, which needs no preparation."""
 
     def send(self, tick: datetime, task_id: str) -> None:
-        end, job = self._tick_at(tick).end, self._job
-        # A monthly tick may begin before the retention does, and a trigger that old is refused.
-        is_old = (ledger.now() - tick).total_seconds() > conf.retention() / 2
-        fired_at = min(ledger.now(), end - MICROSECOND) if is_old else tick
-        owed.add(OwedRun.Kind.TICK, job.spec.name, job.key, task_id, fired_at, end)
+        job, start, end = self._job, to_micros(tick), to_micros(self._tick_at(tick).end)
+        values = {"key": job.key, "recover": job.spec.recover, "tick": start, "tick_end": end}
+        calls.add(Kind.TICK, job.spec.name, task_id, tick, **values, **steps.due(start, end))
         if self._expected and self._expected < tick:
             message = "%s missed its ticks from %s, since no scheduler fired them. Only %s runs."
             logger.warning(message, printable(self.name), *map(local_time, (self._expected, tick)))
@@ -93,19 +92,20 @@ class JobEntry(Entry):
 
 
 class JobScheduler:
-    """Fires the schedules of a starter's jobs, and starts what is owed to them.
+    """Fires the schedules of a starter's jobs, and starts their waiting calls.
 
     Args:
         kind: One of `SchedulerRow.Kind`, to show to operators.
     """
 
-    def __init__(self, starter: Starter, crash_watch: CrashWatch, kind: str) -> None:
+    def __init__(self, starter: Starter, kind: str) -> None:
         scheduled = (JobEntry(job) for job in starter.jobs.values() if job.spec.is_scheduled)
         entries: Mapping[str, Entry] = {entry.id: entry for entry in scheduled}
         self._loop, self._fire_at = Loop(lambda: entries), 0.0
-        self._sweep, self._failures = Sweep(starter, crash_watch), FailureLog("The scheduler")
+        self._sweep, self._failures = Sweep(starter), FailureLog("The scheduler")
         self._row = SchedulerRow(id=os.urandom(16).hex(), kind=kind, jobs=sorted(starter.jobs))
         self._row.node, self._row.pid = conf.node(), os.getpid()
+        self._row.prefix = conf.alias_config("default").prefix
         self._heartbeat_at, self._in_touch_since = -float("inf"), monotonic()
 
     def run_once(self) -> float:
@@ -119,7 +119,8 @@ class JobScheduler:
         with self._failures.logged():
             if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
                 self._heartbeat()
-            self._sweep.run_once()
+            if self._sweep.run_once():
+                return 0
         return min(max(self._fire_at - monotonic(), 0), SWEEP_INTERVAL)
 
     def close(self) -> None:
@@ -141,7 +142,9 @@ class JobScheduler:
         ledger.query(store)
         # Also those that another starter fires: a schedule lives while any process declares it.
         names = [name for name, job in declared_jobs().items() if job.spec.is_scheduled]
-        rows.mark_seen(list(map(schedule_id, names)), now, now - micros(BeatEntry.HEARTBEAT))
+        beat_entries.mark_seen(
+            list(map(schedule_id, names)), now, now - micros(BeatEntry.HEARTBEAT)
+        )
         if monotonic() > self._heartbeat_at + SchedulerRow.ALIVE_FOR:
             self._in_touch_since = monotonic()  # the others may have been cut off as we were
         self._heartbeat_at = monotonic()
@@ -208,7 +211,7 @@ class Repeater:
 
 
 @contextmanager
-def watch_in_background(crash_watch: CrashWatch) -> Iterator[None]:
+def watch_in_background() -> Iterator[None]:
     """Look for crashes and for overdue work, each on a thread, so that no tick waits for a look."""
     crash_failures = FailureLog("The watch for crashes")
     overdue_failures = FailureLog("The watch for overdue work")
@@ -216,8 +219,8 @@ def watch_in_background(crash_watch: CrashWatch) -> Iterator[None]:
 
     def look_for_crashes() -> float:
         with crash_failures.logged():
-            crash_watch.look()
-        return watch.INTERVAL
+            deaths.look()
+        return deaths.INTERVAL
 
     def look_for_overdue() -> float:
         with overdue_failures.logged():

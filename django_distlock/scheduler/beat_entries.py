@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from django.db.models import Q, QuerySet
 
-from django_distlock.jobs import ledger
 from django_distlock.models import BeatEntry
+from django_distlock.runs import ledger
 from django_distlock.utils.batches import batches
 
 T = TypeVar("T")

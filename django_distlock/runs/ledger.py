@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from django.core.signals import setting_changed
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.db.models.signals import post_migrate, post_save
 
 from django_distlock import conf
@@ -18,9 +18,8 @@ from django_distlock.db import testcases
 from django_distlock.db.orm import insert
 from django_distlock.db.private import private_database
 from django_distlock.db.sql import server_time
-from django_distlock.jobs import origins
 from django_distlock.jobs.spec import Controls, JobSpec, node_patterns
-from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.ticks import UTC, to_micros
 from django_distlock.models import Job, Run
 from django_distlock.utils.clock import monotonic
 
@@ -56,6 +55,10 @@ def now() -> datetime:
         if monotonic() - asked < 0.25:  # a slow reply is too inexact to keep
             _clock[alias] = asked, offset
     return datetime.fromtimestamp(monotonic() + offset, UTC)
+
+
+def now_in_micros() -> int:
+    return to_micros(now())
 
 
 def controls(spec: JobSpec) -> Controls:
@@ -108,36 +111,3 @@ def _clear_caches(**kwargs: Any) -> None:
 setting_changed.connect(_clear_caches)
 post_migrate.connect(_clear_caches)  # also sent when a test flushes the database
 post_save.connect(_clear_caches, sender=Job)
-
-
-def runs_of_task(task_id: str) -> list[Run]:
-    """The runs with this task id, oldest first."""
-    return runs(lambda rows: list(rows.filter(task_id=task_id).order_by("pk")))
-
-
-def succeeded_run(task_id: str, message_hash: str) -> Run | None:
-    """A successful run of this message, or of any copy or retry of it."""
-    return runs(
-        lambda rows: rows.filter(
-            task_id=task_id, attempt__startswith=message_hash, status=Run.Status.SUCCEEDED
-        ).first()
-    )
-
-
-def last_start(job_key_hash: str) -> tuple[datetime, str] | None:
-    """When a run of this job and key last started, and its origin."""
-    found = runs(
-        lambda rows: (
-            rows.filter(series=job_key_hash)
-            .order_by("-started_at")
-            .values_list("started_at", "attempt", "reason")
-            .first()
-        )
-    )
-    return (found[0], origins.of_run(found[1], found[2])) if found else None
-
-
-def has_later_tick(job_key_hash: str, first_run: Run) -> bool:
-    """Whether a later tick of this job and key has started since `first_run` did."""
-    later = Q(series=job_key_hash, started_at__gte=first_run.started_at, tick__gt=first_run.tick)
-    return runs(lambda rows: rows.filter(later).exists())

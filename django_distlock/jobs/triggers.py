@@ -1,25 +1,57 @@
-"""What a job's code and its caller tell each other, past any decorators in between."""
+"""What sets a call off, and what a job and its caller tell each other past any decorators."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING
 
 from django.conf import settings
 from django.utils.timezone import get_default_timezone
 
 from django_distlock.db import orm
-from django_distlock.jobs.spec import JobSpec, Trigger
+from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import Cron, Every, local_start, zone_of
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
-    from django_distlock.jobs.run import JobRun
     from django_distlock.models import Run
 
-running: ContextVar["Run | None"] = ContextVar("distlock_run", default=None)
+# The runs that this code is inside of, innermost last.
+running: ContextVar[tuple["Run", ...]] = ContextVar("distlock_runs", default=())
 _expected: ContextVar["DirectCall | None"] = ContextVar("distlock_call", default=None)
+
+
+@dataclass(frozen=True)
+class Message:
+    """What is known about a call that can be left for later, in a queue or to a sweep."""
+
+    payload: str = ""  # for `recover`: what to send if its run crashes
+    is_redelivered: bool = False  # whether its broker delivers it again if its worker dies
+    was_requeued: bool = False  # other than to find the right node
+    may_try_another_node: bool = False
+    is_sent_once: bool = False  # later calls of `send_once` rely on it to run, and to say so
+    is_broadcast: bool = False  # other workers got it too, and one run serves them all
+    replaces: bool = False  # whether it is a task's replacement, which counts its retries anew
+    sent_by: tuple[str, int] | None = None  # for either: the call and the number of that run
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """What set one call off."""
+
+    fired_at: datetime  # on the sender's clock
+    task_id: str = ""
+    retries: int = 0
+    kind: str = "direct"  # one of `models.Kind`
+    call_id: str = ""  # of its `Call`, if it may have to be started again
+    handle: str | None = None  # see `Call.handle`
+    message: Message | None = None  # None for a plain call, and for a helper that a task calls
+    origin: str = ""  # see jobs/origins.py
+    error: Exception | None = None  # why the call must fail, such as a key that cannot be rendered
+    logs_errors: bool = False  # whether the caller logs what the job raises, as Celery does
+    # The `Run.status` for an error that means something to the caller, such as a retry.
+    status_after: Callable[[BaseException], str | None] = lambda error: None
 
 
 def current_run() -> "Run | None":
@@ -36,7 +68,7 @@ def current_run() -> "Run | None":
             def daily_report():
                 write_report(day=current_run().tick.date())
     """
-    return running.get()
+    return next(reversed(running.get()), None)
 
 
 def tick_zone(ticks: Every | Cron) -> tzinfo:
@@ -59,7 +91,7 @@ class DirectCall:
 
     spec: JobSpec
     trigger: Trigger
-    job_run: "JobRun | None" = None  # set once the call has reached `@single_instance`
+    has_arrived: bool = False  # set once the call has reached `@single_instance`
 
 
 @contextmanager
@@ -75,4 +107,4 @@ def expecting(call: DirectCall) -> Iterator[None]:
 def expected_call(spec: JobSpec) -> DirectCall | None:
     """The call of this job that `expecting` has announced, unless it has begun."""
     call = _expected.get()
-    return call if call and call.spec is spec and call.job_run is None else None
+    return call if call and call.spec is spec and not call.has_arrived else None

@@ -1,0 +1,223 @@
+"""Whether a call of a job may run. Nothing here does any I/O."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from django_distlock.db import orm
+from django_distlock.jobs.origins import Likeness, compare
+from django_distlock.jobs.spec import Controls, JobSpec, matches_node
+from django_distlock.jobs.triggers import Trigger
+from django_distlock.models import Call, Kind, Run
+from django_distlock.runs.record import Rival
+from django_distlock.runs.verdicts import Decision, Outcome
+from django_distlock.utils.text import local_time
+
+_MAX_CLOCK_LEAD = timedelta(minutes=5)
+_TWO_FIXES = (
+    "If they are different work, give each its own key= (a cron line its own --name). "
+    "If they are one job, say so with a constant key=, one --name or on_busy='skip'."
+)
+
+
+class LockAnswer(Enum):
+    GRANTED = auto()  # or not asked for yet
+    BUSY = auto()
+    HELD_BY_OWN_TASK = auto()  # busy, and the holder has this call's task id
+    PAUSED = auto()  # the backend grants nothing for the moment
+    UNAVAILABLE = auto()  # the backend is down, or the ledger is and the job needs it
+    BAD_VALUE = auto()  # the database refuses a value of this call's, so waiting cannot help
+
+
+@dataclass(slots=True)
+class Facts:
+    """What a call has found out so far. With the defaults, `decide` says RUN."""
+
+    spec: JobSpec
+    trigger: Trigger
+    node: str
+    has_ledger: bool = True  # False with audit=False, and once the ledger has failed
+    controls: Controls = field(default_factory=Controls)
+
+    call: Call | None = None
+    obsolete: str = ""  # why that call can no longer start: it has expired, or is superseded
+    first_run: Run | None = None  # for a retry or a replacement: its task's first, which it goes on
+    sender: Call | None = None  # the call whose run sent that retry or replacement
+
+    # once_per and min_interval. Ages are measured on the ledger's clock.
+    trigger_age: timedelta = timedelta()
+    retention: timedelta = timedelta.max
+    tick: datetime | None = None
+    rival: Rival | None = None  # the run that has the tick, or else the last start
+    last_start: datetime | None = None  # if that was less than `min_interval` ago
+
+    lock: LockAnswer = LockAnswer.GRANTED
+    lock_error: str = ""
+    holders_origin: str = ""
+    has_waited_its_turn: bool = False
+    has_fallback: bool = False
+
+    @property
+    def kind(self) -> str:
+        return (self.first_run or self.call or self.trigger).kind
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether an operator asked for it, so that it runs even if its tick is used."""
+        return self.kind in (Kind.BY_HAND, Kind.BACKFILL)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether an earlier run of its task began, and so has its tick."""
+        return bool(self.first_run or (self.call and self.call.has_begun))
+
+    @property
+    def is_recovery(self) -> bool:
+        return bool(self.call and self.call.recover and self.call.has_begun)
+
+    @property
+    def needs_ledger(self) -> bool:
+        """Whether the call must not run while the ledger is down."""
+        spec, trigger, message = self.spec, self.trigger, self.trigger.message
+        if not (spec.audit and trigger.call_id):
+            return spec.needs_ledger
+        # Only the ledger can tell a redelivered message that its writes are already committed.
+        relies_on_it = message and (
+            message.is_sent_once or (spec.atomic and message.is_redelivered)
+        )
+        return bool(spec.needs_ledger or spec.recover or relies_on_it or self.kind != Kind.MESSAGE)
+
+    @property
+    def takes_its_turn(self) -> bool:
+        """Whether different work has the lock, so that this call must not be skipped."""
+        if self.spec.has_on_busy or not self.trigger.origin:
+            return False
+        likeness, message = compare(self.trigger.origin, self.holders_origin), self.trigger.message
+        if likeness is Likeness.ONE_JOB:
+            return self.has_waited_its_turn or bool(message and message.was_requeued)
+        return likeness is not Likeness.SAME
+
+
+def decide(facts: Facts) -> Decision:
+    """Say whether a call goes on. `JobRun` asks again each time that it learns something."""
+    if facts.lock is LockAnswer.GRANTED:
+        decision = _check_call(facts) or _check_controls(facts) or _check_timing(facts)
+    else:
+        decision = _check_call(facts) or _check_lock(facts)
+    if decision and decision.outcome is Outcome.SKIP and facts.is_recovery:
+        return Decision(Outcome.GIVE_UP, decision.reason)  # a None would pass for its success
+    return decision or Decision(Outcome.RUN)
+
+
+def _check_call(facts: Facts) -> Decision | None:
+    call, sender, message = facts.call, facts.sender, facts.trigger.message
+    if not (call and message):
+        return None
+    if call.state == Call.State.FAILING:
+        return Decision(Outcome.GIVE_UP, call.reason)
+    if not call.is_open or (call.state == Call.State.RUNNING and message.is_broadcast):
+        return Decision(Outcome.DROP, "It is a copy of a message that has been handled.")
+    if call.state == Call.State.RUNNING:
+        return Decision(Outcome.LATER, "A copy of it is running.", never_expires=True)
+    if facts.obsolete and not facts.controls.paused:
+        return Decision(Outcome.GIVE_UP, facts.obsolete)
+    if not (sender and message.sent_by):
+        return None
+    # The message stands for its sender's end, and so is refused when that end would be.
+    was_given_up = sender.recover and sender.state in (Call.State.FAILING, Call.State.FAILED)
+    if sender.number != message.sent_by[1] or was_given_up:
+        return Decision(Outcome.DROP, "The run that sent it died, and was replaced or given up.")
+    if sender.state == Call.State.RUNNING:
+        return Decision(Outcome.LATER, "The run that sent it has not ended.", never_expires=True)
+    if facts.spec.atomic and facts.trigger.retries and sender.outcome == Run.Status.SUCCEEDED:
+        return Decision(Outcome.DROP, "The run that sent it has committed.")
+    return None
+
+
+def _check_controls(facts: Facts) -> Decision | None:
+    call, message = facts.call, facts.trigger.message
+    if facts.controls.paused:
+        waits = message and call and call.due_at is not None and not call.is_fresh_tick
+        return Decision(Outcome.LATER if waits else Outcome.SKIP, "The job is paused.")
+    nodes = facts.controls.nodes or facts.spec.nodes
+    if matches_node(facts.node, nodes):
+        return None
+    reason = f"It runs only on {', '.join(nodes)}, and this is {facts.node}."
+    if message and message.may_try_another_node:
+        return Decision(Outcome.LATER, reason, wrong_node=True, never_expires=facts.has_begun)
+    is_left_to_others = message and call and call.due_at is not None
+    return Decision(Outcome.LATER if is_left_to_others else Outcome.SKIP, reason)
+
+
+def _check_timing(facts: Facts) -> Decision | None:
+    """Apply `once_per` and `min_interval`."""
+    if not -_MAX_CLOCK_LEAD <= facts.trigger_age <= facts.retention:
+        when = "longer ago than the ledger's retention"
+        if facts.trigger_age < timedelta():
+            when = "more than five minutes ahead of the ledger's clock"
+        reason = f"It fired at {local_time(facts.trigger.fired_at)}, {when}."
+        return Decision(Outcome.SKIP, reason, warns=True, drops_work=True)
+    if facts.is_by_hand or not (rival := facts.rival):
+        return None
+    reason = f"The tick {_time(facts.tick)} was taken by {rival}."
+    if facts.last_start:
+        last, interval = _time(facts.last_start), facts.spec.min_interval
+        reason = f"It last started at {last}, less than min_interval ({interval}) ago."
+    likeness = compare(facts.trigger.origin, rival.origin)
+    if likeness is Likeness.DIFFERENT:
+        reason += (
+            f" That call had other arguments, or another class, tenant or closure. {_TWO_FIXES}"
+        )
+        outcome = Outcome.SKIP if facts.spec.has_on_busy else Outcome.FAIL
+        return Decision(outcome, reason, warns=True, drops_work=True)
+    if likeness is Likeness.UNKNOWN:
+        reason += f" The two calls cannot be compared. {_TWO_FIXES}"
+        return Decision(Outcome.SKIP, reason, warns=True, drops_work=True)
+    if rival.status == Run.Status.FAILED:
+        return Decision(Outcome.SKIP, f"{reason} That run failed.", warns=True)
+    return Decision(Outcome.SKIP, reason)
+
+
+def _time(stored: datetime | None) -> str:
+    return local_time(orm.loaded(stored)) if stored else ""
+
+
+def _check_lock(facts: Facts) -> Decision:
+    reason, on_busy = facts.lock_error, facts.spec.on_busy
+    if _is_left_for_later(facts):
+        never_expires = facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK)
+        is_outage = facts.lock is LockAnswer.UNAVAILABLE
+        return Decision(Outcome.LATER, reason, never_expires=never_expires, warns=is_outage)
+    if facts.lock not in (LockAnswer.BUSY, LockAnswer.HELD_BY_OWN_TASK):
+        return Decision(Outcome.SKIP, reason, raises=True)
+    if facts.takes_its_turn:
+        reason += " That is different work, and this call's turn did not come in time."
+        return Decision(Outcome.SKIP, reason, raises=True, warns=True, drops_work=True)
+    if on_busy == "requeue":
+        reason += (
+            " on_busy='requeue' needs a message to send again, and only a Celery worker has one."
+            " Send the task with delay(), or catch LockBusy, or give the job a longer wait=."
+        )
+    return Decision(Outcome.SKIP, reason, raises=on_busy in ("raise", "requeue"))
+
+
+def _is_left_for_later(facts: Facts) -> bool:
+    spec, call, message = facts.spec, facts.call, facts.trigger.message
+    if not message or facts.lock is LockAnswer.BAD_VALUE:
+        return False
+    if spec.on_busy == "requeue" or message.is_sent_once:
+        return True
+    if facts.lock in (LockAnswer.PAUSED, LockAnswer.HELD_BY_OWN_TASK):
+        return True
+    is_busy = facts.lock is LockAnswer.BUSY
+    if facts.takes_its_turn if is_busy else facts.needs_ledger:
+        return True
+    if call and call.due_at is not None:  # a sweep has it
+        return not (is_busy and call.is_fresh_tick and spec.asks_to_skip)
+    # The ticks that a fallback's pause requeued come back together, and must take turns.
+    if spec.once_per and message.was_requeued and facts.has_fallback:
+        return True
+    # A task that has started must be able to finish. Without the ledger, guess whether it has.
+    if facts.has_ledger or spec.on_busy == "raise":
+        return facts.has_begun
+    return facts.trigger.retries > 0 or message.was_requeued

@@ -1,0 +1,173 @@
+"""Finding calls, and the steps that no run takes. Each function may raise LockUnavailable."""
+
+import logging
+import os
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from django.db.models import Max, QuerySet
+
+from django_distlock import conf, signals
+from django_distlock.db import compat, orm
+from django_distlock.jobs.registry import declared_jobs
+from django_distlock.jobs.ticks import from_micros, to_micros
+from django_distlock.jobs.triggers import Message, Trigger, localise_tick
+from django_distlock.models import Call, Kind, Run
+from django_distlock.runs import ledger, steps
+from django_distlock.utils.clock import micros
+from django_distlock.utils.text import digest, printable
+
+logger = logging.getLogger("django_distlock")
+
+T = TypeVar("T")
+
+SUPERSEDED = "It is not recovered, since a later tick or run of the job has started."
+_LONGEST_BACKOFF = 15
+_CLOCK_LEAD = timedelta(minutes=5)  # by which a tick's run may start before that tick
+
+
+def rows(work: Callable[[QuerySet[Call]], T]) -> T:
+    """Call `work` with all the calls, less their payloads."""
+    return ledger.query(lambda using: work(Call.objects.using(using).defer("payload")))
+
+
+def id_of(task_id: str, retries: int = 0, replacements: int = 0) -> str:
+    """A call's id. The copies of a message share it, and a retry has its own."""
+    return digest(task_id[:255], retries, replacements)
+
+
+def find(call_id: str) -> Call | None:
+    return rows(lambda found: next(iter(found.filter(pk=call_id)), None))
+
+
+def payload_of(call: Call) -> str:
+    """The stored message. Empty if there is none, or the call has ended."""
+    return rows(lambda found: "".join(found.filter(pk=call.pk).values_list("payload", flat=True)))
+
+
+def trigger_of(call: Call) -> Trigger:
+    """The trigger for a call that is started without a queue."""
+    fired_at = from_micros(call.fired_at)
+    return Trigger(fired_at, call.task_id, call.retries, call.kind, call.pk, message=Message())
+
+
+def add(kind: str, job: str, task_id: str, fired_at: datetime, **values: object) -> bool:
+    """Store a call that waits. Return False if it is stored already."""
+    call = Call(id=id_of(task_id), kind=kind, job=job, task_id=task_id, **values)
+    call.fired_at, call.changed_at = to_micros(fired_at), ledger.now_in_micros()
+    return ledger.query(lambda using: orm.insert(using, call))
+
+
+def move(call: Call, step: steps.Step) -> bool:
+    """Take a step, unless the call has changed since it was read. Return whether we won."""
+    as_read = {name: getattr(call, name) for name in ("state", "number", "ended", "due_at")}
+    step = step | {"changed_at": ledger.now_in_micros(), "changed_by": os.urandom(8).hex()}
+
+    def update(found: QuerySet[Call]) -> bool:
+        row = found.filter(pk=call.pk)
+        won = row.filter(**as_read).update(**step)
+        return bool(won) or row.filter(changed_by=step["changed_by"]).exists()
+
+    if won := rows(update):
+        vars(call).update(step)
+    return won
+
+
+def settle(call: Call) -> bool:
+    """End a waiting call, which is skipped or cancelled. It need not be stored yet."""
+    step = steps.closed(Call.State.DONE)
+    if call.changed_at:
+        return call.state == Call.State.WAITING and move(call, step)
+    vars(call).update(step, changed_at=ledger.now_in_micros(), changed_by=os.urandom(8).hex())
+    if ledger.query(lambda using: orm.insert(using, call)):
+        return True
+    return rows(lambda found: found.filter(pk=call.pk, changed_by=call.changed_by).exists())
+
+
+def put_off(call: Call, reason: str) -> bool:
+    """Leave a call that cannot run now to the sweep, which waits longer after each try."""
+    at = ledger.now_in_micros() + micros(min(2 ** min(call.tries - 1, 10), _LONGEST_BACKOFF))
+    return move(call, steps.due(at, call.expires_at) | {"sends": 0, "reason": reason})
+
+
+def is_superseded(call: Call) -> bool:
+    """Whether a later tick has started, or a later run of a cron line that has no ticks."""
+    if call.kind == Kind.BY_HAND or (call.tick is None and call.kind != Kind.CRON_LINE):
+        return False
+
+    def find_later(runs: QuerySet[Run]) -> bool:
+        others = runs.filter(series=digest(call.job, call.key), began=True)
+        if call.tick is None:
+            last = runs.filter(call_id=call.pk).aggregate(pk=Max("pk"))["pk"] or 0
+            since = orm.stored(from_micros(call.fired_at) - _CLOCK_LEAD)
+            return others.filter(started_at__gte=since, pk__gt=last).exists()
+        tick = from_micros(call.tick)
+        since = orm.stored(tick - _CLOCK_LEAD)
+        return others.filter(started_at__gte=since, tick__gt=orm.stored(tick)).exists()
+
+    return ledger.runs(find_later)
+
+
+def why_it_expired(call: Call) -> str:
+    what = "It could not start in time."
+    if call.has_begun:
+        what = "It was to be recovered, but could not start in time."
+    elif call.kind == Kind.TICK:
+        what = "The next tick came before this one could start, so it is dropped."
+    elif call.kind == Kind.BY_HAND:
+        what = "It was asked for by hand, but could not start in time."
+    cause = "No scheduler that may run it was alive and had room for it."
+    if call.tries:
+        cause = "It was started or sent, but no run was recorded."
+    elif call.kind == Kind.CRON_LINE:
+        cause = "No copy of its cron line was waiting."
+    return f"{what} {call.reason or cause}"
+
+
+def give_up(call: Call, reason: str) -> bool:
+    """Make a waiting call `failing`. Someone must then `report` it."""
+    step = steps.failing(reason, ledger.now_in_micros())
+    return call.state == Call.State.WAITING and move(call, step)
+
+
+def report(call: Call) -> bool:
+    """Report a `failing` call. Only the one caller that gets True may tell its sender."""
+    if call.state != Call.State.FAILING:
+        return False
+    if not (is_spent := steps.is_spent(call)):
+        _record_skip(call, call.reason, dropped=True)  # first, so that a death here loses nothing
+    if not move(call, steps.closed(Call.State.FAILED)):
+        return False
+    level = logging.ERROR if is_spent else logging.WARNING
+    line = "%s (key %r) is given up. %s" if is_spent else "Skipped %s (key %r): %s"
+    logger.log(level, line, printable(call.job), call.key, printable(call.reason))
+    return True
+
+
+def skip(call: Call, reason: str) -> None:
+    """Skip a waiting tick, for a routine reason."""
+    if settle(call):
+        logger.info("Skipped %s (key %r): %s", printable(call.job), call.key, printable(reason))
+        _record_skip(call, reason, dropped=False)
+
+
+def _record_skip(call: Call, reason: str, *, dropped: bool) -> None:
+    now = orm.stored(ledger.now())
+    run = Run(job=call.job, key=call.key, series=digest(call.job, call.key), kind=call.kind)
+    run.call_id, run.task_id, run.retries = call.pk, call.task_id, call.retries
+    run.node, run.pid, run.started_at, run.finished_at = conf.node(), os.getpid(), now, now
+    run.status, run.reason, run.dropped = Run.Status.SKIPPED, reason, dropped
+    run.error, run.nonce = reason if dropped else "", digest("skip", call.pk)
+    run.tick = None if call.tick is None else orm.stored(from_micros(call.tick))
+    ledger.add_job(call.job)
+    if ledger.query(lambda using: orm.insert(using, run)):
+        signals.run_skipped.send_robust(Run, run=for_receivers(run))
+
+
+def for_receivers(run: Run) -> Run:
+    """`run` as a signal's receivers expect it: on the ledger's database, with a local tick."""
+    compat.set_database(run, conf.ledger_database())
+    if job := declared_jobs().get(run.job):
+        localise_tick(run, job.spec)
+    return run

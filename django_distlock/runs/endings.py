@@ -1,0 +1,226 @@
+"""The end of one run: choosing its status, storing that through an outage, and reporting it."""
+
+import logging
+import math
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+
+from django.db import DatabaseError, connections, transaction
+
+from django_distlock import conf, signals
+from django_distlock.db import compat, failures, orm
+from django_distlock.db.sql import blocks_other_connections, execute
+from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.jobs.ticks import UTC
+from django_distlock.locks import transactions
+from django_distlock.locks.lease import Lease, finish_release, held_lock
+from django_distlock.models import Run
+from django_distlock.runs import calls, deaths, ledger, record
+from django_distlock.runs.admission import Facts
+from django_distlock.runs.heartbeat import Pulse
+from django_distlock.runs.steps import Ending
+from django_distlock.runs.verdicts import NotRun
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import describe, printable, scrub_end
+
+logger = logging.getLogger("django_distlock")
+
+_WRITE_AGAIN_AFTER = 0.25
+
+
+class RunEnd:
+    """What only a run's own process knows of it, until the ledger does."""
+
+    def __init__(self, row: Run, facts: Facts, lease: Lease) -> None:
+        self._row, self._facts, self._lease = row, facts, lease
+        self.pulse: Pulse | None = None
+        self.has_row = False  # whether an INSERT of its start succeeded, or had no answer
+        self.began = False  # whether the body was called
+        self.is_refused = False  # whether its call has gone on without it
+        self.may_release = True  # whether storing the end may also release the lock
+        self._in_transaction = False  # whether the job's own transaction has its success
+        self._committed = False  # whether that is known to have committed
+        self._rollback: Exception | None = None  # if its body returned, but asked for one
+        self._error: BaseException | None = None
+
+    def note_commit(self) -> None:
+        self._committed = True
+
+    def store_in_transaction(self) -> None:
+        """Raise if the transaction cannot commit, since Django would roll it back in silence."""
+        row, facts, connection = self._row, self._facts, connections[conf.ledger_database()]
+        cannot_commit = transaction.TransactionManagementError(
+            f"{row.job} returned, but its transaction is rolled back. It called "
+            "set_rollback(), or caught a database error without an inner atomic() block."
+        )
+        if compat.needs_rollback(connection):
+            if facts.spec.audit:
+                raise cannot_commit
+            self._rollback = cannot_commit  # such a job may use set_rollback() for a dry run
+            return
+        row.status, row.finished_at = Run.Status.SUCCEEDED, now(facts)
+        try:
+            if facts.has_ledger:
+                self._in_transaction = record.end_in_transaction(row, facts.call)
+                if not self._in_transaction:
+                    raise LockLost(f"{row.job} was taken for dead, so it does not commit.")
+            elif connection.vendor == "postgresql":
+                execute(connection, "SELECT 1")  # its COMMIT would hide an earlier error
+        except DatabaseError as error:
+            if failures.is_in_failed_transaction(error):
+                raise cannot_commit from error
+            if self._lease.lost:  # storing that loss has changed the row
+                raise held_lock(self._lease).error() from error
+            raise
+
+    def choose_status(self, error: BaseException | None) -> None:
+        row, self._error = self._row, error or self._rollback
+        row.status = self._status_after(self._error)
+        row.finished_at = row.started_at  # in case a signal comes before the ledger's time does
+        row.running_under = None
+        if row.status == Run.Status.SKIPPED:
+            row.reason = str(error)
+        elif self._error and row.status != Run.Status.SUCCEEDED:
+            describe_error(row, self._error)
+            if self.began and self._facts.spec.atomic and isinstance(error, SystemExit):
+                row.reason += " (its transaction was rolled back)"
+        row.finished_at = now(self._facts)
+
+    def _status_after(self, error: BaseException | None) -> str:
+        """A run has "succeeded" if its work stands."""
+        if error is None or self._committed:
+            return Run.Status.SUCCEEDED
+        if isinstance(error, NotRun):
+            return Run.Status.SKIPPED
+        if status := self._facts.trigger.status_after(error):
+            return Run.Status(status)
+        lost, exited_cleanly = self._lease.lost, isinstance(error, SystemExit) and not error.code
+        if exited_cleanly and self.began and not (lost or self._facts.spec.atomic):
+            return Run.Status.SUCCEEDED
+        is_loss = isinstance(error, LockLost) and (lost or self._row.status == Run.Status.SUCCEEDED)
+        return Run.Status.LOST if is_loss else Run.Status.FAILED
+
+    def store(self, *, patient: bool) -> bool:
+        """Store the end, before the lock's release or with it. Return whether the ledger has it."""
+        row, lease = self._row, self._lease
+        succeeded = row.status == Run.Status.SUCCEEDED
+        # A receiver of `run_finished` is called while the lock is still held.
+        may_join = self.may_release and not signals.run_finished.has_listeners(Run)
+        is_routine = patient and succeeded and may_join and not row.call_id
+        if self.has_row and not (succeeded and self._in_transaction):
+            if not self.began:
+                return self.withdraw(keep_row=not isinstance(self._error, NotRun), patient=patient)
+            if not (is_routine and record.end_with_release(row, lease)):
+                stored = self._keep_trying(self._write_end, patient)
+                finish_release(lease)
+                return stored
+        self.stop_pulse()
+        return self.has_row
+
+    def _write_end(self) -> None:
+        row, call = self._row, self._facts.call
+        rolled_back = self._facts.spec.atomic and row.status == Run.Status.LOST
+        may_recover = call and call.recover and not held_lock(self._lease).reached_max_hold
+        has_crashed = row.status == Run.Status.CRASHED or (rolled_back and may_recover)
+        ending = Ending.CRASHED if has_crashed else Ending.FINISHED
+        self.is_refused = not record.end(row, call, ending)
+
+    def withdraw(self, *, keep_row: bool, patient: bool = True) -> bool:
+        """Take back a start whose body never began. Return whether the ledger has that."""
+        # A call that an exit has cut short is left waiting, if anyone can start it again.
+        is_over = keep_row and (
+            isinstance(self._error, Exception) or not self._facts.trigger.message
+        )
+
+        def write() -> None:
+            self.is_refused = not record.withdraw(self._row, keep_row=keep_row)
+            if self._row.call_id and (call := calls.find(self._row.call_id)):
+                self._facts.call = call
+                if is_over and not self.is_refused:
+                    calls.settle(call)
+
+        return self._keep_trying(write, patient)
+
+    def _keep_trying(self, write: Callable[[], None], patient: bool) -> bool:
+        """Repeat `write` through an outage: here while the lock is held, then with the heartbeat.
+
+        A message with `recover` waits here for good, since Celery must not hear of a refused end.
+        """
+        own, message = connections[conf.ledger_database()], self._facts.trigger.message
+        since, lease = monotonic(), held_lock(self._lease).claim.lease
+        if compat.in_atomic_block(own) and blocks_other_connections(own):
+            patient = False  # on SQLite this joins the caller's transaction, which may roll back
+            transactions.after(
+                transactions.open_transactions(), partial(self._keep_trying, write, False)
+            )
+        give_up_at = math.inf if message and message.payload else since + lease
+        while True:
+            try:
+                write()
+                self.stop_pulse()
+                return True
+            except LockUnavailable as error:
+                is_late = monotonic() > give_up_at or (self._lease.lost and give_up_at < math.inf)
+                if is_late or not (patient and self.pulse and failures.may_pass_soon(error)):
+                    logger.warning("The ledger misses a run of %s: %s", self._row.job, error)
+                    if self.pulse:
+                        self.pulse.stop_after(write, since)
+                    return False
+            time.sleep(_WRITE_AGAIN_AFTER)
+
+    def stop_pulse(self) -> None:
+        if self.pulse:
+            self.pulse.stop()
+
+    def report(self, stored: bool) -> None:
+        row = self._row
+        if self._facts.spec.audit and not stored:
+            logger.warning("Not in the ledger: %s (key %r). %s", row, row.key, row.reason)
+        if row.status == Run.Status.CRASHED and self.began and stored:
+            deaths.report_crash(row, self._facts.call)
+        elif row.status == Run.Status.FAILED or not (
+            self.began or row.status == Run.Status.SKIPPED
+        ):
+            log_failure(row, self._facts, self._error, began=self.began)
+        if stored and row.status == Run.Status.SUCCEEDED:
+            for callers in transactions.open_transactions():
+                transactions.after_rollback(callers, partial(_note_rollback, row, callers.alias))
+        signals.run_finished.send_robust(Run, run=row)
+
+
+def now(facts: Facts) -> datetime:
+    """The time to store: the ledger's, or else this node's."""
+    if facts.has_ledger:
+        with suppress(LockUnavailable):
+            return orm.stored(ledger.now())
+    return orm.stored(datetime.now(UTC))
+
+
+def describe_error(row: Run, error: BaseException) -> None:
+    row.reason = describe(error)[:1000]
+    row.error = scrub_end("".join(traceback.format_exception(error)))
+
+
+def log_failure(row: Run, facts: Facts, error: BaseException | None, *, began: bool) -> None:
+    """One ERROR for each failure, even if the caller catches it. Celery logs its own."""
+    is_logged = facts.trigger.logs_errors and isinstance(error, Exception)
+    if not (is_logged and began):
+        level = (
+            logging.ERROR if row.status == Run.Status.FAILED and not is_logged else logging.WARNING
+        )
+        what = printable(row.job), row.key, "failed" if began else "did not run", row.reason
+        trace = error if began and isinstance(error, Exception) else None
+        logger.log(level, "%s (key %r) %s: %s", *what, exc_info=trace)
+
+
+def _note_rollback(row: Run, alias: str) -> None:
+    """The status stays, since the job's work may have been outside that database."""
+    note = f"Its caller then rolled back database {alias!r}, with anything that it wrote there."
+    row.reason = f"{row.reason} {note}".lstrip()
+    with suppress(LockUnavailable):  # the log has it
+        ledger.runs(lambda rows: rows.filter(nonce=row.nonce).update(reason=row.reason))
+    logger.warning("%s (key %r) returned. %s", row.job, row.key, note)

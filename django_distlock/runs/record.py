@@ -1,0 +1,338 @@
+"""Storing a run's start and its end, each with the step that its call takes.
+
+Every audited call runs these statements, and the ORM would more than double their cost. Each
+function is safe to repeat, and raises LockUnavailable if the ledger fails.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from datetime import datetime
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+from django.db import IntegrityError, connections
+from django.db.models import DateTimeField, Q
+
+from django_distlock import conf
+from django_distlock.backends.base import Companion
+from django_distlock.db import compat
+from django_distlock.db.connection import FLUSH_COMMIT
+from django_distlock.db.failures import NotApplied
+from django_distlock.db.fields import CharField, ExactCharField, TextField, unescape
+from django_distlock.db.prepared import PreparedSQL
+from django_distlock.db.private import private_database
+from django_distlock.db.sql import Connection, execute, fetch, on_conflict
+from django_distlock.errors import LockUnavailable
+from django_distlock.locks.lease import Lease, release_with
+from django_distlock.models import Call, Run
+from django_distlock.runs import calls, ledger, steps
+from django_distlock.runs.steps import Ending
+from django_distlock.utils.text import digest
+
+T = TypeVar("T")
+
+# In a statement, a run's columns are parameters under their own names, and a call's with "c_".
+_RUNS, _CALLS = Run._meta.db_table, Call._meta.db_table
+_FIELDS = {
+    prefix + field.attname: field
+    for prefix, model in (("", Run), ("c_", Call))
+    for field in compat.concrete_fields(model)
+}
+_TEXTS = {n for n, f in _FIELDS.items() if isinstance(f, (CharField, ExactCharField, TextField))}
+_TIMES = {name for name, field in _FIELDS.items() if isinstance(field, DateTimeField)}
+_RUN_COLUMNS = [field.attname for field in compat.concrete_fields(Run) if not field.primary_key]
+_CALL_COLUMNS = [field.attname for field in compat.concrete_fields(Call)]
+_END_COLUMNS = ("status", "reason", "error", "finished_at", "running_under", "found_dead")
+_UNSTART_COLUMNS = ("began", "number", "tick_claim", "keep_until")
+
+
+def _insert(table: str, columns: Sequence[str], prefix: str = "") -> str:
+    names = ", ".join(f'"{column}"' for column in columns)
+    return (
+        f"INSERT INTO {table} ({names}) VALUES ({', '.join(f'%({prefix}{c})s' for c in columns)})"
+    )
+
+
+def _assign(columns: Iterable[str], prefix: str = "") -> str:
+    return ", ".join(f'"{column}" = %({prefix}{column})s' for column in columns)
+
+
+_INSERT_RUN, _INSERT_CALL = _insert(_RUNS, _RUN_COLUMNS), _insert(_CALLS, _CALL_COLUMNS, "c_")
+# A success that was committed with the job's writes stands, whatever is raised afterwards.
+_OUR_RUN = f"{_RUNS}.nonce = %(nonce)s AND {_RUNS}.status <> 'succeeded'"
+_END_RUN = f"UPDATE {_RUNS} SET {_assign(_END_COLUMNS)} WHERE {_OUR_RUN}"
+_MAY_START = "id = %(call_id)s AND state = 'waiting' AND number = %(was)s AND ended = %(c_ended)s"
+# An end is accepted once for each run, and only while no later run has started.
+_MAY_END = f"""{_CALLS}.id = %(call_id)s AND {_CALLS}.state IN ('running', 'waiting')
+    AND {_CALLS}.number = %(number)s AND {_CALLS}.ended < %(number)s"""
+_RUNNING_NUMBER = f"(SELECT number FROM {_CALLS} WHERE id = %(call_id)s AND state = 'running')"
+_HOW_IT_ENDED = f"""SELECT status, state, {_CALLS}.number, ended
+    FROM {_RUNS} LEFT JOIN {_CALLS} ON {_CALLS}.id = call_id WHERE nonce = %(nonce)s"""
+
+
+class Rival(NamedTuple):
+    """The run that already has a tick, or a call's next number."""
+
+    node: str
+    pid: int
+    status: str
+    origin: str
+    call_id: str | None
+
+    def __str__(self) -> str:
+        return f"{self.node} (pid {self.pid})"
+
+
+class Start(NamedTuple):
+    """What came of storing a start."""
+
+    rival: Rival | None = None  # if there is one, nothing was stored
+    is_accepted: bool = False  # by its call. If not, the run's row must be removed.
+    unfinished: Sequence[int] = ()  # the ids of other runs that may have one of its locks
+
+
+def lock_index(alias: str, names: Sequence[str]) -> str:
+    """The value of `Run.running_under`."""
+    return digest(alias, names[0]) if len(names) == 1 else ""
+
+
+def unfinished(condition: Q | None = None) -> list[Run]:
+    """The runs that have neither stored an end nor been found dead."""
+    wanted = Q(running_under__gte="") & (condition or Q())
+    return ledger.runs(lambda rows: list(rows.filter(wanted).defer("error").order_by("pk")))
+
+
+def find_tick(tick_claim: str) -> Rival | None:
+    """The run that has claimed this tick."""
+    return _with_connection(_find, "tick_claim = %(tick_claim)s", {"tick_claim": tick_claim})
+
+
+def last_start(run: Run) -> tuple[datetime, Rival] | None:
+    """The latest run of the same job and key that began, and when."""
+    same = Run.objects.filter(series=run.series, began=True).order_by("-started_at")
+    row = ledger.query(lambda db: same.using(db).values_list("started_at", *Rival._fields).first())
+    return (row[0], Rival(*row[1:])) if row else None
+
+
+def start(run: Run, call: Call | None, step: steps.Step) -> Start:
+    """Insert `run` as running. Its `call`, which need not be stored yet, then takes `step`.
+
+    The run comes first. So a call is never `running` without a run whose death can be found.
+    """
+    started = _with_connection(_start, run, call, step)
+    if call and started.is_accepted:
+        vars(call).update(step)
+    return started
+
+
+def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step) -> Start:
+    values, before, after = _values(connection, "", vars(run), _RUN_COLUMNS), [], []
+    if call:
+        after.append(f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_START}")
+        values |= _values(connection, "c_", step, step)
+        values |= {"was": call.number, "c_ended": call.ended}
+    if call and not call.changed_at:
+        insert = f"{_INSERT_CALL} {on_conflict(connection.vendor, 'id')} id = %(c_id)s"
+        before.append(insert.replace("%(c_", "%(new_c_"))
+        new = _values(connection, "c_", vars(call) | {"changed_at": step["changed_at"]})
+        values |= {f"new_{name}": value for name, value in new.items()}
+    near = "IN (%(running_under)s, '')" if run.running_under else ">= ''"
+    number = _RUNNING_NUMBER if call else "NULL"
+    after.append(f"SELECT id, nonce, locks, {number} FROM {_RUNS} WHERE running_under {near}")
+    rows = _unless_taken(connection, [*before, _INSERT_RUN, *after], values)
+    if rows is None:
+        if not _find(connection, "nonce = %(nonce)s", values):
+            taken = "tick_claim = %(tick_claim)s OR (call_id = %(call_id)s AND number = %(number)s)"
+            if rival := _find(connection, taken, values):
+                return Start(rival)
+            raise NotApplied("A run that was in the way of this one has just withdrawn.")
+        rows = _run(connection, after, values)  # an earlier try stored it, but the reply was lost
+    ours = next((row for row in rows if row[1] == run.nonce), None)
+    if ours is None:
+        raise LockUnavailable("The run was taken for dead while its start was being stored.")
+    run.pk, names = ours[0], set(run._lock_names)
+    compat.mark_saved(run, connection.alias)
+    others = [
+        pk
+        for pk, nonce, locks, _ in rows
+        if nonce != run.nonce and (not locks or names.intersection(Run(locks=locks)._lock_names))
+    ]
+    return Start(None, ours[3] == run.number, others)
+
+
+def insert(run: Run) -> None:
+    """Store a run that has ended, and that claims neither a tick nor a number."""
+
+    def store(connection: Connection) -> None:
+        values = _values(connection, "", vars(run), _RUN_COLUMNS)
+        find = f"SELECT id FROM {_RUNS} WHERE nonce = %(nonce)s"
+        rows = _unless_taken(connection, [_INSERT_RUN, find], values)
+        for (run.pk,) in rows or fetch(connection, find, values):
+            compat.mark_saved(run, connection.alias)
+
+    _with_connection(store)
+
+
+def end(run: Run, call: Call | None, ending: Ending) -> bool:
+    """Store how `run` ended. Return False if its call refuses that end, and so is unchanged.
+
+    Both are brought up to date. The call comes first, so that finished work is never repeated.
+    """
+    if run.pk is None:  # its INSERT had no answer, and taking the nonce keeps it from landing later
+        insert(run)
+    if call and ending is Ending.CRASHED:
+        stored = ledger.runs(lambda rows: rows.filter(nonce=run.nonce).first()) or run
+        run.cause, run.released_at = stored.cause, stored.released_at
+        ending = Ending.FINISHED if run.cause or run.released_at else ending
+    step = _end_step(run, call, ending) if call else {}
+
+    def store(connection: Connection) -> list[Any]:
+        move = [f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_END}"] if call else []
+        values = _end_values(connection, run) | _values(connection, "c_", step, step)
+        return _run(connection, [*move, _END_RUN, _HOW_IT_ENDED], values)
+
+    for status, state, number, ended in _with_connection(store):
+        if status != run.status:  # its transaction did commit, so the error came too late to count
+            run.status, run.reason, run.error = status, "", ""
+        if call and state:
+            vars(call).update(step if ended == run.number else {}, state=state, number=number)
+            return bool(ended == run.number)
+    return True
+
+
+def end_with_release(run: Run, lease: Lease) -> bool:
+    """Store the end of a run that has no call, and release its lock, in one transaction.
+
+    If this returns False, store the end with `end`, and then call `finish_release`.
+    """
+    companion = Companion(conf.ledger_database(), _END_RUN, partial(_end_values, run=run))
+    return run.pk is not None and release_with(lease, companion)
+
+
+def end_in_transaction(run: Run, call: Call | None) -> bool:
+    """Store a success in the job's own transaction. If this returns False, it must not commit."""
+    connection = connections[conf.ledger_database()]
+    values = _values(connection, "", vars(run), ["id", *_RUN_COLUMNS]) | {"running_under": None}
+    if call:
+        step = _end_step(run, call, Ending.FINISHED)
+        values |= _values(connection, "c_", vars(call) | step)
+        if not _update(connection, _CALLS, _assign(step, "c_"), _MAY_END, _INSERT_CALL, values):
+            return False
+    whole = _insert(_RUNS, ["id", *_RUN_COLUMNS])
+    _update(connection, _RUNS, _assign(_END_COLUMNS), _OUR_RUN, whole, values)
+    return True
+
+
+def _update(connection: Connection, table: str, to: str, where: str, row: str, values: Any) -> int:
+    update = f"UPDATE {table} SET {to} WHERE {where}"
+    if connection.vendor != "postgresql":
+        return execute(connection, _quoted(connection.vendor, update), values)
+    # If a crash undid the commit, the job's caller would have been told of a false success.
+    flush = f"RETURNING {FLUSH_COMMIT.format(local=True)}"
+    # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
+    # overlapping jobs would fail to commit. An upsert reads nothing, but takes longer.
+    update += f" AND current_setting('transaction_isolation') <> 'serializable' {flush}"
+    upsert = f"{row} ON CONFLICT (id) DO UPDATE SET {to} WHERE {where} {flush}"
+    return execute(connection, update, values) or execute(connection, upsert, values)
+
+
+def withdraw(run: Run, *, keep_row: bool) -> bool:
+    """Take back a start whose body never began, so that its tick is free.
+
+    Return False if its call has gone on without it. The row then stays, as `lost`, since it has
+    the tick for the run that took its place.
+    """
+    ours = ledger.runs(lambda rows: rows.filter(nonce=run.nonce).exists())
+    if ours and run.call_id and run.number and not _withdraw_from_call(run.call_id, run.number):
+        run.status = Run.Status.LOST
+        end(run, None, Ending.FINISHED)
+        return False
+    if not keep_row:
+        remove(run)
+        return True
+    unstarted = copy(run)
+    unstarted.began, unstarted.number, unstarted.tick_claim = False, None, None
+    unstarted.keep_until = None
+    insert(unstarted)  # if the start had no answer, taking its nonce keeps it from landing later
+    values = {name: getattr(unstarted, name) for name in (*_END_COLUMNS, *_UNSTART_COLUMNS)}
+    ledger.runs(lambda rows: rows.filter(nonce=run.nonce).update(**values))
+    run.pk, run.began = unstarted.pk, False
+    return True
+
+
+def _withdraw_from_call(call_id: str, number: int) -> bool:
+    while (call := calls.find(call_id)) and call.is_open and call.ended < number >= call.number:
+        # Its start may not have reached the call. Taking the number keeps it from doing so later.
+        started, now = copy(call), ledger.now_in_micros()
+        started.number = number
+        own_end = {"number": number, "ended": number, "outcome": ""}
+        if calls.move(call, steps.after(started, Ending.WITHDREW, now, now) | own_end):
+            return True
+    return call is None or call.number < number or (call.ended == number and not call.outcome)
+
+
+def remove(run: Run) -> None:
+    """Remove the row of a start that its call has refused, or that was withdrawn."""
+    _with_connection(execute, f"DELETE FROM {_RUNS} WHERE {_OUR_RUN}", {"nonce": run.nonce})
+
+
+def _end_step(run: Run, call: Call, ending: Ending) -> steps.Step:
+    now = ledger.now_in_micros()
+    own_end = {"ended": run.number, "outcome": run.status, "changed_at": now}
+    return steps.after(call, ending, now, now) | own_end
+
+
+def _with_connection(work: Callable[..., T], *args: object) -> T:
+    """Call `work(connection, *args)`."""
+    return private_database(conf.ledger_database()).run(lambda connection: work(connection, *args))
+
+
+def _quoted(vendor: str, statement: str) -> str:
+    return statement.replace('"', "`") if vendor == "mysql" else statement
+
+
+@cache
+def _prepared(vendor: str, *statements: str) -> PreparedSQL:
+    return PreparedSQL(*(_quoted(vendor, statement) for statement in statements))
+
+
+def _run(connection: Connection, statements: list[str], values: dict[str, Any]) -> list[Any]:
+    return _prepared(connection.vendor, *statements).rows(connection, values)
+
+
+def _unless_taken(connection: Connection, statements: list[str], values: Any) -> list[Any] | None:
+    """Like `_run`. None if a unique index refuses a row."""
+    # This may be a test case's connection, whose transaction must survive the error.
+    savepoint = compat.savepoint(connection) if connection.vendor == "postgresql" else None
+    try:
+        rows = _run(connection, statements, values)
+    except IntegrityError:
+        if savepoint:
+            compat.savepoint_rollback(connection, savepoint)
+        return None
+    if savepoint:
+        compat.savepoint_commit(connection, savepoint)
+    return rows
+
+
+def _find(connection: Connection, where: str, values: dict[str, Any]) -> Rival | None:
+    sql = f"SELECT node, pid, status, origin, call_id FROM {_RUNS} WHERE {where}"
+    for node, *rest in fetch(connection, sql, values):
+        return Rival(unescape(node, connection), *rest)
+    return None
+
+
+def _values(
+    connection: Connection, prefix: str, row: dict[str, Any], columns: Iterable[str] = _CALL_COLUMNS
+) -> dict[str, Any]:
+    values = {prefix + column: row[column] for column in columns}
+    for name, value in values.items():
+        if value and name in _TEXTS:
+            values[name] = _FIELDS[name].get_db_prep_value(str(value), connection, True)
+        elif value and name in _TIMES:
+            values[name] = compat.adapt_datetime(connection, value)
+    return values
+
+
+def _end_values(connection: Connection, run: Run) -> dict[str, Any]:
+    return _values(connection, "", vars(run), (*_END_COLUMNS, "nonce", "call_id", "number"))

@@ -1,0 +1,72 @@
+"""The states of a call, and which step follows a run's end. Nothing here does any I/O.
+
+    waiting --> running    a run starts, and `number` rises
+    running --> done       it succeeded, raised, or was stopped on purpose
+    running --> waiting    it crashed within its budget, or withdrew before its body
+    running --> failing    it crashed, and the budget is spent
+    waiting --> done       it is skipped, or the real end of a run that was taken for dead arrives
+    waiting --> failing    it expired, or a later tick has started
+    failing --> failed     the winner of this step reports it
+
+Each step is one UPDATE that names the state and the number that it leaves, so it has one winner.
+A step is given here as the columns that it sets.
+"""
+
+from enum import Enum, auto
+from typing import Any
+
+from django_distlock.models import Call, Kind
+from django_distlock.utils.clock import micros
+
+Step = dict[str, Any]
+
+RECOVERY_LIFE = micros(86400)
+_AFTER_A_WITHDRAWAL = micros(1)
+
+
+class Ending(Enum):
+    """How a run ended, as far as its call is concerned."""
+
+    FINISHED = auto()  # it succeeded, raised, or was stopped on purpose
+    CRASHED = auto()  # or it was atomic, lost its lease and rolled back
+    WITHDREW = auto()  # before its body
+
+
+def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:
+    """The step that follows the end of the call's latest run.
+
+    It depends on no earlier guess about that run, so a real end can replace one.
+    """
+    if ending is Ending.FINISHED:
+        return closed(Call.State.DONE)
+    if ending is Ending.WITHDREW:
+        step = {"state": Call.State.WAITING, "free": call.free + 1}
+        if call.kind == Kind.MESSAGE and not call.recover:  # only its broker has the message
+            return step
+        expires_at = call.expires_at or last_alive + RECOVERY_LIFE
+        return step | due(now + _AFTER_A_WITHDRAWAL, expires_at)
+    if not call.recover:
+        left_to_broker = {"state": Call.State.WAITING, "due_at": None, "expires_at": None}
+        return left_to_broker if call.is_redelivered else closed(Call.State.FAILED)
+    if is_spent(call):
+        return failing(f"It has used up recover={call.recover}.", now)
+    return {"state": Call.State.WAITING} | due(now, last_alive + RECOVERY_LIFE)
+
+
+def is_spent(call: Call, *, of_sends: bool = False) -> bool:
+    """Whether `recover` allows no more starts, or no more sends that leave no trace."""
+    return (call.sends if of_sends else call.number - call.free) > call.recover
+
+
+def due(at: int, expires_at: int | None) -> Step:
+    """Have a sweep look at it then. A sweep reads only what is due, so never after its expiry."""
+    return {"due_at": min(at, expires_at or at), "expires_at": expires_at}
+
+
+def failing(reason: str, now: int) -> Step:
+    return {"state": Call.State.FAILING, "reason": reason, "due_at": now, "expires_at": now}
+
+
+def closed(state: Call.State) -> Step:
+    """The last step, after which the call keeps no arguments."""
+    return {"state": state, "payload": "", "handle": None, "due_at": None, "expires_at": None}
