@@ -10,7 +10,6 @@ import io
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike
@@ -26,10 +25,10 @@ from django_distlock import conf
 from django_distlock.conf import SettingError
 from django_distlock.db import compat
 from django_distlock.decorator import single_instance
+from django_distlock.job_entries import Entry
 from django_distlock.jobs import registry
-from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.wrappers import signature_of
-from django_distlock.utils.text import checked_name, describe, scrub, suggestion
+from django_distlock.utils.text import checked_name, describe, suggestion
 
 _OPTIONS = [
     name
@@ -38,35 +37,6 @@ _OPTIONS = [
 ]
 _KEYS = ("task", "command", *_OPTIONS)
 _EXAMPLE = "For example: DISTLOCK_JOBS = {'sessions': {'command': 'clearsessions'}}."
-
-
-@dataclass
-class Entry:
-    """One entry of DISTLOCK_JOBS."""
-
-    name: str
-    task: str = ""
-    command: tuple[str, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
-    error: SettingError | None = None  # a mistake that shows without the task or the command
-    job: DeclaredJob | None = None  # a command's; the registry's own reference is weak
-    is_checked: bool = False  # whether its command has been loaded, and accepts its words
-
-    def __str__(self) -> str:
-        return f"DISTLOCK_JOBS[{self.name!r}]" if self.name else "DISTLOCK_JOBS"
-
-    def mistake(self, check_id: str, problem: str, hint: str) -> SettingError:
-        return SettingError(check_id, scrub(f"{self} {problem}"), hint)
-
-    def decorate(self, function: Callable[..., Any]) -> Any:
-        """`function` as this entry's job. Raises SettingError."""
-        try:
-            wrapper: Any = single_instance(name=self.name, **self.options)(function)
-        except (TypeError, ValueError) as error:
-            hint = "An entry takes the same values as @single_instance."
-            raise self.mistake("E013", f"has a bad option: {error}", hint) from None
-        wrapper._distlock_entry = self.name
-        return wrapper
 
 
 _entries: list[Entry] = []
@@ -80,7 +50,7 @@ def install() -> None:
             registry.unregister(entry.job)
     _entries[:] = _parse(getattr(settings, "DISTLOCK_JOBS", None))
     if (_entries or had_tasks) and (celery := _celery_support()):
-        celery.install({entry.task: entry for entry in reversed(_entries) if entry.task})
+        celery.install({entry.task: entry for entry in reversed(_entries) if entry.task}, mistakes)
 
 
 @receiver(setting_changed)

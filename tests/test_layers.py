@@ -1,6 +1,8 @@
 """Imports point down, and each optional library stays in its own corner."""
 
 import ast
+import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,7 @@ LAYERS = [
         "tasks",
         "testing",
         "third_party",
+        "job_entries",
         "checks",
         "apps",
         "__init__",
@@ -75,3 +78,45 @@ def test_an_optional_library_is_imported_in_one_corner(library):
     users = {file for file, name in imports() if f"{name}.".startswith(f"{library}.")}
     assert users
     assert [file for file in users if not file.startswith(CORNERS[library])] == []
+
+
+def imported_at_run_time(node):
+    """The dotted names that this code imports, also in a function or by a call."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{name.name}" for name in node.names)
+    elif isinstance(node, ast.Import):
+        yield from (name.name for name in node.names)
+    elif isinstance(node, ast.Call) and "import" in ast.unparse(node.func):
+        yield from (each.value for each in node.args if isinstance(each, ast.Constant))
+    for child in ast.iter_child_nodes(node):
+        yield from imported_at_run_time(child)
+
+
+def test_imports_form_no_circle():
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {
+            name if name in modules else name.rpartition(".")[0]
+            for name in imported_at_run_time(ast.parse(path.read_text(encoding="utf-8")))
+        }
+        for module, path in modules.items()
+    }
+    order = list(TopologicalSorter(graph).static_order())  # CycleError names a circle
+    assert order.index("django_distlock.runs.steps") < order.index("django_distlock.decorator")
+
+
+def test_only_runs_writes_a_status_or_a_state():
+    write = re.compile(r"\.(status|state) = (Run|Call)\.|(update|create)\([^)]*\b(status|state)=")
+    writers = {
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        if write.search(path.read_text(encoding="utf-8"))
+    }
+    assert writers - {"migrations"} == {"runs"}

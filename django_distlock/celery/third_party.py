@@ -8,26 +8,30 @@ a task may be registered long after its app is finalized, so we hook the registr
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import update_wrapper, wraps
+from functools import partial, update_wrapper, wraps
 from importlib import import_module
 from typing import Any
 
 from celery import Celery, _state, current_app, signals
 from celery.app.registry import TaskRegistry
 
-from django_distlock import third_party
 from django_distlock.conf import SettingError
 from django_distlock.decorator import required_arguments
+from django_distlock.job_entries import Entry
 from django_distlock.jobs import registry
 from django_distlock.jobs.wrappers import signature_of
-from django_distlock.third_party import Entry
 from django_distlock.utils.text import suggestion
+
+Mistakes = Callable[[Mapping[str, Any]], Iterator[SettingError]]
 
 _entries: dict[str, Entry] = {}  # by task name
 
 
-def install(entries: Mapping[str, Entry]) -> None:
-    """Lock these tasks, and no others, in every app, now and whenever they are registered."""
+def install(entries: Mapping[str, Entry], mistakes: Mistakes) -> None:
+    """Lock these tasks, and no others, in every app, now and whenever they are registered.
+
+    `mistakes` says what is wrong with the setting, so that a worker can refuse to start.
+    """
     _entries.clear()
     _entries.update(entries)
     if entries:
@@ -36,8 +40,8 @@ def install(entries: Mapping[str, Entry]) -> None:
         for name, task in list(app._tasks.items()):  # `app.tasks` would finalize the app
             _unlock(task)
             _lock(name, task)
-    signals.worker_init.connect(_refuse_mistakes)
-    signals.beat_init.connect(_refuse_mistakes)
+    for starts in (signals.worker_init, signals.beat_init):
+        starts.connect(partial(_refuse, mistakes), weak=False, dispatch_uid=__name__)
 
 
 def check(entry: Entry, tasks: Mapping[str, Any]) -> None:
@@ -101,11 +105,11 @@ def _try_import(module: str) -> None:
         import_module(module)
 
 
-def _refuse_mistakes(sender: Any, **kwargs: object) -> None:
+def _refuse(mistakes: Mistakes, sender: Any, **kwargs: object) -> None:
     """Stop a worker or a beat that is starting. A misspelt entry would leave its task unlocked."""
     tasks = {name: task for app in _apps() for name, task in app._tasks.items()}
     tasks.update(sender.app.tasks)
-    if errors := list(third_party.mistakes(tasks)):
+    if errors := list(mistakes(tasks)):
         # Celery would log any other exception of a receiver, and go on.
         raise SystemExit("\n".join(f"django_distlock.{each.check_id}: {each}" for each in errors))
 

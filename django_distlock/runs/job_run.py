@@ -357,18 +357,21 @@ class JobRun:
             self._rivals = Q(pk__in=started.unfinished) & ~outer if started.unfinished else None
             if not self._live_rival():
                 return True
-            end.withdraw(keep_row=False)
+            if not end.withdraw(keep_row=False):
+                raise LockUnavailable(
+                    "Another run is alive, and our own start cannot be withdrawn."
+                )
         elif not started.rival:
             record.remove(row)
         end.stop_pulse()
-        self.state, end.has_row, end.pulse, row.pk = State.WAITING, False, None, None
+        self.state, self.end, row.pk = State.WAITING, RunEnd(row, facts, lease), None
         if started.is_accepted:
             return False
         if started.rival and not self._is_own_call(started.rival):
             facts.rival = started.rival
             self._raise_unless_run()
             self._tick_end = None  # only a run by hand gets here, and it needs no claim
-            return self._store_start(lease, end)
+            return self._store_start(lease, self.end)
         deaths.look(Q(call_id=row.call_id), patient=True)
         self._read_call()
         self._raise_unless_run()

@@ -104,11 +104,11 @@ class Sweep:
         if not (room := min(self._starter.room_for(job, controls), BATCH)):
             return
         found = self._read(due & Q(kind__in=self._starter.kinds), room)
-        self._has_more = self._has_more or len(found) == BATCH
         try:
             for call in _unless_busy(job, found):
                 self._starter.prepare()
                 self._start(call)
+                self._has_more = self._has_more or len(found) == BATCH
         except CannotSend as error:  # they stay due, since another node's broker may work
             _note([call.pk for call in found], str(error))
             raise
