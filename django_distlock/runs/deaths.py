@@ -77,8 +77,8 @@ def _find_dead(runs: list[Run]) -> tuple[dict[int, int], bool]:
     # Half a lease early, so that a watcher has known the ledger to work when the lease is over.
     if late := [run for run in runs if now - last[run.pk] > run.lease / 2 and run not in dead]:
         until, contact.until = contact.until, -math.inf
-        is_unbroken = monotonic() - until < _LONGEST_GAP
         heartbeat.write(["0"])  # not a read, which a standby answers too
+        is_unbroken = monotonic() - until < _LONGEST_GAP
         contact.since, contact.until = contact.since if is_unbroken else monotonic(), monotonic()
     silent = [run for run in late if now - last[run.pk] >= run.lease]
     known_for = monotonic() - contact.since

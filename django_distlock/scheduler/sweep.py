@@ -137,9 +137,8 @@ def _summary(rows: QuerySet[Call], now: int) -> "QuerySet[Call, tuple[str, int, 
     """For each job with calls that are due: their first expiry, and two counts. Oldest first."""
     counts = Count("job", filter=_FAILING), Count("job", filter=_FRESH_TICK)
     by_job = rows.filter(due_at__lte=now).values_list("job")
-    return by_job.annotate(first=Min("expires_at"), failing=counts[0], ticks=counts[1]).order_by(
-        Min("due_at")
-    )
+    found = by_job.annotate(first=Min("expires_at"), failing=counts[0], ticks=counts[1])
+    return found.alias(oldest=Min("due_at")).order_by("oldest")
 
 
 def _note(ids: list[str], reason: str) -> None:
