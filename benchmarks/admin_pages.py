@@ -26,13 +26,15 @@ from tests.support.stores import use_settings
 FILL = """
 SELECT setseed(0);
 INSERT INTO django_distlock_run (job, key, status, reason, error, node, pid, task_id, retries,
-    started_at, finished_at, backend, claim, attempt, series)
+    started_at, finished_at, backend, claim, kind, origin, began, dropped, prefix,
+    locks, lease, machine, cause, found_dead, nonce, series)
 SELECT job, key, status,
     CASE status WHEN 'skipped' THEN 'The lock is held by web-1 (pid 4242).'
         WHEN 'failed' THEN 'ValueError: no seats' ELSE '' END,
     CASE status WHEN 'failed' THEN repeat('  File "tasks.py", line 1\n', 40) ELSE '' END,
     CASE WHEN n < {runs} / 2 AND mod(n, 8) = 0 THEN 'retired' ELSE 'web-' || mod(n, 8) END,
     4242, md5(n::text)::uuid, 0, at, at + random() * interval '2 s', 'default', md5('c' || n),
+    'direct', '', status <> 'skipped', false, 'distlock', '', 0, '', '', false,
     md5('a' || n) || md5('b' || n),
     CASE WHEN status <> 'skipped' THEN
         left(encode(sha256(job::bytea || '\\x00' || key::bytea), 'hex'), 40)
@@ -50,8 +52,8 @@ FROM (
 ) runs;
 INSERT INTO django_distlock_job (name, paused, nodes, once_per)
 SELECT DISTINCT job, false, '[]'::jsonb, '60' FROM django_distlock_run;
-INSERT INTO django_distlock_event (kind, subject, detail, actor, reason, created_at)
-SELECT 'paused', job, '', 'operator', 'deploy', started_at
+INSERT INTO django_distlock_event (kind, subject, detail, actor, reason, created_at, job, node)
+SELECT 'paused', job, '', 'operator', 'deploy', started_at, '', ''
 FROM django_distlock_run WHERE mod(id, 200) = 0
 """
 

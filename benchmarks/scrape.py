@@ -18,12 +18,14 @@ from .rig import show, spread
 FILL = """
 SELECT setseed(0);
 INSERT INTO django_distlock_run (job, key, status, reason, error, node, pid, task_id, retries,
-    started_at, finished_at, backend, claim)
+    started_at, finished_at, backend, claim, kind, origin, began, dropped, prefix,
+    locks, lease, machine, cause, found_dead)
 SELECT 'job-' || j, 'job-' || j,
     CASE WHEN j = 2 OR luck < 0.66 THEN 'skipped' WHEN j = 1 OR luck < 0.67 THEN 'failed'
         ELSE 'succeeded' END,
     'The tick was taken by web-1 (pid 4242).', '', 'web-' || mod(n, 3), 4242, md5(n::text), 0,
-    at, at + interval '1 s', 'default', md5('c' || n)
+    at, at + interval '1 s', 'default', md5('c' || n),
+    'direct', '', j <> 2 AND luck >= 0.66, false, 'distlock', '', 0, '', '', false
 FROM (
     SELECT n, random() AS luck, floor(200 * random() ^ 2) AS j,
         now() - interval '30 days' * (1 - n / 1e6) AS at

@@ -30,8 +30,9 @@ _BY_NAME: Gauges[JobSummary] = {
         lambda job: duration(job.last_ended) if job.last_ended else None,
     ),
     "job_last_run_failed": (
-        "1 if the job's last ended run failed, crashed or was lost.",
-        lambda job: job.last_run_failed,
+        "1 if the job's last ended run failed, crashed or was lost, or a run has gone silent.",
+        # With no scheduler, nobody may record that crash before the job is next called.
+        lambda job: job.last_run_failed or job.silent is not None,
     ),
     "job_running_seconds": (
         "The age of the job's oldest run in progress, or 0 if it has none.",

@@ -18,7 +18,7 @@ from django_distlock.db import orm
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, Call, Job, Kind, Run
 from django_distlock.operations import nodes, overdue
-from django_distlock.operations.declared import Declaration, declarations, live_schedulers
+from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.reading import check_readable, read
 from django_distlock.runs import heartbeat, ledger
 from django_distlock.utils.batches import batches
@@ -46,8 +46,9 @@ class JobSummary:
     unfinished: list[Run] = field(default_factory=list)  # all with no end recorded, however old
     last_recorded_end: Run | None = None  # it may have started before all of `recent`
     dropped: Run | None = None  # the last day's latest skip that dropped work
-    running_for: float = 0  # the seconds of its oldest run in progress
-    silent: Run | None = None  # one of those that has shown no sign of life for a lease
+    prefixes: list[str] = field(default_factory=list)  # of its latest runs and skips, in order
+    running_for: float = 0  # the seconds of its oldest run that shows life
+    silent: Run | None = None  # an unfinished run that has shown none for a lease
     problems: list[str] = field(default_factory=list)  # these make `status` exit with 1
     warnings: list[str] = field(default_factory=list)
 
@@ -159,8 +160,10 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
         job, calls, expected = summary.job, summary.calls, None
         summary.declared = declared.get(job.name, Declaration())
         for run in reversed(summary.unfinished):
-            summary.running_for = max((now - orm.loaded(run.started_at)).total_seconds(), 0)
-            summary.silent = run if to_micros(now) - signs[run.pk] > run.lease else summary.silent
+            if to_micros(now) - signs[run.pk] > run.lease:
+                summary.silent = run
+            else:
+                summary.running_for = max((now - orm.loaded(run.started_at)).total_seconds(), 0)
         if job.paused:
             continue
         if schedule := summary.declared.schedule:
@@ -180,19 +183,17 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
 
 def _without_recovery(declared: Mapping[str, Declaration]) -> set[str]:
     """The jobs with `recover` that no live scheduler or beat could start again."""
-    running = all_runs().filter(running_under__gte="").values("call_id")
-    under_way = Call.objects.filter(recover__gt=0).exclude(kind=Kind.CRON_LINE).values_list("job")
     names = {name for name, each in declared.items() if each.code and each.code.spec.recover}
-    if live_schedulers():
-        return set()
-    for calls in (under_way.filter(due_at__gte=0), under_way.filter(pk__in=running.using(None))):
-        names.update(name for (name,) in read(calls.distinct()))
-    return names
+    running = Run.objects.filter(running_under__gte="").values("call_id")
+    covered = Call.objects.filter(recover__gt=0).exclude(kind=Kind.CRON_LINE)
+    for is_open in (Q(due_at__gte=0), Q(pk__in=running)):  # apart, so that each uses its index
+        names.update(read(covered.filter(is_open).values_list("job", flat=True)))
+    return names - {name for name, each in declared.items() if each.schedulers}
 
 
 def _is_shared(summary: JobSummary) -> bool:
     """Whether two sites take turns at one name. A change of PREFIX is a single turn."""
-    turns = [key for key, _ in groupby(run.prefix for run in summary.recent if run.prefix)]
+    turns = list(groupby(summary.prefixes))
     return len(turns) > 2 or len({each.prefix for each in summary.declared.schedulers} - {""}) > 1
 
 
@@ -256,6 +257,7 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
             "name",
             Subquery(ends.filter(status=Run.Status.SUCCEEDED).values("finished_at")[:1]),
             Subquery(ends.values("finished_at")[RECENT - 1 : RECENT]),
+            Subquery(calls.values("finished_at")[RECENT - 1 : RECENT]),
             Subquery(drops.values("pk")[:1]),
             has_run,
             # In the order of the fields of `Calls`.
@@ -268,14 +270,19 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
         )
     )
     found = {job.name: JobSummary(job, None) for job in jobs}
-    recent, dropped = [Q(pk__in=[])], []
-    for name, last_success, since, drop, any_run, last_status, *stored in read(times):
+    recent, with_skips, dropped = [Q(pk__in=[])], [Q(pk__in=[])], []
+    for name, last_success, since, call_since, drop, any_run, last_status, *stored in read(times):
         found[name].last_success = last_success
         instants = (each and orm.loaded(each) for each in stored)
         found[name].calls = overdue.Calls(last_status == Run.Status.SKIPPED, *instants)
         if any_run:
             recent.append(Q(job=name, finished_at__gte=since) if since else Q(job=name))
+        with_skips.append(Q(job=name, finished_at__gte=call_since) if call_since else Q(job=name))
         dropped.append(drop)
+    latest = all_runs().filter(reduce(or_, with_skips)).exclude(prefix="").order_by("started_at")
+    for name, prefix in read(latest.values_list("job", "prefix")):
+        if summary := found.get(name):
+            summary.prefixes.append(prefix)
     for run in read(all_runs().filter(pk__in=dropped)):
         found[run.job].dropped = run
     unfinished = ran.filter(job__in=found, finished_at=None)

@@ -14,14 +14,7 @@ from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import (
-    BeatEntry,
-    Call,
-    Event,
-    Guard,
-    Run,
-    SchedulerRow,
-)
+from django_distlock.models import BeatEntry, Call, Event, Guard, Run, SchedulerRow
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.runs import calls, deaths, heartbeat, ledger, steps
 
@@ -35,15 +28,15 @@ def prune() -> Iterator[tuple[str, int]]:
     If a backend is down, everything else is still pruned. LockUnavailable is raised at the end.
     """
     now, using = ledger.now(), conf.ledger_database()
-    cutoff = now - timedelta(seconds=conf.retention())
+    cutoff, yesterday = now - timedelta(seconds=conf.retention()), now - timedelta(days=1)
     parts = {
         "runs": _runs(now, cutoff),
-        "calls": _calls(using, to_micros(now), min(cutoff, now - timedelta(days=1))),
-        "heartbeats": _heartbeats(to_micros(now - timedelta(days=1))),
-        "schedulers": _schedulers(using, now - timedelta(days=1)),
+        "calls": _calls(using, to_micros(now), min(cutoff, yesterday)),
+        "heartbeats": _heartbeats(yesterday),
+        "schedulers": _unseen(SchedulerRow.objects.using(using), yesterday),
         "events": _events(using, cutoff),
         "jobs": _jobs(using),
-        "beat entries": _beat_entries(using, min(cutoff, now - timedelta(days=1))),
+        "beat entries": _unseen(BeatEntry.objects.using(using), min(cutoff, yesterday)),
         "row locks": _guards(using),
         **{f"idle locks of {alias!r}": get_backend(alias).prune() for alias in conf.aliases()},
     }
@@ -73,17 +66,16 @@ def _calls(using: str, now: int, cutoff: datetime) -> Iterator[int]:
     for call in rows.filter(late).exclude(job__in=paused.values("name")):
         calls.give_up(call, calls.why_it_expired(call))
         calls.report(call)
-    # A call that waits with nothing due is one that only its broker can start.
-    old = rows.filter(due_at=None, changed_at__lt=to_micros(cutoff))
-    yield from _delete(old.exclude(state=Call.State.RUNNING))
+    ended = rows.filter(state__in=[Call.State.DONE, Call.State.FAILED])
+    yield from _delete(ended.filter(changed_at__lt=to_micros(cutoff)))
 
 
-def _heartbeats(before: int) -> Iterator[int]:
-    yield heartbeat.prune(before)
+def _heartbeats(cutoff: datetime) -> Iterator[int]:
+    yield heartbeat.prune(to_micros(cutoff))
 
 
-def _schedulers(using: str, cutoff: datetime) -> Iterator[int]:
-    yield from _delete(SchedulerRow.objects.using(using).filter(seen_at__lt=to_micros(cutoff)))
+def _unseen(rows: QuerySet[Any], cutoff: datetime) -> Iterator[int]:
+    yield from _delete(rows.filter(seen_at__lt=to_micros(cutoff)))
 
 
 def _events(using: str, cutoff: datetime) -> Iterator[int]:
@@ -98,10 +90,6 @@ def _events(using: str, cutoff: datetime) -> Iterator[int]:
 def _jobs(using: str) -> Iterator[int]:
     unused = all_jobs().filter(~Exists(all_runs().filter(job=OuterRef("name"))), paused=False)
     yield from _delete_unlocked(unused.filter(nodes=[]), using)
-
-
-def _beat_entries(using: str, cutoff: datetime) -> Iterator[int]:
-    yield from _delete(BeatEntry.objects.using(using).filter(seen_at__lt=to_micros(cutoff)))
 
 
 def _guards(ledger_alias: str) -> Iterator[int]:

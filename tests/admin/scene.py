@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from django.utils import timezone
 
-from django_distlock.models import BeatEntry, Event, Job, OwedRun, SchedulerRow
+from django_distlock.models import BeatEntry, Call, Event, Job, SchedulerRow
 
 from .pages import add_run
 
@@ -34,12 +34,10 @@ def add_scheduler(node, kind="scheduler", jobs=(), pid=4107):
 
 def add_recovery(job, ago=60, took=1, node="node-1"):
     """A run that crashed, and the run that recovered it."""
-    same = {"task_id": str(uuid4()), "series": "s"}
-    attempt, why = f"{uuid4().hex}.0:", "Its lease ran out, and it recorded no end."
-    crashed = add_run(job, "crashed", ago=ago, node=node, attempt=f"{attempt}0", reason=why, **same)
-    return crashed, add_run(
-        job, ago=ago - 35, took=took, node="node-2", attempt=f"{attempt}1", **same
-    )
+    same = {"task_id": str(uuid4()), "call_id": uuid4().hex}
+    why = "It showed no sign of life for a lease before it recorded an end."
+    crashed = add_run(job, "crashed", ago=ago, node=node, number=1, reason=why, **same)
+    return crashed, add_run(job, ago=ago - 35, took=took, node="node-2", number=2, **same)
 
 
 def _control(name, kind, reason, detail="", **state):
@@ -82,9 +80,9 @@ def bad_night():
 
 
 def add_waiting_call(job, reason="", **fields):
-    times = {"fired_at": micros(40), "expires": micros(-3600)}
-    fields = {"kind": "by hand", "route": "job", "task_id": uuid4().hex, **times, **fields}
-    OwedRun.objects.create(id=uuid4().hex, job=job, reason=reason, **fields)
+    times = {"fired_at": micros(40), "due_at": micros(40), "expires_at": micros(-3600)}
+    fields = {"kind": "by hand", "task_id": uuid4().hex, **times, **fields}
+    Call.objects.create(id=uuid4().hex, job=job, reason=reason, **fields)
 
 
 def long_names():

@@ -1,18 +1,23 @@
 """The order of the Jobs page, and a job's own page."""
 
+import io
 import re
+from contextlib import suppress
 
 import pytest
+from django.core.management import CommandError, call_command
 from django.utils.timezone import localtime
 
 from django_distlock import single_instance
-from django_distlock.models import Event, Job, OwedRun, Run
+from django_distlock.models import Call, Event, Job
+from django_distlock.operations.status import current_status
+from django_distlock.prometheus import exposition
 
 from . import scene
-from .pages import EVENTS, JOBS, RUNS, add_run, job_url, links, text
+from .pages import EVENTS, JOBS, LOCKS, RUNS, add_run, job_url, links, text
 
 
-@pytest.mark.stores("postgres", "mariadb", "zookeeper")
+@pytest.mark.stores("postgres", "mariadb")
 def test_jobs_that_need_attention_come_first_and_say_why(operator):
     scene.bad_night()
     client = operator()
@@ -31,7 +36,7 @@ def test_jobs_that_need_attention_come_first_and_say_why(operator):
     assert 'aria-label="17 of the last 20 runs succeeded. The longest took' in page.text
 
 
-@pytest.mark.stores("postgres", "mariadb", "zookeeper")
+@pytest.mark.stores("postgres", "mariadb")
 def test_each_record_and_form_opens_with_long_names(operator):
     client, run = operator(), scene.long_names()
     job, event = Job.objects.get(), Event.objects.get(kind="paused")
@@ -62,7 +67,7 @@ def test_all_is_well_only_if_status_says_so(operator):
 def test_a_recovered_run_links_to_the_one_that_crashed_and_back(operator):
     Job.objects.create(name="report")
     client, (crashed, recovered) = operator(), scene.add_recovery("report")
-    add_run(task_id=crashed.task_id, series="s", attempt="a-retry.1:0")
+    add_run(task_id=crashed.task_id, call_id="a retry", number=1)
     first, second = (f"{RUNS}{run.pk}/change/" for run in (crashed, recovered))
     for url in (first, RUNS, job_url("report")):
         assert links(client.get(url), "Started again on") == [second]
@@ -72,19 +77,25 @@ def test_a_recovered_run_links_to_the_one_that_crashed_and_back(operator):
 
 
 @pytest.mark.stores("sqlite")
-def test_a_call_waits_only_until_its_run_starts_and_never_shows_its_message(operator):
-    pages = []
+def test_a_call_waits_only_until_its_run_starts_and_its_payload_is_never_shown(operator):
+    client, (crashed, _) = operator(), scene.add_recovery("job")
+    Job.objects.create(name="job")
+    stored = {"kind": "message", "recover": 2, "number": 1, "payload": "card-number"}
+    scene.add_waiting_call("job", "It has started.", state="running", due_at=None, **stored)
+    Call.objects.update(id=crashed.call_id)
+    scene.add_waiting_call("job", "Its lock is busy.", **stored)
 
-    @single_instance(name="job")
-    def job():
-        Run.objects.update(task_id="under-way")
-        pages.append(text(operator().get(job_url("job"))))
-
-    scene.add_waiting_call("job", "It has started.", task_id="under-way")
-    scene.add_waiting_call("job", "It is paused.", crashes=1, message="card-number")
-    job()
-    assert "recovery It is paused." in pages[0]
-    assert not re.search("It has started|card-number", pages[0])
+    page = text(client.get(job_url("job")))
+    assert ("recovery Its lock is busy." in page, "It has started" in page) == (True, False)
+    shown = io.StringIO(exposition(current_status()).decode())
+    shown.seek(0, io.SEEK_END)
+    for url in (JOBS, job_url("job"), RUNS, f"{RUNS}{crashed.pk}/change/", EVENTS, LOCKS):
+        shown.write(client.get(url).text)
+    for action in ("status", "history"):
+        with suppress(CommandError):
+            call_command("distlock", action, "--json", stdout=shown)
+    assert "has recover=" in shown.getvalue()
+    assert "card-number" not in shown.getvalue()
 
 
 @pytest.mark.stores("sqlite")
@@ -105,7 +116,7 @@ def test_no_reason_is_shown_without_the_permission_to_view_runs(operator):
     Job.objects.create(name="report")
     failure, drop = "ValueError: The job 'report' has a private key", "A private call came.\n"
     add_run(status="failed", reason=failure)
-    add_run(status="skipped", reason=drop, error=drop)
+    add_run(status="skipped", reason=drop, dropped=True)
     scene.add_waiting_call("report", "Lock 'private' is held.", tries=1)
     limited, full = operator("view_job"), operator("view_job", "view_run")
     for url in (JOBS, job_url("report")):
@@ -120,17 +131,13 @@ def test_a_call_with_no_stored_reason_says_why_it_waits(operator):
     client, job = operator(), Job.objects.create(name="report")
 
     def why(**fields):
-        OwedRun.objects.all().delete()
+        Call.objects.all().delete()
         scene.add_waiting_call("report", key="report", **fields)
         page = text(client.get(job_url("report")))
         return page.partition("Why it waits")[2].partition("Recent runs")[0]
 
     assert "Nobody has started it yet" in why()
     assert "started or sent, but no run has begun" in why(tries=1)
-    assert "Its lock is held by" in single_instance(name="report")(why)()
-    add_run(status="lost", task_id="lost", series="s")
-    assert "that its run on web-1 is dead" in why(task_id="lost", tries=1, budget=1)
-    assert why(task_id="lost", tries=1) == ""  # without `recover`, nothing is owed
     job.paused = True
     job.save()
-    assert "The job is paused" in why(task_id="lost", budget=1, crashes=1)
+    assert "The job is paused" in why(tries=1)

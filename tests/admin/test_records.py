@@ -4,21 +4,13 @@ import pytest
 from django.db.backends.utils import CursorWrapper
 
 from django_distlock import single_instance
-from django_distlock.backends import get_backend
 from django_distlock.models import Event, Job, Run
-from tests.support.waiting import wait_until
 
 from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, add_run, job_url, links, listed, text
 from .scene import add_recovery, add_waiting_call
 
 NEW_YEAR = datetime(2024, 1, 1, tzinfo=timezone.utc)
 LISTS = {"view_livelock": LOCKS, "view_job": JOBS, "view_run": RUNS, "view_event": EVENTS}
-
-
-@single_instance(name="hang")
-def hang(started, finish):
-    started.set()
-    finish.wait()
 
 
 @single_instance(name="sell", key="seat:{seat}", on_busy="raise")
@@ -65,22 +57,6 @@ def test_a_run_shows_its_tick_reason_traceback_and_task(operator):
     page = client.get(f"{RUNS}{run.pk}/change/")
     assert all(part in text(page) for part in [*said.values(), "Tick: 2024-01-01 00:00:00"])
     assert HTML not in page.text + client.get(RUNS, {"job": HTML}).text
-
-
-@pytest.mark.stores("postgres")
-def test_a_running_row_without_its_claim_shows_as_crashed(operator, node, flag):
-    client, worker, started = operator(), node(), flag()
-    worker.start(hang, started, flag())
-    started.wait()
-    [run] = listed(client, status="running")
-    assert not listed(client, status="crashed")
-    worker.kill()
-    get_backend().evict("hang", Run.objects.get().claim)  # as if it had run out
-    wait_until(lambda: listed(client, status="crashed") == [run])
-    assert not listed(client, status="running")
-    assert "presumed crashed on node-1" in text(client.get(JOBS))
-    assert "! presumed crashed" in text(client.get(f"{RUNS}{run.pk}/change/"))
-    assert Run.objects.get().status == "running"
 
 
 @pytest.mark.each_vendor

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from django_distlock import single_instance
-from django_distlock.models import Event, Job, OwedRun, Run
+from django_distlock.models import Call, Event, Job, Run
 from django_distlock.operations import by_hand
 from tests.scheduling.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
@@ -20,7 +20,7 @@ def test_a_request_is_stored_once_and_says_that_nobody_can_take_it(operator, mon
     [url] = links(page, "Run now<")
     assert "No scheduler or beat" in text(client.get(url))
     assert operator("view_job", "pause_job").post(url).status_code == 403
-    assert not OwedRun.objects.exists()
+    assert not Call.objects.exists()
 
     done = text(client.post(url, {"reason": "Late."}, follow=True))
     assert "is requested. No scheduler or beat" in done
@@ -29,10 +29,9 @@ def test_a_request_is_stored_once_and_says_that_nobody_can_take_it(operator, mon
     assert "already requested" in text(client.post(url, follow=True))
     # As a request does that races with the first.
     monkeypatch.setattr(by_hand, "_last_request", lambda name: None)
-    monkeypatch.setattr(by_hand, "_is_owed", lambda name, now: False)
     assert "already requested" in text(client.post(url, follow=True))
 
-    assert (OwedRun.objects.get().kind, Run.objects.count()) == ("by hand", 0)
+    assert (Call.objects.get().kind, Run.objects.count()) == ("by hand", 0)
     assert Event.objects.values_list("kind", "reason").get() == ("started", "Late.")
 
 
@@ -45,7 +44,7 @@ def test_what_cannot_run_is_not_offered_and_is_refused(operator):
     for name, cause in {"paused": "is paused", "needy": "needs arg", "cron": "run_locked"}.items():
         url = f"{JOBS}{Job.objects.get(name=name).pk}/run/"
         assert cause in text(client.post(url, follow=True))
-    assert (OwedRun.objects.count(), Event.objects.count()) == (0, 0)
+    assert (Call.objects.count(), Event.objects.count()) == (0, 0)
 
 
 @pytest.mark.stores("postgres")
@@ -55,7 +54,7 @@ def test_a_scheduler_runs_the_request(operator, site):  # noqa: F811
     client = operator()
     [url] = wait_until(lambda: links(client.get(JOBS), "Run now<"))
     assert "is alive" not in text(client.post(url, follow=True))
-    wait_until(lambda: not OwedRun.objects.exists())
+    wait_until(Call.objects.filter(state="done").exists)
     assert [note.node for note in site.notes("ran")] == ["node-1"]
     Job.objects.update(nodes=["far"])
     assert "No scheduler is alive on the nodes" in text(client.get(url))

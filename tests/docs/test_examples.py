@@ -213,7 +213,7 @@ def test_a_burst_of_saves_is_published_once(shop):
 USE_THE_SHOP = """
 from django.core.cache import cache
 from django.core.management import call_command
-from django_distlock.models import WaitingMessage
+from django_distlock.models import Call
 from shop import models, tasks
 
 call_command("migrate", verbosity=0)
@@ -221,7 +221,8 @@ a, b = (models.Event.objects.create(name=name, capacity=5, seats_left=5) for nam
 for _ in range(3):
     tasks.move_seats(a.pk, b.pk, 1)
 tasks.render_ticket(a.orders.create(seat=1).pk)
-print(cache.get("ticket:1"), cache.get("seats:2"), WaitingMessage.objects.count(), sep=" | ")
+waiting = Call.objects.filter(state="waiting").count()
+print(cache.get("ticket:1"), cache.get("seats:2"), waiting, sep=" | ")
 """
 
 
@@ -392,7 +393,7 @@ def test_a_backends_settings(node, servers, code, server, address):
 
 
 def test_the_timeout_example(settings):
-    (code,) = blocks("docs/deploying.md")
+    (code,) = (each for each in blocks("docs/deploying.md") if "TIMEOUT" in each)
     settings.DISTLOCK = settings_in(code)["DISTLOCK"]
     assert get_backend().timeout == 5
 

@@ -12,10 +12,10 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from django_distlock import current_run, single_instance
-from django_distlock.jobs import ledger, owed
 from django_distlock.jobs.ticks import UTC, to_micros
-from django_distlock.models import BeatEntry, Event, Job, OwedRun, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Event, Job, Run, SchedulerRow
 from django_distlock.operations import backfill, jobs
+from django_distlock.runs import ledger
 from django_distlock.testing import held
 from tests.docs.pages import blocks
 from tests.scheduling.conftest import site  # noqa: F401
@@ -280,10 +280,10 @@ def overdue_at(distlock, settings, monkeypatch):
     return overdue_at
 
 
-def add_run(time, task_id="", status="succeeded", tick=None):
+def add_run(time, kind="direct", status="succeeded", tick=None):
     start, tick = at(f"2026-01-{time}"), tick and at(f"2026-01-{tick}")
     Run.objects.create(
-        job="job", status=status, task_id=task_id, tick=tick, started_at=start, finished_at=start
+        job="job", status=status, kind=kind, tick=tick, started_at=start, finished_at=start
     )
 
 
@@ -302,9 +302,9 @@ def test_runs_by_hand_do_not_move_the_expected_time(overdue_at, is_scheduled):
     add_run("01 03:00")
     assert (overdue_at("02 03:59"), overdue_at("02 04:01")) == (None, "02 03:00")
     for _ in range(jobs.RECENT):
-        add_run("02 16:00", "by-hand-backfill-1")
+        add_run("02 16:00", "backfill")
     assert overdue_at("02 16:01") == "02 03:00"
-    add_run("02 17:00", "by-hand-1")
+    add_run("02 17:00", "by hand")
     assert (overdue_at("03 03:59"), overdue_at("03 04:01")) == (None, "03 03:00")
 
 
@@ -323,24 +323,3 @@ def test_a_schedule_is_expected_from_its_first_tick_until_it_is_retired(overdue_
     assert (overdue_at("10 03:59"), overdue_at("10 04:01")) == (None, "10 03:00")
     BeatEntry.objects.all().delete()
     assert overdue_at("20 12:00") is None
-
-
-@pytest.mark.each_vendor
-def test_prune_clears_up_after_schedulers_that_have_gone(distlock, caplog):
-    now = ledger.now()
-    for name in ("expired", "long", "silent", "paused", "fresh"):
-        owed.add("by hand", name, name, name, now - DAY, now + (DAY if name == "fresh" else -DAY))
-    Job.objects.create(name="paused", paused=True)
-    for name, sign_of_life in (("long", now), ("silent", now - DAY)):
-        Run.objects.create(
-            **dict.fromkeys(("job", "key", "task_id", "running_under"), name),
-            **{"status": "lost", "started_at": now - 2 * DAY, "finished_at": sign_of_life},
-        )
-    for name, seen in (("live", now), ("gone", now - 2 * DAY)):
-        SchedulerRow.objects.create(id=name, pid=1, jobs=[], seen_at=to_micros(seen))
-
-    assert "Removed owed runs: 1\n" in distlock("prune")
-    assert not OwedRun.objects.filter(job="expired").exists()
-    assert "Dropped an owed run of expired" in caplog.text
-    assert statuses() == ["lost", "crashed"]
-    assert SchedulerRow.objects.get().id == "live"

@@ -14,7 +14,7 @@ from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import BeatEntry, Event, Job, Run
 from django_distlock.operations import actions
 from django_distlock.testing import held
-from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.locks import state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.stores import FALLBACK_STORES
 from tests.support.waiting import stays_true, wait_until
@@ -30,12 +30,6 @@ def warm():
 @single_instance(name="report", nodes=["batch-*"])
 def report():
     return "ran"
-
-
-@single_instance(name="hang")
-def hang(started, never):
-    started.set()
-    never.wait()
 
 
 @pytest.mark.with_fallback_too
@@ -190,18 +184,6 @@ def test_a_skip_on_the_wrong_node_leaves_the_tick(store):
 def test_bad_nodes_are_refused_at_import(nodes):
     with pytest.raises((TypeError, ValueError), match="nodes"):
         single_instance(nodes=nodes)(lambda: None)
-
-
-def test_history_shows_a_run_whose_claim_is_gone_as_crashed(distlock, node, flag):
-    a, started = node(), flag()
-    a.start(hang, started, flag())
-    started.wait()
-    assert [row["status"] for row in distlock("history", "hang", "--json")] == ["running"]
-    a.kill()
-    get_backend().evict("hang", Run.objects.get().claim)  # as if it had run out
-    wait_until(lambda: holder("hang") is None)
-    assert "crashed" in distlock("history")
-    assert Run.objects.get().status == "running"
 
 
 def age_runs(**delta):

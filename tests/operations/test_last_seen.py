@@ -3,11 +3,11 @@
 import pytest
 
 from django_distlock import single_instance
-from django_distlock.runs import ledger
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.status import current_status
 from django_distlock.prometheus import exposition
+from django_distlock.runs import ledger
 from tests.scheduling.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
 

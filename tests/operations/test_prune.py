@@ -1,11 +1,23 @@
 from datetime import timedelta
 
 import pytest
-from django.test import override_settings
 from django.utils import timezone
 
 from django_distlock import Lock, single_instance, tasks, transaction_lock
-from django_distlock.models import BeatEntry, Event, Guard, Job, Run, Waiter
+from django_distlock.db.lease_file import lease_database
+from django_distlock.jobs.ticks import to_micros
+from django_distlock.models import (
+    BeatEntry,
+    Call,
+    Event,
+    Guard,
+    Heartbeat,
+    Job,
+    Run,
+    SchedulerRow,
+    Waiter,
+)
+from django_distlock.runs import deaths
 from tests.support.app.models import Counter
 from tests.support.locks import holder, lease_rows, wait_for_waiters
 from tests.support.nodes import acquire
@@ -22,7 +34,8 @@ def long_job(name, started, finish):
 
 
 @pytest.mark.with_fallback_too
-def test_only_the_expired_lock_goes(distlock, store, node, flag):
+def test_only_the_expired_lock_goes(distlock, store, node, flag, monkeypatch):
+    monkeypatch.setattr(deaths, "TIME_TO_REPORT", 0)
     dead, live, finish = node(lease=2), node(lease=3), flag()
     for each, name in ((dead, "expired"), (live, "renewed")):
         started = flag()
@@ -34,8 +47,7 @@ def test_only_the_expired_lock_goes(distlock, store, node, flag):
     wait_until(lambda: holder("expired") is None)
     wait_for_waiters("renewed", 0)
     Run.objects.update(started_at=LONG_AGO)
-    with override_settings(DISTLOCK=store.locks(LEASE=2)):  # it waits for a third of that
-        distlock("prune")
+    wait_until(lambda: distlock("prune") and Run.objects.count() == 1)
     assert holder("renewed") == live.name
     assert list(Run.objects.values_list("key", "status")) == [("renewed", "running")]
     if store.name in DATABASE_STORES:
@@ -73,6 +85,41 @@ def test_old_records_go_in_batches_and_those_that_still_matter_stay(distlock):
     assert set(Job.objects.values_list("name", flat=True)) == kept | {"paused", "pinned"}
     assert set(Event.objects.values_list("kind", "epoch")) == {("pinned", None), ("switched", 2)}
     assert BeatEntry.objects.get().id == "live"
+
+
+@pytest.mark.each_vendor
+def test_ended_calls_and_old_signs_of_life_go_and_every_other_call_stays(distlock, caplog):
+    now, long_ago = to_micros(timezone.now()), to_micros(LONG_AGO)
+    overdue = {"state": "waiting", "due_at": long_ago, "expires_at": long_ago}
+    for name, values in {
+        "done": {"state": "done"},
+        "failed": {"state": "failed"},
+        "just done": {"state": "done", "changed_at": now},
+        "running": {"state": "running"},
+        "with its broker": {"state": "waiting"},
+        "due": overdue | {"expires_at": 2 * now},
+        "paused": overdue,
+        "expired": overdue | {"payload": "arguments"},
+    }.items():
+        values = {"kind": "message", "fired_at": long_ago, "changed_at": long_ago} | values
+        Call.objects.create(id=name, job=name, **values)
+    Job.objects.create(name="paused", paused=True)
+    heartbeats = lease_database("default").query
+    for name, seen_at in (("live", now), ("gone", long_ago)):
+        SchedulerRow.objects.create(id=name, pid=1, jobs=[], seen_at=seen_at)
+        heartbeat = Heartbeat(claim=name, seen_at=seen_at)
+        heartbeats(lambda using, row=heartbeat: row.save(using=using))
+
+    assert "Removed calls: 2\nRemoved heartbeats: 1\n" in distlock("prune")
+    assert dict(Call.objects.values_list("id", "state")) == {
+        **{"just done": "done", "running": "running", "expired": "failed"},
+        **dict.fromkeys(("with its broker", "due", "paused"), "waiting"),
+    }
+    assert Call.objects.get(id="expired").payload == ""
+    assert Run.objects.values_list("job", "status").get() == ("expired", "skipped")
+    assert "Skipped expired" in caplog.text
+    assert SchedulerRow.objects.get().id == "live"
+    assert heartbeats(lambda using: Heartbeat.objects.using(using).get().claim) == "live"
 
 
 def hold_row(started, finish):

@@ -12,15 +12,17 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.test import override_settings
 
-from django_distlock import signals, single_instance
+from django_distlock import LockBusy, signals, single_instance
 from django_distlock.backends import get_backend
-from django_distlock.runs import ledger
 from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import Job, OwedRun, Run, SchedulerRow
+from django_distlock.models import Call, Event, Job, Run, SchedulerRow
+from django_distlock.operations.status import current_status
+from django_distlock.prometheus import exposition
+from django_distlock.runs import deaths, ledger
 from django_distlock.testing import held
 from tests.operations.test_command import age_runs
 from tests.operations.test_views import behind_a_relay
-from tests.support.locks import holder, state, wait_for_waiters
+from tests.support.locks import state, wait_for_waiters
 from tests.support.nodes import acquire
 from tests.support.waiting import wait_until
 
@@ -80,7 +82,8 @@ def test_a_slow_run_and_its_failure_are_seen_however_many_began_after_it(status)
     def body():
         for _ in range(21):
             call(key="other")
-        Run.objects.filter(status="running").update(started_at=ledger.now() - timedelta(seconds=30))
+        began = ledger.now() - timedelta(seconds=30)
+        Run.objects.filter(status="running").update(started_at=began, lease=600 * 10**6)
         assert status()["warnings"] == []
         age_runs(seconds=31)
         (warning,) = status()["warnings"]
@@ -97,7 +100,7 @@ def test_dropped_work_is_a_warning_for_a_day(distlock, status):
     call()
     now, why = ledger.now(), "The next tick came."
     Run.objects.create(
-        job="job", status="skipped", reason=why, error=why, started_at=now, finished_at=now
+        job="job", status="skipped", reason=why, dropped=True, started_at=now, finished_at=now
     )
     call()
     assert re.search(f"A call of 'job' was dropped at .* {why}", distlock("status"))
@@ -106,74 +109,109 @@ def test_dropped_work_is_a_warning_for_a_day(distlock, status):
 
 
 @on_sqlite
-@pytest.mark.parametrize("needs", ["schedule", "recover", "owed"])
-def test_a_job_that_needs_a_scheduler_has_a_problem_without_one(status, needs):
-    options = {"schedule": {"schedule": "0 3 * * *"}, "recover": {"recover": 1}, "owed": {}}
-    _declared = single_instance(name="job", **options[needs])(lambda: None)
-    if needs == "owed":
-        OwedRun.objects.create(id="a", job="job", route="command", budget=1, fired_at=0, expires=0)
+@pytest.mark.parametrize("needs", ["schedule", "recover", "a waiting call", "a running call"])
+def test_a_job_has_a_problem_unless_a_live_scheduler_declares_it(status, needs):
+    options = {"schedule": {"schedule": "0 3 * * *"}, "recover": {"recover": 1}}
+    _declared = single_instance(name="job", **options.get(needs, {}))(lambda: None)
+    if needs not in options:
+        state = {"due_at": 0} if needs == "a waiting call" else {"state": "running"}
+        Call.objects.create(id="a", job="job", kind="cron line", recover=1, fired_at=0, **state)
+        if needs == "a running call":
+            run = {"status": "running", "started_at": ledger.now(), "running_under": ""}
+            Run.objects.create(job="job", call_id="a", **run)
         assert status()["ok"]
-        OwedRun.objects.update(route="job")
+        Call.objects.update(kind="message")
     now = to_micros(ledger.now())
     SchedulerRow.objects.create(id="a", node="a", pid=1, jobs=["job"], seen_at=now - 31_000_000)
+    SchedulerRow.objects.create(id="b", node="b", pid=1, jobs=["other"], seen_at=now)
     (problem,) = status()["problems"]
     assert re.search("'job' has .* no live scheduler or beat", problem)
     SchedulerRow.objects.update(seen_at=now)
     assert status()["ok"]
 
 
+@on_sqlite
+@pytest.mark.parametrize("options", [{}, {"once_per": "36500d"}], ids=["runs", "skips"])
+def test_a_name_that_two_sites_share_is_a_problem(status, store, options):
+    def problems_after(prefix):
+        with override_settings(DISTLOCK=store.locks(PREFIX=prefix)):
+            call(**options)
+        return status()["problems"]
+
+    assert problems_after("shop") == problems_after("blog") == []  # as if PREFIX were changed
+    (problem,) = problems_after("shop")
+    assert re.search("'job' is shared by sites.* own database, or its own name", problem)
+
+
+@on_sqlite
+def test_two_sites_schedulers_show_a_shared_name_before_it_runs(status):
+    now = to_micros(ledger.now())
+    for site in ("shop", "blog"):
+        SchedulerRow.objects.create(id=site, prefix=site, pid=1, jobs=["job", site], seen_at=now)
+    (problem,) = status()["problems"]
+    assert "'job' is shared by sites" in problem
+
+
 @pytest.mark.stores("redis")
-def test_a_crash_is_unknown_then_presumed_then_heard(
-    distlock, status, store, sleeper, caplog, settings
+def test_a_silent_run_raises_the_alarm_until_prune_records_its_crash(
+    distlock, status, store, sleeper, caplog, monkeypatch
 ):
-    settings.DISTLOCK = store.locks(LEASE=2)  # for which the restarted server sits out
-    sleeper(lease=2).kill()
-    store.server.kill()
-    assert distlock("history", "--json")[0]["status"] == "unknown"
-    assert status()["jobs"][0]["last_result"] == "unknown"
-    store.server.start()
-    wait_until(lambda: status()["ok"] and holder("job") is None)
-    assert "The last run of 'job' is presumed crashed." in distlock("status")
+    monkeypatch.setattr(deaths, "TIME_TO_REPORT", 0)
+    sleeper(lease=30).kill()
+    assert status()["warnings"] == []
+    age_runs(seconds=31)
+    (warning,) = status()["warnings"]
+    assert "unknown whether 'job' is still running on node-1" in warning
+    assert b'distlock_job_last_run_failed{name="job"} 1' in exposition(current_status())
+    distlock("prune")
+    assert distlock("history", "--json")[0]["status"] == "running"  # it still holds its lock
+
     heard = []
 
     def hear(run, **kwargs):
         heard.append(run.status)
 
     signals.run_crashed.connect(hear)
-    call()
+    get_backend().evict("job", Run.objects.get().claim)  # as if it had run out
+    distlock("prune")
+    assert "The last run of 'job' crashed." in distlock("status")
     assert heard == ["crashed"]
     assert [each.levelname for each in caplog.records if "crashed on" in each.message] == ["ERROR"]
 
 
 @pytest.mark.stores("redis")
-def test_prune_does_not_take_a_lost_key_for_a_death(distlock, store, sleeper, caplog):
-    sleeper(lease=4)
-    with override_settings(DISTLOCK=store.locks(LEASE=4)):
-        get_backend().client.command(b"DEL", get_backend().keys("job")[0])
-        distlock("prune")
-    assert (Run.objects.get().status, "crashed" in caplog.text) == ("lost", False)
+def test_a_run_that_lost_its_lock_goes_on_until_it_is_released(distlock, sleeper, caplog):
+    running = sleeper(lease=3)
+    get_backend().client.command(b"DEL", get_backend().keys("job")[0])
+    wait_until(Run.objects.filter(status="lost").exists)
+    distlock("prune")
+    (row,) = distlock("history", "--json")
+    assert (row["status"], row["finished_at"], row["duration"]) == ("lost", None, None)
+    assert current_status().jobs[0].running_for > 0
+    assert "crashed" not in caplog.text
+    with pytest.raises(LockBusy):
+        call(on_busy="raise")
+
+    said = distlock("release", "job", "--reason", "It hangs.")
+    assert f"node-1 (pid {running.pid}), which had no lock left" in said
+    event = Event.objects.get()
+    assert (event.kind, event.job, event.node, event.reason) == (
+        *("released", "job", "node-1", "It hangs."),
+    )
+    assert call(on_busy="raise") == "ran"
+    assert "released by" in Run.objects.get(status="lost", finished_at=None).reason
+    with pytest.raises(CommandError, match="No lock named 'job'"):
+        distlock("release", "job", "--reason", "Again.")
 
 
 @pytest.mark.stores("postgres")
-@pytest.mark.parametrize("recorded_by", ["itself", "the next holder", "prune"])
-def test_a_forced_release_is_lost_with_no_scheduler(distlock, sleeper, caplog, recorded_by):
-    running = sleeper(lease=6 if recorded_by == "itself" else 30)
-    if recorded_by != "itself":
-        running.freeze()
+def test_a_forced_release_is_lost_at_once_with_no_scheduler(distlock, sleeper, caplog):
+    sleeper(lease=30).freeze()
     distlock("release", "job", "--reason", "It hangs.")
-    says = r"lost\b.*released by \S+@.* Its code may still be running"
-    # The event follows the revocation, so a live run's first report may not name the release.
-    wait_until(lambda: re.search(says, distlock("history")))
-    if recorded_by != "itself":
-        get_backend().evict("job", Run.objects.get().claim)  # as if it had run out
-    wait_until(lambda: holder("job") is None)
-    assert re.search(says, distlock("status"))
-    if recorded_by == "prune":
-        distlock("prune")
-    elif recorded_by == "the next holder":
-        call()
-    run = wait_until(lambda: Run.objects.filter(status="lost").first())
-    assert ("released by" in run.reason, "crashed" in caplog.text) == (True, False)
+    get_backend().evict("job", Run.objects.get().claim)  # as if it had run out
+    for report in ("history", "status"):
+        assert re.search(r"lost\b.*released by \S+@.* may still be running", distlock(report))
+    assert (call(), "crashed" in caplog.text) == ("ran", False)
 
 
 @pytest.mark.stores("postgres")

@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from django_distlock import single_instance
 from django_distlock.backends import get_backend
-from django_distlock.runs import ledger
 from django_distlock.models import BeatEntry, Event, Job, Run, SchedulerRow
+from django_distlock.runs import ledger
 from django_distlock.testing import held
 from django_distlock.utils.text import scrub
 from tests.admin.settings import ADMIN_SETTINGS
@@ -134,8 +134,8 @@ def test_more_jobs_take_no_more_queries(store, monkeypatch):
         now = ledger.now()
         Job.objects.bulk_create(Job(name=name, nodes=["x"], once_per="60") for name in names)
         for values in (
-            {"status": "running", "running_under": "x"},
-            {"status": "skipped", "error": "Dropped.", "finished_at": now},
+            {"status": "running", "running_under": "x", "lease": 0},
+            {"status": "skipped", "dropped": True, "finished_at": now},
             {"status": "succeeded", "finished_at": now},
         ):
             Run.objects.bulk_create(
@@ -146,6 +146,7 @@ def test_more_jobs_take_no_more_queries(store, monkeypatch):
         assert scrape()["job_last_run_failed", names[-1]] == 1
         return sum("django_distlock_" in sql for sql in queries)
 
+    scrape()  # which sets up SQLite's file of leases
     assert count(["a", "b"]) == count([f"job-{n}" for n in range(198)]) > 0
 
 
@@ -259,9 +260,6 @@ def test_a_fallback_keeps_a_node_healthy_and_is_not_caused(store):
 @pytest.mark.stores("redis")
 def test_a_silent_backend_leaves_out_what_only_it_knows(store):
     call("job")
-    Run.objects.create(
-        job="job", backend="default", status="running", running_under="x", started_at=ledger.now()
-    )
     with behind_a_relay(store) as relay:
         relay.silence()
         found = scrape()
@@ -269,6 +267,7 @@ def test_a_silent_backend_leaves_out_what_only_it_knows(store):
     assert {key[0] for key in found} == {
         *("backend_up", "backend_fallen_back", "ledger_up", "job_overdue", "job_paused"),
         *("job_last_success_timestamp_seconds", "job_last_duration_seconds"),
+        *("job_last_run_failed", "job_running_seconds"),
     }
 
 

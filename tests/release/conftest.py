@@ -32,7 +32,7 @@ from . import program
 
 V0_1, V0_2 = "89d8a4b", "de3f3a8"
 LEASE = 60  # so that the lock of a holder that was killed outlasts the migration
-_MIGRATE = "run_locked", "--skip-exit-code=9", "migrate"
+MIGRATE = "run_locked", "--skip-exit-code=9", "migrate"
 
 each_release = pytest.mark.parametrize("release", [V0_1, V0_2], ids=["0.1", "0.2.0"])
 
@@ -73,7 +73,7 @@ class Site:
         """A process that has migrated the database as far as its code can."""
         env = self._env(release)
         started = Program(self.project.start(program.__name__, env=env, stderr=None))
-        started.call(program.manage, *(["migrate"] if release else _MIGRATE))
+        started.call(program.manage, *(["migrate"] if release else MIGRATE))
         assert started.call(program.package_folders) == [str(self._folder_of(release))]
         return started
 
@@ -84,7 +84,7 @@ class Site:
     def upgrade(self):
         """Migrate, and return the node that did it. It passes for another machine."""
         new = self.node()
-        new.call(program.manage, *_MIGRATE)
+        new.call(program.manage, *MIGRATE)
         assert "[ ]" not in new.call(program.manage, "showmigrations", "django_distlock")
         return new
 
@@ -118,13 +118,13 @@ def kill(*processes):
             each.kill()
     for process in processes:
         process.wait(TIMEOUT)
-    wait_until(lambda: not any(map(_is_alive, children)))
+    wait_until(lambda: all(has_ended(child.pid) for child in children))
 
 
-def _is_alive(process):
+def has_ended(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def stop(*processes):

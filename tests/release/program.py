@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pickle
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -15,7 +16,7 @@ import django
 from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils.module_loading import import_string
 
 import django_distlock
@@ -123,6 +124,18 @@ def manage(*args):
     output = io.StringIO()
     call_command(*args, stdout=output)
     return output.getvalue()
+
+
+def manage_until_killed(before, *args):
+    """The process is killed just before it sends a statement that has the text `before`."""
+
+    def send_or_die(send, sql, params, *rest):
+        if before in f"{sql} {params}":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return send(sql, params, *rest)
+
+    with connection.execute_wrapper(send_or_die):
+        manage(*args)
 
 
 def report(subcommand):

@@ -126,8 +126,9 @@ def press_run_now(name):
 
 def miss_ticks(names):
     """Make it look as if no scheduler has ever fired these. This too is for 0.2.0 only."""
+    from django_distlock.scheduling.scheduler import schedule_id
+
     from django_distlock.models import BeatEntry
-    from django_distlock.scheduler.duties import schedule_id
 
     for name in names:
         BeatEntry.objects.create(id=schedule_id(name), name=name, tick=0, seen_at=0)

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.waiting import TIMEOUT, stays_true, wait_until
 
-from .conftest import V0_2, kill, stop
-from .program import call, manage, rows, update
+from .conftest import MIGRATE, V0_2, has_ended, kill, stop
+from .program import call, manage, manage_until_killed, rows, run_job, update
 
 DECADE = timedelta(days=3650).total_seconds()
 DAY = timedelta(days=1)
@@ -114,6 +114,27 @@ def test_each_waiting_call_starts_once_on_its_tick_with_its_arguments(site, stor
     for job in expected:
         assert statuses(new, job) == ["crashed"] * (job in recovered) + ["succeeded"], job
     assert new.call(call, "tasks.send_burst", "later") != task_id
+
+
+@pytest.mark.stores("mariadb")  # which cannot roll a migration back
+def test_a_migration_that_is_killed_is_finished_by_the_next(site, today):
+    old = site.program(V0_2)
+    assert old.call(run_job, "once", once_per="36500d")
+    old.call(call, "tasks.press_run_now", "by hand")
+    kill(old.process)
+
+    # Half-way through the columns, and then just before each migration is recorded as applied.
+    for before in ("ADD COLUMN `lease`", "'0004_", "'0005_", "'0006_"):
+        dying = site.node()
+        dying.start(manage_until_killed, before, *MIGRATE)
+        wait_until(lambda pid=dying.pid: has_ended(pid))
+    new = site.upgrade()
+
+    assert not new.call(run_job, "once", once_per="36500d")
+    scheduler = site.manage(None, "distlock", "scheduler")
+    wait_until(lambda: statuses(new, "by hand") == ["succeeded"])
+    stop(scheduler)
+    assert len(site.notes(job="by hand")) == 1
 
 
 @pytest.mark.stores("postgres")
