@@ -49,6 +49,8 @@ def compare(ours: str, theirs: str) -> Likeness:
         return Likeness.ONE_JOB
     if _NOTHING in (ours, theirs):
         return Likeness.SAME if ours == theirs else Likeness.DIFFERENT
+    if theirs.count(":") != 2:  # from a lock that release 0.2.0 stored
+        return Likeness.UNKNOWN
     (our_key, our_print, our_doubt), (key, fingerprint, doubt) = ours.split(":"), theirs.split(":")
     if our_key != key or not key:  # fingerprints that were made with different keys say nothing
         return Likeness.UNKNOWN
@@ -145,9 +147,18 @@ class _Values:
 
     is_complete = True  # False once it has left out a value that cannot be compared
 
-    def plain(self, value: Any, depth: int = 0) -> object:
+    def plain(self, value: Any) -> object:
+        try:
+            return self._plain(value, 0)
+        except RecursionError:  # all of it, since a circle may have endless branches
+            self.is_complete = False
+            return None
+
+    def _plain(self, value: Any, depth: int) -> object:
+        if depth > 50:
+            raise RecursionError
         kind = type(value)  # isinstance() would evaluate a lazy object
-        inner = partial(self.plain, depth=depth + 1)
+        inner = partial(self._plain, depth=depth + 1)
         if issubclass(kind, Enum):
             return inner(value.value)
         if value is None or issubclass(kind, (str, int)):
@@ -155,18 +166,18 @@ class _Values:
         if issubclass(kind, float):
             return int(value) if value.is_integer() else value
         if issubclass(kind, datetime) and value.tzinfo:
-            return value.timestamp()
+            return inner(value.timestamp())
         if issubclass(kind, (date, time, timedelta, UUID, Decimal, bytes, PurePath)):
             return str(value.normalize() if kind is Decimal and value.is_finite() else value)
         if issubclass(kind, Model) and value.pk is not None:
             return [value._meta.label, inner(value.pk)]
         if issubclass(kind, type) or (kind is type(digest) and "<" not in value.__qualname__):
             return f"{value.__module__}.{value.__qualname__}"
-        if depth < 50 and issubclass(kind, dict):
+        if issubclass(kind, dict):
             return {str(inner(key)): inner(item) for key, item in value.items()}
-        if depth < 50 and issubclass(kind, (list, tuple)):
+        if issubclass(kind, (list, tuple)):
             return list(map(inner, value))
-        if depth < 50 and issubclass(kind, (set, frozenset)):
+        if issubclass(kind, (set, frozenset)):
             return sorted(map(inner, value), key=repr)
         self.is_complete = False
         return None

@@ -137,12 +137,15 @@ def report(call: Call) -> bool:
         return False
     if not (is_spent := steps.is_spent(call)):
         _record_skip(call, call.reason, dropped=True)  # first, so that a death here loses nothing
-    if not move(call, steps.closed(Call.State.FAILED)):
-        return False
     level = logging.ERROR if is_spent else logging.WARNING
     line = "%s (key %r) is given up. %s" if is_spent else "Skipped %s (key %r): %s"
-    logger.log(level, line, printable(call.job), call.key, printable(call.reason))
-    return True
+    won = True  # if there is no answer, a line too many is better than none
+    try:
+        won = move(call, steps.closed(Call.State.FAILED))
+    finally:
+        if won:
+            logger.log(level, line, printable(call.job), call.key, printable(call.reason))
+    return won
 
 
 def skip(call: Call, reason: str) -> None:

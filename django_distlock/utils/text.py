@@ -34,7 +34,7 @@ _SETTINGS_WITH_SECRETS = re.compile(
 )
 _SECRET_KEY = re.compile("PASS|AUTH|METRICS_TOKEN", re.IGNORECASE)
 # A long text is cut before it is searched. A secret at the cut is missed, so that edge is dropped.
-_LONGEST_TEXT, _CUT_SECRET = 20_000, 2000
+_LONGEST_TEXT, _CUT_SECRET = 20_000, 10_000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -118,9 +118,10 @@ def describe(error: BaseException) -> str:
         message = str(error)
     except Exception as failure:
         message = f"(its __str__ raised {type(failure).__name__})"
-    line = f"{type(error).__name__}: {message[: _LONGEST_TEXT + _CUT_SECRET]}"
-    scrubbed = scrub(" ".join(line.split()))
-    return scrubbed[:-_CUT_SECRET] if len(message) > _LONGEST_TEXT + _CUT_SECRET else scrubbed
+    scrubbed = scrub(" ".join(message[: _LONGEST_TEXT + _CUT_SECRET].split()))
+    if len(message) > _LONGEST_TEXT + _CUT_SECRET:
+        scrubbed = scrubbed[:-_CUT_SECRET]
+    return f"{type(error).__name__}: {scrubbed}".rstrip()
 
 
 def scrub_end(text: str) -> str:
