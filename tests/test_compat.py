@@ -606,6 +606,7 @@ ALSO_DJANGOS = {"_state", "_out", "_connections"}
 OTHER_LIBRARIES = {
     *("_exit", "_shutdown", "_get_running_loop", "_set_running_loop", "_actions"),  # Python
     *("_get_current_object", "_get_active_apps", "_tasks", "_orig_run"),  # Celery
+    "_active_tags",  # kombu
     "_sock",  # PyMySQL
 }
 # Django's, and allowed nowhere, with or without an underscore.

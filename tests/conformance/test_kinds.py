@@ -21,11 +21,11 @@ from django_distlock import (
     current_lease,
 )
 from django_distlock.backends import get_backend
-from django_distlock.runs.job_run import JobRun
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import LockOptions, acquire
 from django_distlock.models import Run
+from django_distlock.runs.job_run import JobRun
 from django_distlock.utils import aio
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters

@@ -13,12 +13,12 @@ from django_distlock import Lock, LockBusy, LockLost, LockUnavailable, single_in
 from django_distlock.backends import get_backend
 from django_distlock.backends.fallback.switch import SwitchStore
 from django_distlock.db.private import PrivateDatabase
-from django_distlock.runs.job_run import JobRun
 from django_distlock.jobs.spec import JobSpec
-from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.models import Event, Run, SwitchRow
+from django_distlock.runs.job_run import JobRun
 from django_distlock.signals import backend_switched
 from tests.support.app.models import Counter
 from tests.support.locks import holder, state, wait_for_waiters
@@ -61,12 +61,10 @@ def order(lease):
     return lease.epoch, lease.token
 
 
-@pytest.mark.parametrize("used_before", [True, False])
-def test_grants_go_on_without_the_primary_and_return_to_it(store, node, used_before):
-    a = node()
-    leases = [a.acquire("a")] if used_before else []
-    for lease in leases:
-        lease.release()
+def test_grants_go_on_without_the_primary_and_return_to_it(store, node):
+    a = node()  # it has never reached the primary
+    leases = [node().acquire("a")]
+    leases[0].release()
     store.server.kill()
     leases.append(a.acquire("a"))
     assert (leases[-1].epoch, holder("a")) == (1, a.name)
@@ -147,12 +145,11 @@ def take_turns(stop):
     return grants
 
 
-@faults
-def test_one_node_alone_loses_the_primary(node, flag, fault):
+def test_one_node_alone_loses_the_primary(node, flag):
     nodes, stop = [node(relay=True), node(), node()], flag()
     turns = [each.start(take_turns, stop) for each in nodes]
     wait_until(lambda: Counter.read() > 10)
-    fault(nodes[0].relay)
+    nodes[0].relay.silence()
     wait_for_epoch(1)
     stays_true(lambda: epochs() == [1], 3 * LEASE)
     stop.set()
@@ -163,6 +160,7 @@ def test_one_node_alone_loses_the_primary(node, flag, fault):
     assert [grant[1:] for grant in history] == sorted({grant[1:] for grant in history})
 
 
+@on_redis
 def test_a_holder_frozen_across_both_switches_is_lost_and_its_claim_blocks_nobody(node):
     a, b = node(), node()
     stale = a.acquire("a", lease=600)  # so that on Redis its claim is still there

@@ -12,7 +12,9 @@ import pytest
 from django.db import connection, connections
 
 from django_distlock import Lock, LockUnavailable, single_instance
+from django_distlock.locks.lease import LONGEST_RENEWAL_INTERVAL
 from django_distlock.models import Run
+from django_distlock.utils.timers import IDLE_TIMEOUT
 from tests.support import database_faults as faults
 from tests.support.databases import databases, sql
 from tests.support.locks import holder, wait_for_waiters
@@ -264,12 +266,15 @@ def test_an_idle_process_closes_its_connections_and_opens_them_again(store, node
 def test_idle_connections_close_within_a_minute_but_a_holders_does_not(store, node):
     """The holder might not get another, if the server filled up meanwhile."""
     holding, idle = node(lease=3600, relay=True), node()
+    assert LONGEST_RENEWAL_INTERVAL < IDLE_TIMEOUT < 60
+    for each in (holding, idle):
+        each.call(set_idle_timeout, 3)
     holding.acquire("a")
     idle.call(run_job)
 
     # A process that runs a job now and then does not reconnect for each.
-    stays_true(lambda: connections_of(idle, store), 5)
-    wait_until(lambda: time.sleep(0.5) or not connections_of(idle, store), timeout=55)
+    stays_true(lambda: connections_of(idle, store), 1)
+    wait_until(lambda: not connections_of(idle, store))
     stays_true(lambda: connections_of(holding, store), 1)
     assert holding.relay.connections == 1
 
@@ -278,8 +283,11 @@ def test_idle_connections_close_within_a_minute_but_a_holders_does_not(store, no
 @pytest.mark.stores(exclude=["sqlite", "postgres-pool"])
 def test_a_holder_with_a_long_lease_keeps_its_connections(store, node):
     def sockets():
-        return {link.laddr for link in psutil.Process(a.pid).net_connections("tcp")}
+        links = psutil.Process(a.pid).net_connections("tcp")
+        return {link.laddr for link in links if link.raddr and link.raddr.port in needed}
 
+    # Without a fallback, a lock on another server is renewed without the database.
+    needed = {store.server.port, "+" in store.name and store.database_server.port}
     a = node(lease=60)
     a.call(set_idle_timeout, 2)
     lease = a.acquire("a")

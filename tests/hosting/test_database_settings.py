@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from datetime import datetime
 from unittest import mock
 
 import pytest
@@ -19,11 +20,13 @@ from django_distlock import (
 )
 from django_distlock.backends import get_backend
 from django_distlock.beat import Scheduler
-from django_distlock.runs import ledger
+from django_distlock.jobs.ticks import UTC
+from django_distlock.jobs.triggers import Message, Trigger
 from django_distlock.locks.lease import held_lock
-from django_distlock.models import BeatEntry, Event, Job, Run
+from django_distlock.models import BeatEntry, Call, Event, Heartbeat, Job, Run
 from django_distlock.operations import actions
 from django_distlock.operations.pruning import prune
+from django_distlock.runs import heartbeat, ledger
 from tests.admin.conftest import admin_site, operator  # noqa: F401
 from tests.admin.pages import EVENTS, JOBS, RUNS, listed, text
 from tests.beat.turns import Turns
@@ -196,6 +199,19 @@ def run_atomic_job(name, inside, finish):
     job()
 
 
+def count_slowly_for_a_message(inside, finish):
+    @single_instance(name="job", atomic=True)
+    def job():
+        count = Counter.read()  # which takes the snapshot
+        inside.set()
+        finish.wait()
+        Counter.write(count + 1)
+
+    trigger = Trigger(datetime.now(UTC), "task", kind="message", call_id="id", message=Message())
+    with mock.patch.object(heartbeat, "LONGEST_RENEWAL_INTERVAL", 0.1):
+        job._distlock_job.call(trigger)
+
+
 class Isolation:
     @pytest.fixture
     def options(self, store, level):
@@ -240,6 +256,17 @@ class Isolation:
             with transaction.atomic():
                 assert Counter.objects.count() == 1
                 assert count_under_row_lock()[0] == count_under_row_lock()[0] == 1
+
+    def test_an_atomic_job_that_outlasts_several_heartbeats_commits(self, strict_node, flag):
+        worker, inside, finish, beats = strict_node(), flag(), flag(), set()
+        call = worker.start(count_slowly_for_a_message, inside, finish)
+        inside.wait()
+        seen = Heartbeat.objects.values_list("seen_at", flat=True)
+        wait_until(lambda: beats.update(seen.all()) or len(beats) >= 3)
+        finish.set()
+        call.result()
+        ends = Run.objects.get().status, Call.objects.get().state
+        assert (Counter.read(), *ends) == (1, "succeeded", "done")
 
     def test_jobs_with_different_names_overlap_and_commit(self, strict_node, flag):
         nodes = {"a": strict_node(), "b": strict_node()}

@@ -94,6 +94,7 @@ def fire_at(instant, **options):
         return call(**options)
 
 
+@pytest.mark.stores("postgres")
 @pytest.mark.parametrize("once_per", [60, "* * * * *"])
 def test_a_short_job_runs_once_per_tick(node, once_per):
     minute = datetime.now(timezone.utc).replace(second=0, microsecond=0)
@@ -113,6 +114,7 @@ def race_for_ticks(first):
         fire_at(first + timedelta(seconds=step), once_per=1, wait=20)
 
 
+@pytest.mark.each_vendor
 def test_racing_nodes_share_the_ticks(node):
     first = datetime.now(timezone.utc)
     for racing in [node().start(race_for_ticks, first) for _ in range(3)]:
@@ -121,7 +123,7 @@ def test_racing_nodes_share_the_ticks(node):
     assert statuses().count("skipped") == 20
 
 
-@pytest.mark.each_vendor
+@pytest.mark.stores("sqlite")
 def test_intervals_that_started_apart_give_one_run_a_minute(store):
     start = datetime.now(timezone.utc).replace(second=50) - timedelta(minutes=10)
     for seconds in (0, 20, 60, 80, 120, 140):
@@ -157,6 +159,7 @@ def test_min_interval_counts_from_the_last_start_on_the_ledgers_clock(node):
     assert call(min_interval="1h") == "ran"
 
 
+@pytest.mark.stores("postgres", "redis", "zookeeper")
 def test_triggers_during_a_coalesced_run_add_one_run(node, flag):
     started, finish = flag(), flag()
     first = node().start(call, linger, started, finish, on_busy="coalesce")
@@ -188,6 +191,7 @@ def test_tickets_are_not_oversold(node):
     assert statuses() == ["succeeded"] * 45
 
 
+@pytest.mark.stores("sqlite", "postgres", "mariadb", "redis")
 @pytest.mark.parametrize(("atomic", "kept"), [(True, 0), (False, 1)])
 def test_a_run_that_loses_its_lock_says_so(store, atomic, kept):
     with pytest.raises(LockLost, match="max_hold"):

@@ -9,9 +9,9 @@ from celery import Celery
 from django.core.management import call_command
 
 from django_distlock import current_run, signals, single_instance
-from django_distlock.jobs import crashes
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import Run
+from django_distlock.runs import deaths
 from django_distlock.testing import in_memory
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -144,6 +144,6 @@ def test_a_receiver_of_crashes_sees_the_same_date(store, settings):
         seen.append(str(run.tick.date()))
 
     signals.run_crashed.connect(note)
-    crashes.report_crash(Run.objects.get())
+    deaths.report_crash(Run.objects.get(), None)
     signals.run_crashed.disconnect(note)
     assert seen == ["2025-03-14"]

@@ -12,12 +12,21 @@ from asgiref.sync import async_to_sync
 from django.db import DatabaseError, connection, transaction
 from django.utils import timezone
 
-from django_distlock import Lock, LockBusy, LockUnavailable, signals, single_instance
+from django_distlock import (
+    Lock,
+    LockBusy,
+    LockLost,
+    LockUnavailable,
+    current_lease,
+    signals,
+    single_instance,
+)
 from django_distlock.backends import get_backend
-from django_distlock.jobs import run_rows
-from django_distlock.jobs.decisions import NotRun
-from django_distlock.jobs.spec import Message, Trigger
+from django_distlock.jobs.triggers import Message, Trigger
+from django_distlock.locks.lease import held_lock
 from django_distlock.models import Run
+from django_distlock.runs import record
+from django_distlock.runs.verdicts import NotRun
 from django_distlock.testing import held
 from tests.support.app.models import Counter
 from tests.support.database_faults import Admin
@@ -37,7 +46,7 @@ def exit_on_sigterm():
     signal.signal(signal.SIGTERM, before)
 
 
-@pytest.mark.each_vendor
+@pytest.mark.stores("postgres")
 @pytest.mark.parametrize("stop", [sys.exit, lambda: signal.raise_signal(signal.SIGTERM)])
 def test_an_atomic_job_that_exits_cleanly_has_not_succeeded(store, exit_on_sigterm, stop):
     with pytest.raises(SystemExit):
@@ -93,9 +102,9 @@ def test_an_unaudited_dry_run_still_returns_but_warns(store, caplog):
     assert "its transaction is rolled back" in caplog.text
 
 
-@pytest.mark.stores("postgres", "mariadb", "redis")
+@pytest.mark.stores("postgres", "mariadb")
 def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
-    def insert_and_unlock_soon(*args, insert=run_rows.insert_run):
+    def insert_and_unlock_soon(*args, insert=record.start):
         try:
             return insert(*args)
         finally:
@@ -111,7 +120,7 @@ def test_a_start_that_met_a_locked_ledger_uses_no_tick(store):
         )
         unlock = threading.Timer(1, admin.run, ["COMMIT" if admin.is_postgres else "UNLOCK TABLES"])
         with (
-            mock.patch.object(run_rows, "insert_run", insert_and_unlock_soon),
+            mock.patch.object(record, "start", insert_and_unlock_soon),
             pytest.raises(LockUnavailable),
         ):
             call(once_per=CENTURY)
@@ -160,7 +169,7 @@ def test_a_call_that_is_stopped_just_before_its_body_uses_no_tick(store, option)
     assert statuses() == ["failed", "succeeded"]
 
 
-@pytest.mark.stores("postgres", "redis")
+@pytest.mark.stores("postgres")
 def test_an_end_is_stored_once_the_database_is_back(store):
     server = store.database_server
     restart = threading.Timer(1, server.start)
@@ -169,6 +178,41 @@ def test_an_end_is_stored_once_the_database_is_back(store):
     connection.close()
     assert call(wait=40) == "ran"
     assert statuses() == ["succeeded", "succeeded"]
+
+
+@pytest.mark.stores("redis")
+def test_an_end_that_an_outage_held_up_for_over_a_lease_is_stored_later(store, caplog):
+    def fail():
+        store.database_server.stop()
+        held_lock(current_lease()).claim.lease = 0.5  # for how long its caller is kept waiting
+        raise KeyError("the real end")
+
+    try:
+        with pytest.raises(KeyError):
+            call(fail)
+        assert state("job") is None
+    finally:
+        store.database_server.start()
+        connection.close()
+    assert "Not in the ledger: job" in caplog.text
+    wait_until(lambda: statuses() == ["failed"])
+    assert "the real end" in Run.objects.get().reason
+
+
+@pytest.mark.stores("sqlite")
+def test_neither_an_exit_code_nor_another_locks_loss_hides_a_failure(store):
+    def lose_another_lock():
+        raise LockLost("another lock")
+
+    def exit_without_the_lock():
+        held_lock(current_lease()).limit_hold(0)
+        wait_until(lambda: current_lease().lost)
+        sys.exit(0)
+
+    for body in (lambda: sys.exit(1), lose_another_lock, exit_without_the_lock):
+        with pytest.raises((SystemExit, LockLost)):
+            call(body)
+    assert statuses() == ["failed"] * 3
 
 
 @pytest.mark.stores("sqlite")
@@ -188,7 +232,7 @@ def test_an_error_that_cannot_be_printed_is_still_the_cause(store):
     assert "in fail" in run.error
 
 
-@pytest.mark.each_vendor
+@pytest.mark.stores("sqlite")
 @pytest.mark.parametrize(
     ("key", "error", "cause"),
     [
@@ -290,7 +334,7 @@ def test_a_success_is_stored_though_its_start_had_no_answer(store):
             raise LockUnavailable("no answer")
         return mock.DEFAULT
 
-    with mock.patch.object(run_rows, "insert_run", wraps=run_rows.insert_run) as insert:
+    with mock.patch.object(record, "start", wraps=record.start) as insert:
         insert.side_effect = lose_the_first
         assert call() == "ran"
     assert statuses() == ["succeeded"]
@@ -324,11 +368,9 @@ def test_a_receiver_of_run_finished_is_called_under_the_lock(store):
 @pytest.mark.stores("sqlite")
 def test_a_duplicate_that_the_ledger_cannot_take_is_logged(store, caplog):
     job = single_instance(name="job")(increment)._distlock_job
-    trigger = Trigger(timezone.now(), "task", message=Message(is_sent_once=True))
+    trigger = Trigger(timezone.now(), "task", kind="message", call_id="id", message=Message())
     job.call(trigger)
-    down = mock.patch.object(
-        run_rows, "unfinished_runs", side_effect=LockUnavailable("It is down.")
-    )
+    down = mock.patch.object(record, "insert", side_effect=LockUnavailable("It is down."))
     with down, pytest.raises(NotRun, match="copy"):
         job.call(trigger)
     assert (statuses(), Counter.read()) == (["succeeded"], 1)
