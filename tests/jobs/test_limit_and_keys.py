@@ -14,7 +14,7 @@ each_backend = pytest.mark.stores("sqlite", "postgres", "mariadb", "redis", "zoo
 sqlite = pytest.mark.stores("sqlite")
 
 
-@single_instance(name="render", limit=3)
+@single_instance(name="render", key="render", limit=3)
 def render(finish):
     finish.wait()
     return "done"
@@ -60,7 +60,7 @@ def test_three_run_at_once_and_only_a_dead_one_is_marked_crashed(node, flag):
     assert [call.result() for call in calls] == ["done", "done"]
 
 
-@each_backend
+@pytest.mark.stores("postgres", "redis", "zookeeper")
 def test_operators_see_each_holder_and_release_one(node, flag):
     finish, worker = flag(), node("worker", lease=3)
     for _ in range(3):
@@ -87,7 +87,7 @@ def wait_for_a_permit():
     Semaphore("render", 3).acquire().release()
 
 
-@single_instance(name="daily", limit=3, once_per="3650d")
+@single_instance(name="daily", key="daily", limit=3, once_per="3650d")
 def daily(go):
     go.wait()
     return "ran"

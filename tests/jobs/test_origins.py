@@ -325,6 +325,15 @@ def test_an_unaudited_call_that_cannot_be_compared_takes_its_turn(store):
 
 
 @one_store
+def test_other_work_waits_for_a_permit(store):
+    with running(1, limit=1) as (job, start):
+        assert job(1) is None
+        turn = start(job, 2)
+        wait_for_waiters("distlock:permit:1:job", 1)
+    assert turn.result() == 2
+
+
+@one_store
 def test_async_calls_take_turns(store):
     @single_instance(name="job")
     async def job(customer):
