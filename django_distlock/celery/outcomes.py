@@ -18,7 +18,7 @@ from celery.worker.state import task_ready
 
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
-from django_distlock.models import Call, Cause
+from django_distlock.models import Call, Cause, Run
 from django_distlock.runs import calls, deaths, heartbeat, ledger
 
 logger = logging.getLogger("django_distlock")
@@ -92,8 +92,11 @@ class RecoveringRequest(Request):  # type: ignore[misc]
                 deaths.record_death(run, "Its worker saw its process die.", last_alive)
             if not (call := calls.find(self._call_id)):
                 return False
-            if call.state == Call.State.DONE:  # if our run ended it, Celery has yet to hear
-                return not (run and run.number == call.number)
+            if call.state == Call.State.DONE:
+                # If our run ended it, Celery has yet to hear. If it sent a retry, that will tell.
+                if not (run and run.number == call.number) or call.outcome == Run.Status.RETRIED:
+                    return True
+                return not (run.cause or call.ended == run.number)
             if call.state == Call.State.WAITING:
                 return call.due_at is not None
             # Celery fails no task that it redelivers. The copy does, when it is given up.

@@ -189,7 +189,8 @@ def _what_follows(run: Run, call: Call | None) -> str:
         unless = ", unless its broker delivers the message again" if call.is_redelivered else ""
         return f"The job has no recover=, so it is not started again{unless}."
     if call.state != Call.State.WAITING:
-        return f"It has used up recover={call.recover}, so it is not started again."
+        why = f"has used up recover={call.recover}" if steps.is_spent(call) else "is too late"
+        return f"It {why}, so it is not started again."
     who = "a scheduler or a beat"
     if call.kind == Kind.CRON_LINE:
         who = "another host's copy of the cron line, if one is waiting"

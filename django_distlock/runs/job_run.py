@@ -357,12 +357,9 @@ class JobRun:
             self._rivals = Q(pk__in=started.unfinished) & ~outer if started.unfinished else None
             if not self._live_rival():
                 return True
-            if not end.withdraw(keep_row=False):
-                raise LockUnavailable(
-                    "Another run is alive, and our own start cannot be withdrawn."
-                )
-        elif not started.rival:
-            record.remove(row)
+        # Even a refused start may have reached its call, and then been taken for dead.
+        if not (started.rival or end.withdraw(keep_row=False)):
+            raise LockUnavailable("A start that cannot go on could not be withdrawn.")
         end.stop_pulse()
         self.state, self.end, row.pk = State.WAITING, RunEnd(row, facts, lease), None
         if started.is_accepted:

@@ -87,7 +87,7 @@ class Start(NamedTuple):
     """What came of storing a start."""
 
     rival: Rival | None = None  # if there is one, nothing was stored
-    is_accepted: bool = False  # by its call. If not, the run's row must be removed.
+    is_accepted: bool = False  # by its call. If not, the run must withdraw.
     unfinished: Sequence[int] = ()  # the ids of other runs that may have one of its locks
 
 
@@ -136,7 +136,7 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
         before.append(insert.replace("%(c_", "%(new_c_"))
         new = _values(connection, "c_", vars(call) | {"changed_at": step["changed_at"]})
         values |= {f"new_{name}": value for name, value in new.items()}
-    near = "IN (%(running_under)s, '')" if run.running_under else ">= ''"
+    near = "IN (%(running_under)s, '')" if run.running_under else ">= %(running_under)s"
     number = _RUNNING_NUMBER if call else "NULL"
     after.append(f"SELECT id, nonce, locks, {number} FROM {_RUNS} WHERE running_under {near}")
     rows = _unless_taken(connection, [*before, _INSERT_RUN, *after], values)
@@ -244,7 +244,8 @@ def withdraw(run: Run, *, keep_row: bool) -> bool:
     """
     ours = ledger.runs(lambda rows: rows.filter(nonce=run.nonce).exists())
     if ours and run.call_id and run.number and not _withdraw_from_call(run.call_id, run.number):
-        run.status = Run.Status.LOST
+        run.status, run.running_under, run.error = Run.Status.LOST, None, ""
+        run.finished_at = run.finished_at or run.started_at
         end(run, None, Ending.FINISHED)
         return False
     if not keep_row:
@@ -268,11 +269,13 @@ def _withdraw_from_call(call_id: str, number: int) -> bool:
         own_end = {"number": number, "ended": number, "outcome": ""}
         if calls.move(call, steps.after(started, Ending.WITHDREW, now, now) | own_end):
             return True
-    return call is None or call.number < number or (call.ended == number and not call.outcome)
+    if call is None or not call.has_begun:
+        return True
+    return call.number < number or (call.ended == number and not call.outcome)
 
 
 def remove(run: Run) -> None:
-    """Remove the row of a start that its call has refused, or that was withdrawn."""
+    """Remove the row of a start that was withdrawn."""
     _with_connection(execute, f"DELETE FROM {_RUNS} WHERE {_OUR_RUN}", {"nonce": run.nonce})
 
 

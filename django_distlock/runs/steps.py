@@ -50,6 +50,8 @@ def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:
         return left_to_broker if call.is_redelivered else closed(Call.State.FAILED)
     if is_spent(call):
         return failing(f"It has used up recover={call.recover}.", now)
+    if last_alive + RECOVERY_LIFE <= now:  # as in a restored dump
+        return failing("It was to be recovered, but its last sign of life is over a day old.", now)
     return {"state": Call.State.WAITING} | due(now, last_alive + RECOVERY_LIFE)
 
 
