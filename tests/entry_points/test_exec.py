@@ -66,7 +66,8 @@ def test_streams_arguments_and_the_exit_code_pass_through(project):
     script = 'cat; echo "$1 $DISTLOCK_EPOCH $DISTLOCK_TOKEN"; echo oops >&2; exit 3'
     done = project.manage(*EXEC, "--", "sh", "-c", script, "sh", "hunter2; $HOME *", input="in\n")
     run = Run.objects.get()
-    assert (done.returncode, done.stderr) == (3, "oops\n")
+    logged = "job (key 'job') failed: Exit: The command ended with exit code 3.\n"
+    assert (done.returncode, done.stderr) == (3, f"oops\n{logged}")
     assert done.stdout == f"in\nhunter2; $HOME * 0 {run.token}\n"
     assert (run.status, state("job")) == ("failed", None)
     assert "exit code 3" in run.reason

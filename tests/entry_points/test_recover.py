@@ -3,15 +3,9 @@ import time
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_distlock import Lock
-from django_distlock.jobs.spec import JobSpec
-from django_distlock.jobs.triggers import Trigger
-from django_distlock.locks.acquisition import LockOptions
-from django_distlock.locks.lease import held_lock
-from django_distlock.management.program.recovery import Recovery
-from django_distlock.models import OwedRun, Run
+from django_distlock.models import Run
+from tests.scheduler.conftest import open_calls
 from tests.support.databases import sql
-from tests.support.locks import lease_rows
 from tests.support.waiting import TIMEOUT, wait_until
 
 on_postgres = pytest.mark.stores("postgres")
@@ -44,11 +38,11 @@ def newest_copy_follows():
         "SELECT query FROM pg_stat_activity WHERE starts_with(application_name, 'django_distlock')"
         " ORDER BY backend_start DESC"
     )
-    return query.startswith(('SELECT "django_distlock_owedrun"', 'SELECT "django_distlock_run"'))
+    return query.startswith(('SELECT "django_distlock_call"', 'SELECT "django_distlock_run"'))
 
 
 def started():
-    return list(Run.objects.exclude(status="skipped").order_by("pk"))
+    return list(Run.objects.filter(began=True).order_by("pk"))
 
 
 @on_postgres
@@ -64,7 +58,7 @@ def test_one_waiting_copy_takes_over(project, line):
     assert sorted(copy.wait(TIMEOUT) for copy in copies) == [0, 9]
     crashed, recovered = started()
     assert (crashed.status, recovered.status) == ("crashed", "succeeded")
-    assert (recovered.tick, OwedRun.objects.count()) == (crashed.tick, 0)
+    assert (recovered.tick, open_calls()) == (crashed.tick, [])
 
 
 @on_postgres
@@ -72,13 +66,13 @@ def test_only_the_same_line_takes_over_after_the_crash_and_within_the_budget(pro
     line = ("--lease=3", *ONCE, *COMMAND)
     running(project, *line).kill()
     other = start(project, *line[:-1], "return")
-    assert other.wait(TIMEOUT) == 9
-    assert "A different command line" in other.stderr.read()
+    assert other.wait(TIMEOUT) == 1
+    assert "other arguments" in other.stderr.read()
     running(project, *line).kill()
     last = start(project, *line)
     assert last.wait(TIMEOUT) == 9
-    assert "recover=1 is used up" in last.stderr.read()
-    assert ([run.status for run in started()], OwedRun.objects.count()) == (["crashed"] * 2, 0)
+    assert "used up recover=1" in last.stderr.read()
+    assert ([run.status for run in started()], open_calls()) == (["crashed"] * 2, [])
 
 
 @on_postgres
@@ -103,7 +97,7 @@ def test_a_signalled_run_is_not_recovered(project):
     first, [copy] = running(project, *PROGRAM), waiting(project, 1, *PROGRAM)
     first.terminate()
     assert (first.wait(TIMEOUT), copy.wait(TIMEOUT)) == (143, 9)
-    assert ([run.status for run in started()], OwedRun.objects.count()) == (["failed"], 0)
+    assert ([run.status for run in started()], open_calls()) == (["failed"], [])
 
 
 @on_postgres
@@ -113,37 +107,20 @@ def test_without_a_tick_a_new_run_replaces_the_crashed_one(project):
     first.wait()
     assert "is not recovered" in start(project, *COMMAND).communicate("\n", timeout=TIMEOUT)[1]
     assert [run.status for run in started()] == ["crashed", "succeeded"]
-    assert not OwedRun.objects.exists()
+    assert not open_calls()
 
 
 @on_postgres
-def test_a_copy_that_wakes_at_its_start_does_not_replace_a_later_run(project):
+def test_a_new_run_that_crashes_too_is_the_one_that_is_recovered(project):
     first = running(project, *COMMAND)
     first.kill()
     first.wait()
-    running(project, *COMMAND)
-    earlier, later = started()
-    spec = JobSpec.parse(earlier.job, LockOptions.parse(0, None, None, "default"))
-    woken = Recovery(spec, Trigger(earlier.started_at, earlier.task_id), call=None)
-    woken._replace_earlier_runs(earlier)
-    assert OwedRun.objects.get().task_id == later.task_id
-
-
-@on_postgres
-def test_a_copy_that_has_lost_its_lock_leaves_a_run_that_has_yet_to_store_its_start(project):
-    running(project, *COMMAND)
-    [later] = started()
-    Run.objects.all().delete()
-    spec = JobSpec.parse(later.job, LockOptions.parse(0, None, None, "default"))
-    earlier = Run(pk=0, task_id=later.task_id.rpartition("-")[0] + "-earlier")
-    woken = Recovery(spec, Trigger(later.started_at, earlier.task_id), call=None)
-
-    lease = Lock("its own", lease=3).acquire()
-    lease_rows(lambda rows: rows.filter(claim=held_lock(lease).claim.id).update(claim="gone"))
-    wait_until(lambda: lease.lost)
-    woken._replace_earlier_runs(earlier)
-    lease.release()
-    assert OwedRun.objects.get().task_id == later.task_id
+    second, [copy] = running(project, *COMMAND), waiting(project, 1, *COMMAND)
+    second.kill()
+    copy.communicate("\n", timeout=TIMEOUT)
+    _, crashed, recovered = started()
+    assert (recovered.status, recovered.call_id) == ("succeeded", crashed.call_id)
+    assert not open_calls()
 
 
 @on_postgres

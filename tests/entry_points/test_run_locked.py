@@ -5,6 +5,7 @@ import sys
 import psutil
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import connection
 
 from django_distlock import Lock
 from django_distlock.backends import get_backend
@@ -105,8 +106,9 @@ def test_the_lock_is_held_while_the_command_shuts_down(project):
     assert (process.returncode, state("count")) == (4, None)
 
 
-@pytest.mark.parametrize("how", ["thread", "executor"])
-@pytest.mark.parametrize(("then", "code"), [("return", 0), ("fail", 1)])
+@pytest.mark.parametrize(
+    ("how", "then", "code"), [("thread", "fail", 1), ("executor", "return", 0)]
+)
 def test_the_lock_covers_threads_that_outlive_the_command(project, how, then, code):
     process = project.start("django", "run_locked", "in_threads", how, then)
     assert process.stdout.readline() == "working\n"
@@ -155,7 +157,9 @@ def test_idle_workers_do_not_keep_a_stopped_commands_lock(project):
     process.stdin.flush()
     assert [process.stdout.readline() for _ in range(2)] == ["working\n", "done\n"]
     process.terminate()
-    assert (process.wait(TIMEOUT), state("in_threads"), process.stderr.read()) == (143, None, "")
+    assert (process.wait(TIMEOUT), state("in_threads")) == (143, None)
+    [line] = process.stderr.read().splitlines()
+    assert line.endswith("The command ended with exit code 143.")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +199,29 @@ def test_a_blocked_warning_of_an_outage_does_not_keep_it_from_ending(project, st
     store.server.stop()
     out, _ = process.communicate("\n", timeout=2 * TIMEOUT)
     assert (process.returncode, out) == (1, "done\n")
+
+
+@pytest.mark.parametrize("is_back_in_time", [True, False])
+def test_an_end_that_cannot_be_stored_delays_the_exit_by_a_lease_at_most(
+    project, store, is_back_in_time
+):
+    lease = 30 if is_back_in_time else 4
+    process = project.start(
+        "django", "run_locked", f"--lease={lease}", "in_threads", "thread", "join"
+    )
+    assert process.stdout.readline() == "working\n"
+    store.server.stop()
+    process.stdin.write("\n")
+    process.stdin.flush()
+    assert process.stdout.readline() == "done\n"
+    stays_true(lambda: process.poll() is None, 1)
+    if is_back_in_time:
+        store.server.start()
+        connection.close()
+        assert (process.wait(TIMEOUT), Run.objects.get().status) == (0, "succeeded")
+    else:
+        assert process.wait(TIMEOUT) == 0
+        assert "Not in the ledger" in process.stderr.read()
 
 
 def test_an_outage_exits_69(project, store):

@@ -5,7 +5,7 @@ import pytest
 
 @pytest.mark.stores("sqlite")
 def test_without_celery_two_loops_send_each_tick_once_and_repeat_a_failed_send(project):
-    result = project.run("tests.scheduling.without_celery")
+    result = project.run("tests.scheduler.without_celery")
 
     assert result.returncode == 0, result.stderr
     ticks, sent_at, task_ids = zip(*json.loads(result.stdout), strict=True)

@@ -1,6 +1,7 @@
 """`distlock scheduler`, as real processes in a project that has no Celery."""
 
 import os
+import re
 import signal
 from datetime import time
 
@@ -12,8 +13,10 @@ from django.utils import timezone
 from django_distlock import Lock, single_instance
 from django_distlock.jobs.spec import Controls
 from django_distlock.management.scheduler import SchedulerProcess
-from django_distlock.models import BeatEntry, OwedRun, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Run, SchedulerRow
+from django_distlock.runs import calls, ledger, steps
 from tests.docs.pages import blocks
+from tests.scheduler.conftest import open_calls
 from tests.support.locks import lease_rows
 from tests.support.waiting import stays_true, wait_until
 
@@ -94,9 +97,10 @@ def test_a_bad_job_delays_no_other_and_max_hold_ends_it(site):
     wait_until(lambda: all(statuses(job) == [status] for job, status in ends.items()), 60)
     pids = {note.job: note.pid for note in site.notes("began")}
     wait_until(lambda: is_gone(pids["too_long"]) and is_gone(pids["holds_the_gil"]))
-    wait_until(lambda: {row.job for row in OwedRun.objects.all()} == {"hangs", "elsewhere"})
+    wait_until(lambda: open_calls() == ["elsewhere", "hangs"])
     assert (statuses("too_long"), statuses("elsewhere")) == (["lost"], [])
-    wait_until(lambda: "nobody can repeat" in site.output())
+    wait_until(lambda: "The job has no recover=, so it is not started again." in site.output())
+    assert not re.search("celery|time limit|broker", site.output(), re.IGNORECASE)
     wait_until(lambda: "ZeroDivisionError" in site.output())
     assert scheduler.poll() is None
 
@@ -117,14 +121,47 @@ def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
     assert "WARNING job has ended, but its process did not exit" in site.output()
 
 
+HANGS_ON_NODE_1 = """
+from django_distlock.management import children
+children._FIRST_WAIT = children._TIME_TO_HANG = 1
+if "_DISTLOCK_CHILD" in os.environ and settings.DISTLOCK_NODE == "node-1":
+    Path("hangs").write_text(str(os.getpid()))
+    time.sleep(900)
+
+job = single_instance(name="job", schedule="3650d")(lambda: None)
+"""
+
+
+def test_a_call_whose_process_hangs_before_its_run_is_started_elsewhere(site):
+    site.jobs(HANGS_ON_NODE_1)
+    site.miss_ticks("job", days=11000)
+    site.scheduler("node-1")
+    wait_until((site.folder / "hangs").exists)
+    site.scheduler("node-2")
+    wait_until(lambda: statuses("job") == ["succeeded"] and not open_calls())
+    assert Run.objects.get().node == "node-2"
+
+
+def test_with_no_other_node_that_call_expires_aloud_and_its_process_is_killed(site):
+    site.jobs(HANGS_ON_NODE_1)
+    soon = ledger.now_in_micros() + 6 * 10**6
+    calls.add("tick", "job", "id", ledger.now(), key="job", **steps.due(0, soon))
+    site.scheduler("node-1")
+    wait_until(lambda: "job: did not start. Killed by signal 9" in site.output())
+    assert is_gone(int((site.folder / "hangs").read_text()))
+    assert "WARNING Skipped job (key 'job'): The next tick came" in site.output()
+    assert "no run was recorded" in Run.objects.get(status="skipped").error
+    assert not open_calls()
+
+
 def test_a_scheduler_that_is_signalled_in_a_sweep_starts_nothing_more(store):
     job = single_instance(name="job", schedule="1h")(lambda: None)
     scheduler = SchedulerProcess(print, 1, from_command_line=True)
-    children, row = scheduler._children, OwedRun(job="job", route="job")
-    assert children.jobs["job"].function is job
-    assert children.can_start(row, Controls())
+    children, declared = scheduler._children, scheduler._children.jobs["job"]
+    assert declared.function is job
+    assert children.room_for(declared, Controls()) == 1
     scheduler._on_stop()
-    assert not children.can_start(row, Controls())
+    assert children.room_for(declared, Controls()) == 0
 
 
 def test_one_signal_waits_for_the_runs_and_a_second_ends_them(site):
@@ -144,7 +181,6 @@ def test_one_signal_waits_for_the_runs_and_a_second_ends_them(site):
     scheduler.send_signal(signal.SIGINT)
     assert scheduler.wait(30) == 0
     assert statuses(is_ended) == ["crashed"]
-    assert "has to record" not in site.output()
 
 
 def test_a_child_outlives_a_killed_scheduler_and_keeps_its_lease(site, store):
@@ -159,16 +195,16 @@ def test_a_child_outlives_a_killed_scheduler_and_keeps_its_lease(site, store):
     wait_until(lambda: lease_rows(lambda rows: rows.get(claim=held.claim)).expires > held.expires)
     assert Lock("job").try_acquire() is None
     site.set("finish")
-    wait_until(lambda: statuses("job") == ["succeeded"] and not OwedRun.objects.exists())
+    wait_until(lambda: statuses("job") == ["succeeded"] and not open_calls())
 
 
-def test_a_busy_tick_stays_owed_unless_it_asks_to_be_skipped(site):
+def test_a_busy_tick_waits_unless_it_asks_to_be_skipped(site):
     one_tick(site, waits=("pass",), skips=("pass", "on_busy='skip'"))
     with Lock("waits"), Lock("skips"):
         site.scheduler()
         wait_until(lambda: statuses("skips") == ["skipped"])
         wait_until(lambda: "waits: did not start. Lock 'waits' is held" in site.output())
-    wait_until(lambda: statuses("waits") == ["succeeded"] and not OwedRun.objects.exists())
+    wait_until(lambda: statuses("waits") == ["succeeded"] and not open_calls())
     assert statuses("skips") == ["skipped"]
     assert BeatEntry.objects.count() == 2
 
@@ -206,8 +242,7 @@ def test_a_child_runs_a_django_task_and_the_decorators_above_ours(site):
     ],
 )
 def test_the_manuals_example(site, page, job):
-    (code,) = blocks(page)
-    site.jobs(code)
+    site.jobs(blocks(page)[0])
     site.miss_ticks(f"site_app.tasks.{job}")
     site.scheduler()
     wait_until(lambda: f"{job}: succeeded" in site.output())

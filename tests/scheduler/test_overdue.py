@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from django_distlock import single_instance
-from django_distlock.runs import ledger
 from django_distlock.jobs.registry import declared_jobs
-from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.ticks import to_micros
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import BeatEntry, Job
 from django_distlock.operations.status import current_status
+from django_distlock.runs import deaths, ledger
 from django_distlock.scheduler import overdue
-from django_distlock.scheduler.overdue import OverdueWatch
 from django_distlock.scheduler.duties import watch_in_background
+from django_distlock.scheduler.overdue import OverdueWatch
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -92,8 +92,9 @@ def test_a_look_that_hangs_holds_up_neither_the_crash_watch_nor_a_stop(store, mo
     began, may_end, crash_looks = threading.Event(), threading.Event(), []
     monkeypatch.setattr(overdue, "INTERVAL", 0.01)
     monkeypatch.setattr(OverdueWatch, "look", lambda self: began.set() or may_end.wait(60))
+    monkeypatch.setattr(deaths, "look", lambda: crash_looks.append(1))
     try:
-        with watch_in_background(SimpleNamespace(look=lambda: crash_looks.append(1))):
+        with watch_in_background():
             assert began.wait(30)
             before = len(crash_looks)
             wait_until(lambda: len(crash_looks) > before)

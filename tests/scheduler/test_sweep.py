@@ -1,77 +1,43 @@
 """Schedules and the sweep in one process, on a clock of the test's own."""
 
+import itertools
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
 import pytest
 
 from django_distlock import LockUnavailable, current_run, signals, single_instance
-from django_distlock.jobs import crashes, ledger, owed, run_rows
-from django_distlock.jobs.decisions import NotRun
+from django_distlock.db import orm
 from django_distlock.jobs.registry import declared_jobs
+from django_distlock.jobs.ticks import to_micros
+from django_distlock.jobs.triggers import Message, Trigger
+from django_distlock.management.children import Children
+from django_distlock.models import BeatEntry, Cause, Job, Run
+from django_distlock.runs import calls, deaths, ledger, record, steps
 from django_distlock.runs.job_run import JobRun
-from django_distlock.jobs.spec import Message, Trigger
-from django_distlock.models import BeatEntry, Job, OwedRun, Run
-from django_distlock.scheduler import scheduler as scheduling
-from django_distlock.scheduler.sweep import Facts, Starter, next_step
-from django_distlock.scheduler.watch import CrashWatch
+from django_distlock.runs.verdicts import NotRun
+from django_distlock.scheduler import duties
+from django_distlock.scheduler.sweep import Starter
 from django_distlock.testing import held
+from tests.scheduler.conftest import open_calls
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
 HOUR = timedelta(hours=1)
-
-
-def facts(*statuses, kind="recovery", budget=2, crashes=0, expires=1, **known):
-    runs = [
-        Run(status=status.removesuffix("…"), running_under="x" if "…" in status else None)
-        for status in statuses
-    ]
-    row = OwedRun(kind=kind, budget=budget, crashes=crashes, expires=expires)
-    return Facts(row, 0, runs, **known)
-
-
-DEAD = {"last_run_is_dead": True}
-
-
-@pytest.mark.parametrize(
-    ("known", "step"),
-    [
-        (facts(kind="tick"), "start"),
-        (facts(kind="tick", busy="held"), "wait"),
-        (facts(kind="tick", busy="held", skips_if_busy=True), "skip"),
-        (facts(kind="tick", busy="held", expires=0), "expire"),
-        (facts(kind="tick", paused=True), "skip"),
-        (facts(kind="by hand", busy="held", skips_if_busy=True), "wait"),
-        (facts(kind="by hand", paused=True, expires=0), "hold"),
-        (facts("running…", kind="tick", expires=0, paused=True), "wait"),
-        (facts("lost…"), "wait"),
-        (facts("lost"), "recover"),
-        (facts("crashed"), "wait"),
-        (facts("crashed", **DEAD), "recover"),
-        (facts("crashed", budget=0, **DEAD), "done"),
-        (facts("crashed", crashes=1), "start"),
-        (facts("crashed", crashes=1, expires=0), "expire"),
-        (facts("crashed", "crashed", crashes=1, **DEAD), "recover"),
-        (facts("crashed", "crashed", "crashed", crashes=2, **DEAD), "give_up"),
-        (facts("succeeded", "running…", crashes=1), "done"),
-        (facts("crashed", "failed", crashes=1), "done"),
-        (facts("retried"), "done"),
-    ],
-)
-def test_next_step(known, step):
-    assert next_step(known).name.lower() == step
 
 
 class InProcess(Starter):
     def __init__(self, *names):
         self.jobs = {name: declared_jobs()[name] for name in names}
 
-    def can_start(self, row, controls):
-        return row.job in self.jobs
+    kinds = ("tick", "message")
+    time_to_start = Children.time_to_start
 
-    def start(self, row):
+    def room_for(self, job, controls):
+        return 1
+
+    def start(self, call):
         try:
-            self.jobs[row.job].call(owed.trigger_of(row))
+            self.jobs[call.job].call(calls.trigger_of(call))
         except (NotRun, Killed):
             return
 
@@ -80,16 +46,32 @@ class Killed(BaseException):
     """Ends a run as a crash. `cluster` makes it store no end."""
 
 
+def record_deaths():
+    for run in record.unfinished():
+        deaths.record_death(run, "It died.")
+
+
+def statuses():
+    return list(Run.objects.order_by("pk").values_list("status", flat=True))
+
+
+def message(**known):
+    return Trigger(NOON, "id", 0, "message", calls.id_of("id"), message=Message(**known))
+
+
+def add_tick_that_expires(at):
+    calls.add("tick", "job", "id", at - HOUR, key="job", **steps.due(0, to_micros(at)))
+
+
 @pytest.fixture
 def cluster(store, monkeypatch):
     clock, end = SimpleNamespace(now=NOON), JobRun._end
     monkeypatch.setattr(ledger, "now", lambda: clock.now)
-    monkeypatch.setattr(scheduling, "monotonic", lambda: clock.now.timestamp())
+    monkeypatch.setattr(duties, "monotonic", lambda: clock.now.timestamp())
     monkeypatch.setattr(JobRun, "_end", lambda run, e: isinstance(e, Killed) or end(run, e))
 
     def start(*names):
-        watch = SimpleNamespace(is_dead=lambda run: True)
-        return scheduling.JobScheduler(InProcess(*names), watch, "scheduler")
+        return duties.JobScheduler(InProcess(*names), "scheduler")
 
     def at(when, *schedulers):
         clock.now = when
@@ -124,7 +106,7 @@ def test_a_new_schedule_waits_and_after_an_outage_the_latest_tick_runs_once(
     cluster.at(NOON + 5.5 * HOUR, *schedulers)
     assert ticks == [NOON + HOUR, NOON + 5 * HOUR]
     assert "job missed its ticks from 2030-01-01 14:00" in caplog.text
-    assert (current_run(), OwedRun.objects.count()) == (None, 0)
+    assert (current_run(), open_calls()) == (None, [])
 
 
 @pytest.mark.stores("sqlite")
@@ -158,49 +140,47 @@ def test_a_tick_that_stays_busy_is_dropped_with_a_warning_and_a_record(cluster, 
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("is_applied", [True, False])
 @pytest.mark.parametrize(
-    ("module", "write"), [(owed, "compare_and_delete"), (run_rows, "insert_run")]
+    ("module", "write", "nth"), [(calls, "move", 1), (orm, "insert", 1), (calls, "move", 2)]
 )
 def test_a_dropped_tick_is_reported_though_the_ledger_fails_meanwhile(
-    cluster, declare, caplog, module, write, is_applied
+    cluster, caplog, module, write, nth, is_applied
 ):
-    declare([])
-    cluster.at(NOON, scheduler := cluster.start("job"))
-    owed.add("tick", "job", "job", "task", NOON, expires=NOON)
-    real = getattr(module, write)
+    cluster.at(NOON, scheduler := cluster.start())
+    add_tick_that_expires(NOON)
+    real, count = getattr(module, write), itertools.count(1)
 
-    def fail(row):
+    def fail(*args):
+        if next(count) != nth:
+            return real(*args)
         if is_applied:
-            real(row)
+            real(*args)
         raise LockUnavailable("No answer.")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, write, fail)
         cluster.at(NOON, scheduler)
-    cluster.at(NOON + HOUR / 2, scheduler)
+    assert "No answer." in caplog.text
     assert "so it is dropped" in caplog.text
     assert "so it is dropped" in Run.objects.get().error
-    assert not OwedRun.objects.exists()
+    assert not open_calls()
 
 
 @pytest.mark.stores("sqlite")
-def test_a_failure_that_cannot_be_stored_is_recovered_like_any_crash(cluster, caplog):
-    @single_instance(name="job", schedule="1h", recover=1, atomic=True)
+def test_a_recovery_waits_for_as_long_as_its_job_is_paused(cluster):
+    @single_instance(name="job", schedule="3650d", recover=1)
     def job():
         if Run.objects.count() == 1:
-            raise OSError("The database has gone.")
+            raise Killed
 
-    def fail(run):
-        raise LockUnavailable("No answer.")
-
+    add_tick_that_expires(NOON + HOUR)
     cluster.at(NOON, scheduler := cluster.start("job"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_rows, "keep_trying", lambda work, lease, patient: work())
-        patch.setattr(run_rows, "end_run", fail)
-        cluster.at(NOON + HOUR, scheduler)
-    crashes.record_crashes([Run.objects.get().pk], "It recorded no end.")
-    cluster.at(NOON + 1.5 * HOUR, scheduler)
-    assert "It will be started again" in caplog.text
-    assert [run.status for run in Run.objects.order_by("pk")] == ["crashed", "succeeded"]
+    Job.objects.update(paused=True)
+    record_deaths()
+    cluster.at(NOON + 72 * HOUR, scheduler)
+    assert statuses() == ["crashed"]
+    Job.objects.update(paused=False)
+    cluster.at(NOON + 72.5 * HOUR, scheduler)
+    assert (statuses(), open_calls()) == (["crashed", "succeeded"], [])
 
 
 @pytest.mark.stores("sqlite")
@@ -232,40 +212,13 @@ def test_a_tick_is_not_recovered_once_a_later_one_has_started(cluster, caplog):
     cluster.at(NOON, scheduler := cluster.start("job"))
     cluster.at(NOON + HOUR, scheduler)
     cluster.at(NOON + 2 * HOUR)
+    record_deaths()
     declared_jobs()["job"].call(Trigger(NOON + 2 * HOUR))
-    crashes.record_crashes(Run.objects.values_list("pk", flat=True), "Once more.")
     cluster.at(NOON + 2.1 * HOUR, scheduler)
 
     assert (ticks, heard) == ([NOON + HOUR, NOON + 2 * HOUR], ["crashed"])
-    assert "not recovered, since a later tick has started" in caplog.text
-    assert not OwedRun.objects.exists()
-
-
-@pytest.mark.each_vendor
-@pytest.mark.parametrize("first_skip_by", ["the sweep", "a requeued message"])
-def test_a_skipped_recovery_is_not_owed_though_a_counted_start_was_withdrawn(
-    cluster, first_skip_by
-):
-    @single_instance(name="job", schedule="1h", recover=2)
-    def job():
-        if current_run().tick == NOON + HOUR:
-            raise Killed
-
-    cluster.at(NOON, scheduler := cluster.start("job"))
-    for hours in (1, 1.1):
-        cluster.at(NOON + hours * HOUR, scheduler)
-        crashes.record_crashes(Run.objects.values_list("pk", flat=True), "It is silent.")
-    frozen = Run.objects.latest("pk")
-    cluster.at(NOON + 2 * HOUR, cluster.start())  # counts the crash, but cannot start the job
-    assert OwedRun.objects.get().crashes == 2
-    declared_jobs()["job"].call(Trigger(NOON + 2 * HOUR))
-
-    run_rows.delete_run(frozen)  # it wakes before its body, and finds that its lease is lost
-    if first_skip_by == "a requeued message":
-        declared_jobs()["job"].call(owed.trigger_of(OwedRun.objects.get()))
-    cluster.at(NOON + 2.1 * HOUR, scheduler)
-    assert Run.objects.filter(reason__contains="not recovered").count() == 1
-    assert not OwedRun.objects.exists()
+    assert "not recovered, since a later tick or run of the job has started" in caplog.text
+    assert not open_calls()
 
 
 @pytest.mark.stores("sqlite")
@@ -274,11 +227,11 @@ def test_a_schedule_is_retired_only_when_no_live_process_declares_it(cluster, de
     seen_at = int(NOON.timestamp() * 1e6)
     for name in ("kept", "gone"):
         Job.objects.create(name=name, once_per="3600")
-        row_id = scheduling.schedule_id(name)
+        row_id = duties.schedule_id(name)
         BeatEntry.objects.create(id=row_id, name=name, tick=0, seen_at=seen_at, schedule="3600")
     fires_nothing = cluster.start()
     for seconds in range(0, 140, 10):
-        assert BeatEntry.objects.count() == 2 or seconds > scheduling.RETIRE_AFTER
+        assert BeatEntry.objects.count() == 2 or seconds > duties.RETIRE_AFTER
         cluster.at(NOON + HOUR + timedelta(seconds=seconds), fires_nothing)
     assert [row.name for row in BeatEntry.objects.all()] == ["kept"]
     assert dict(Job.objects.values_list("name", "once_per")) == {"kept": "3600", "gone": ""}
@@ -297,25 +250,12 @@ def test_a_schedule_that_was_retired_while_its_scheduler_was_cut_off_goes_on(clu
 
 
 @pytest.mark.stores("sqlite")
-def test_a_drop_is_reported_though_the_reply_to_its_delete_is_lost(cluster, monkeypatch, caplog):
-    def lose_reply(row, delete=owed.compare_and_delete):
-        delete(row)
-        raise LockUnavailable("timed out")
-
-    monkeypatch.setattr(owed, "compare_and_delete", lose_reply)
-    owed.add("tick", "job", "job", "id", NOON - HOUR, NOON)
-    cluster.at(NOON, cluster.start(), cluster.start())
-    assert caplog.text.count("so it is dropped") == 1
-    assert (Run.objects.get().status, OwedRun.objects.count()) == ("skipped", 0)
-
-
-@pytest.mark.stores("sqlite")
 def test_a_call_that_dies_before_its_run_is_started_less_and_less_often(
     cluster, declare, monkeypatch
 ):
     declare([])
     starts = []
-    monkeypatch.setattr(InProcess, "start", lambda self, row: starts.append(row))
+    monkeypatch.setattr(InProcess, "start", lambda self, call: starts.append(call))
     cluster.at(NOON, scheduler := cluster.start("job"))
     for seconds in range(0, 200, 5):
         cluster.at(NOON + HOUR + timedelta(seconds=seconds), scheduler)
@@ -337,7 +277,8 @@ def test_an_outage_is_logged_once_a_minute(cluster, declare, monkeypatch, caplog
 
 def unfinished_run(**values):
     values = {"job": "job", "key": "job", "status": "running", "backend": "default"} | values
-    return Run.objects.create(started_at=NOON, running_under="x", **values)
+    index = record.lock_index(values["backend"], [values["key"]])
+    return Run.objects.create(started_at=NOON, running_under=index, lease=10**12, **values)
 
 
 @pytest.mark.stores("sqlite")
@@ -362,17 +303,6 @@ def test_a_tick_with_a_computed_key_waits_for_a_run_that_lives_without_its_lock(
 
 
 @pytest.mark.stores("sqlite")
-def test_a_run_that_reports_while_the_watch_decides_is_not_taken_for_dead(store, monkeypatch):
-    def reports_meanwhile(*args):
-        return Run.objects.update(status="lost", finished_at=NOON)
-
-    run, watch = unfinished_run(), CrashWatch()
-    monkeypatch.setattr(watch, "_has_died", reports_meanwhile)
-    watch.look()
-    assert (Run.objects.get().status, watch.is_dead(run)) == ("lost", False)
-
-
-@pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("sent_again_by", ["a sweep", "the broker"])
 def test_a_replaced_run_that_reaches_max_hold_leaves_recovery_to_its_successor(
     cluster, sent_again_by
@@ -380,22 +310,23 @@ def test_a_replaced_run_that_reaches_max_hold_leaves_recovery_to_its_successor(
     @single_instance(name="job", recover=2)
     def job():
         if Run.objects.count() == 2:
-            crashes.record_given_up(Run.objects.earliest("pk"), "It reached max_hold.")
+            deaths.record_own_death(Run.objects.earliest("pk"), Cause.MAX_HOLD, "It was ended.")
         if Run.objects.count() < 3:
             raise Killed
 
     def deliver():
         with pytest.raises(Killed):
-            declared_jobs()["job"].call(Trigger(NOON, "id", 0, Message(reruns_after_crash=True)))
+            declared_jobs()["job"].call(message(is_redelivered=True))
 
     deliver()
     if sent_again_by == "the broker":
+        record_deaths()
         deliver()
     scheduler = cluster.start("job")
     for hours in (1, 2):
-        crashes.record_crashes(Run.objects.values_list("pk", flat=True), "It died.")
+        record_deaths()
         cluster.at(NOON + hours * HOUR, scheduler)
-    assert [run.status for run in Run.objects.order_by("pk")] == ["lost", "crashed", "succeeded"]
+    assert statuses() == ["crashed", "crashed", "succeeded"]
 
 
 @pytest.mark.stores("sqlite")
@@ -404,13 +335,13 @@ def test_a_thousand_idle_jobs_cost_a_few_queries_for_each_wake_up(cluster, decla
     for name in names:
         declare([], "0 3 * * *", name)
     cluster.at(NOON, scheduler := cluster.start(*names))
-    calls, query = [], ledger.query
-    monkeypatch.setattr(ledger, "query", lambda work: calls.append(work) or query(work))
+    queries, query = [], ledger.query
+    monkeypatch.setattr(ledger, "query", lambda work: queries.append(work) or query(work))
     for seconds in range(1, 61):
-        calls.clear()
+        queries.clear()
         cluster.at(NOON + timedelta(seconds=seconds))
         scheduler.run_once()
-        assert 1 <= len(calls) <= 7
+        assert 1 <= len(queries) <= 7
 
 
 @pytest.mark.parametrize(
@@ -450,7 +381,7 @@ def test_a_run_that_dies_at_once_is_recovered_within_seconds(cluster):
 
     scheduler = cluster.start("job")
     with pytest.raises(Killed):  # as a queue's message, it has no row until it starts
-        declared_jobs()["job"].call(Trigger(NOON, "id", message=Message()))
-    crashes.record_crash(Run.objects.get(), "It died.")
+        declared_jobs()["job"].call(message())
+    record_deaths()
     cluster.at(soon := NOON + timedelta(seconds=2), scheduler)
     assert starts == [NOON, soon]
