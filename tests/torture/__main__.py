@@ -64,7 +64,8 @@ def main():
             folder = Path(tempfile.mkdtemp(prefix=f"distlock-torture-{name}-"))
             try:
                 # RabbitMQ hands a dead worker's message on at once.
-                verdict = run(name, folder, servers.get(RabbitMQ), options)
+                broker = None if options.sabotage else servers.get(RabbitMQ)
+                verdict = run(name, folder, broker, options)
             except pytest.skip.Exception as missing:
                 print(f"{name}: NOT RUN. {missing}", flush=True)
                 shutil.rmtree(folder)

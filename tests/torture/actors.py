@@ -245,7 +245,8 @@ def run_seller(seed):
     signal.signal(signal.SIGALRM, _raise_if_armed)
     # On a thread, so that the sales go on while the broker is down.
     sender = threading.Thread(target=_send_bursts, args=[random.Random(seed)], daemon=True)
-    sender.start()
+    if app.conf.broker_url:
+        sender.start()
     while not this.stop:
         try:
             try:
@@ -258,7 +259,8 @@ def run_seller(seed):
             time.sleep(0.02)
         except Exception:
             this.history.note("error", trace=traceback.format_exc())
-    sender.join()
+    if app.conf.broker_url:
+        sender.join()
     connections.close_all()
 
 

@@ -57,6 +57,7 @@ class Verdict(RecoveryRules, KindsRules):
         self._every_tick_is_accounted_for()
         self._ticks_commit_once()
         self._no_second_copy()
+        self._no_start_after_an_end()
         self._one_holder(STANDBY)
         self._one_standby()
         self._a_standby_takes_over()
@@ -173,7 +174,7 @@ class Verdict(RecoveryRules, KindsRules):
     def _no_missed_tick(self, shared_file):
         """A beat sends only the latest tick, so one is dropped if no beat could act in time."""
         sent = [(datetime.fromisoformat(e.tick).timestamp(), e.at) for e in self._events["sent"]]
-        offset = min(at - tick for tick, at in sent)
+        offset = min((at - tick for tick, at in sent), default=0)
         for tick, following in pairwise(sorted({tick for tick, _ in sent})):
             for missed in range(1, round(following - tick)):
                 due = tick + missed + offset
@@ -225,14 +226,14 @@ class Verdict(RecoveryRules, KindsRules):
             self.fail("a run committed but did not succeed", claim)
 
     def _true_crashes(self):
-        """`crashed` means that no end could be stored."""
+        """`crashed` means that its process did not live to store an end."""
         for run in self._runs:
             if run.status != "crashed":
                 continue
             if self._died_during(run):
                 self.counts["crashes"] += 1
-            elif self._could_not_store_end(run):
-                self.counts["ends that could not be stored"] += 1
+            elif self._died_while_cut_off(run):
+                self.counts["ends that died with their process in an outage"] += 1
             else:
                 self.fail("a run crashed though its end could be stored", run)
 
@@ -255,23 +256,22 @@ class Verdict(RecoveryRules, KindsRules):
         last_runs = last_runs_of_the_killed(self._events, self._runs)
         return run in last_runs and not self._note_of(run, "finished")
 
-    def _could_not_store_end(self, run):
-        """Whether a fault kept it from the ledger, and it tried for as long as its lease lasted."""
-        if not (started := self._note_of(run, "started")):
-            # Its INSERT had no answer. A lease has over half of its time left when it is checked.
-            return self._was_cut_off(run, run.began + LEASE / 2, run.began + LEASE)
-        if not (finished := self._note_of(run, "finished")):
-            # `run_locked` ends its process within a second of a loss, with or without a record.
-            exits = (e for e in self._events["exited"] if e.at > started.at)
-            gone = next((e for e in exits if e.process == run.pid), None)
-            return bool(gone) and self._was_cut_off(run, gone.at - LEASE, gone.at)
-        since = (self._note_of(run, "body ended") or started).at
-        kept_trying = finished.lost or finished.at - since >= LEASE
-        return kept_trying and self._was_cut_off(run, since, finished.at)
+    def _died_while_cut_off(self, run):
+        """A process tries to store an end for as long as it lives."""
+        deaths = [kill.at for kill in self._events["killed"] if kill.victim == run.pid]
+        deaths += [gone.at for gone in self._events["exited"] if gone.process == run.pid]
+        if not (died := min((at for at in deaths if at > run.began), default=None)):
+            return False
+        finished = self._note_of(run, "finished")
+        since = min(finished.at, died) if finished else died
+        # No whole lease of calm may lie between the two.
+        moments = [since + LEASE * step for step in range(int((died - since) / LEASE) + 1)]
+        return all(self._was_cut_off(run, at - LEASE, at) for at in (*moments, died))
 
-    def _was_cut_off(self, run, start, end):
+    def _was_cut_off(self, run, start, end, *, alone=False):
+        """With `alone`, only by a fault that let others reach the ledger."""
         return any(
-            fault.target == "database"
+            (fault.target == "database" and (not alone or fault.kind == "server full"))
             or (fault.target == run.node and fault.kind.endswith((" database", "freeze")))
             or (self._shared_file and fault.kind == "freeze")
             for fault in self._events["fault"]

@@ -41,8 +41,9 @@ class Actor(Member):
 
     def __init__(self, role, name, setup, history, sabotage, seeds):
         super().__init__(role, name, setup, history)
-        self.broker_link, self._seeds = Relay(setup.broker.port), seeds
-        self._arguments = (setup.folder, setup.broker.url_at(self.broker_link.port), sabotage)
+        self.broker_link, self._seeds = setup.broker and Relay(setup.broker.port), seeds
+        broker_url = setup.broker and setup.broker.url_at(self.broker_link.port)
+        self._arguments = (setup.folder, broker_url, sabotage)
         self.node = self.running = None
 
     def start(self):
@@ -72,7 +73,8 @@ class Actor(Member):
     def close(self):
         if self.node:
             self.node.kill()
-        self.broker_link.close()
+        if self.broker_link:
+            self.broker_link.close()
         super().close()
 
 
@@ -162,12 +164,11 @@ def _send(child, number):
 
 def start_members(setup, history, sabotage, seed):
     members, seeds = [], itertools.count(seed)
-    for role, count in ROLES.items():
+    # The sellers alone show a missing safeguard, and the others are slow to start.
+    for role, count in ({"seller": ROLES["seller"]} if sabotage else ROLES).items():
         for name in (f"{role}-{number}" for number in range(1, count + 1)):
             if role not in COMMANDS:
                 member = Actor(role, name, setup, history, sabotage, seeds)
-            elif sabotage:  # it is not applied to programs, and they are slow to start
-                continue
             else:
                 member = Program(role, name, setup, history)
             setup.callback(member.close)

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from django.db import Error, connection
 from django_distlock import LockUnavailable
 from django_distlock.backends import get_backend
 from django_distlock.utils.clock import monotonic
-from tests.support.database_faults import commits_stalled, server_full, tables_locked
+from tests.support.database_faults import Admin, commits_stalled, server_full, tables_locked
 from tests.support.ensemble import Ensemble
 from tests.support.redis_servers import RedisCluster, RedisQuorum, SentinelGroup
 from tests.support.relay import Relay
@@ -58,8 +58,10 @@ def aim(faults, dice, body):
     if body.job not in SCHEDULES:
         return None
     odds = {"kill": 2, "kill children": 2, "kill machine": 1, "freeze": 1, "cut locks": 1}
+    odds |= {"read-only database": 1, "long outage": 1}
     odds["flush"] = 5 if body.job == "export" else 0.5
-    fitting = [f for f in faults if f.kind in odds and f.target in (body.node, "locks")]
+    targets = (body.node, "locks", "database")
+    fitting = [fault for fault in faults if fault.kind in odds and fault.target in targets]
     fault = dice.choices([None, *fitting], [4, *(odds[fault.kind] for fault in fitting)])[0]
     return fault and (fault, LEASE + _length(dice) if fault.kind == "freeze" else _length(dice))
 
@@ -104,11 +106,12 @@ def inflict(plan, aim_at, history, deadline):
 
 def all_faults(setup, members):
     faults = [fault for member in members for fault in _member_faults(member)]
-    faults += [
-        # Seldom, since it takes many seconds to start, and no tick is sent meanwhile.
-        Fault("kill broker", "broker", 1.5, partial(_take_down, setup.broker, setup.broker.kill)),
-        Fault("freeze broker", "broker", 4, partial(_freeze, setup.broker)),
-    ]
+    if broker := setup.broker:
+        faults += [
+            # Seldom, since it takes many seconds to start, and no tick is sent meanwhile.
+            Fault("kill broker", "broker", 1.5, partial(_take_down, broker, broker.kill)),
+            Fault("freeze broker", "broker", 4, partial(_freeze, broker)),
+        ]
     if database := setup.database:
         for server in (
             (database, database.postgres) if isinstance(database, PgBouncer) else [database]
@@ -119,6 +122,8 @@ def all_faults(setup, members):
             Fault("our tables locked", "database", 3, partial(_block, tables_locked, database)),
             Fault("commits stalled", "database", 3, partial(_block, commits_stalled, database)),
             Fault("server full", "database", 3, partial(_block, server_full, database)),
+            Fault("read-only database", "database", 4, partial(_refuse_writes, database)),
+            Fault("long outage", "database", 3, partial(_long_outage, database)),
         ]
     if setup.kind is SentinelGroup:
         faults += [
@@ -254,6 +259,36 @@ def _harm(links, harm, reset, seconds):
 def _block(fault, database, seconds):
     with fault(database):
         time.sleep(LEASE + seconds)  # long enough for the nodes to give up on their statements
+
+
+def _long_outage(database, seconds):
+    """Every lease in the database runs out, and every heartbeat is over a lease old."""
+    server = database.postgres if isinstance(database, PgBouncer) else database
+    server.kill()
+    time.sleep(1.25 * LEASE + seconds)
+    server.start()
+
+
+def _refuse_writes(database, seconds):
+    """As a standby does, in a failover."""
+
+    def set_read_only(value):
+        if admin.is_postgres:
+            admin.run(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+            admin.run("SELECT pg_reload_conf()")
+            wait_until(lambda: admin.run("SHOW default_transaction_read_only") == [(value,)])
+        else:  # not `read_only`, which spares an administrator such as our user
+            admin.run(f"SET GLOBAL tx_read_only = {value}")
+            _kill_connections(0)  # only a new session takes the setting
+            admin.close()
+            connection.close()
+
+    with closing(Admin(database)) as admin:
+        set_read_only("on")
+        try:
+            time.sleep(LEASE / 2 + seconds)
+        finally:
+            set_read_only("off")
 
 
 def _kill_connections(_):

@@ -103,5 +103,5 @@ def _note_run(run, signal, **_):
 
 
 def _note_finish(run, **_):
-    this.armed, lease = False, current_lease()
-    this.history.note("finished", claim=run.claim, lost=not lease or lease.lost)
+    this.armed = False
+    this.history.note("finished", claim=run.claim)

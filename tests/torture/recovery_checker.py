@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from itertools import combinations, pairwise
 
+from .actors import ATOMIC_JOBS
 from .cluster import ROLES
 from .notes import BUDGET, LEASE, SCHEDULES, STANDBY
 
@@ -35,13 +36,13 @@ class RecoveryRules:
         written = [tuple(name.split()[:2]) for name in self._rows if name.split()[0] in SCHEDULES]
         for tick in {tick for tick in written if written.count(tick) > 1}:
             self.fail("a scheduled tick committed twice", tick)
-        starts = [(r.job, r.tick) for r in self._runs if r.job in SCHEDULES and r.series]
+        starts = [(r.job, r.tick) for r in self._runs if r.job in SCHEDULES and r.is_start]
         for tick in {tick for tick in starts if starts.count(tick) > BUDGET + 1}:
             self.fail("a tick was started beyond its budget", tick)
 
     def _fate_of_tick(self, job, tick, due, runs):
         """What became of it. None unless that is allowed, and was reported truthfully."""
-        started, end = [run for run in runs if run.series], due + SCHEDULES[job]
+        started, end = [run for run in runs if run.is_start], due + SCHEDULES[job]
         if self._is_done(job, tick, started):
             return "done" if len(started) == 1 else "recovered"
         if len(started) > BUDGET and started[-1].status in ("crashed", "lost"):
@@ -50,7 +51,7 @@ class RecoveryRules:
             return "recorded as failed" if self._had_cause_to_fail(started[-1]) else None
         skips = [run for run in runs if run.status == "skipped"]
         if started:
-            later = [r.began for r in self._runs if r.job == job and r.series and r.tick > tick]
+            later = [r.began for r in self._runs if r.job == job and r.is_start and r.tick > tick]
             if later and self._was_reported(skips, job, "a later tick", min(later)):
                 return "replaced by a later tick"
             return None
@@ -108,24 +109,51 @@ class RecoveryRules:
                 return False
         return True
 
+    def _restarts(self):
+        """Each run of a scheduled tick that was followed by another, and that other."""
+        ticks = defaultdict(list)
+        for run in self._runs:
+            if run.job in SCHEDULES and run.is_start:
+                ticks[run.job, run.tick].append(run)
+        return [pair for runs in ticks.values() for pair in pairwise(runs)]
+
+    def _was_rightly_taken_for_dead(self, first, second):
+        """An outage that everyone shares is no reason. A verdict comes some time before a start."""
+        window = max(first.began, second.began - 2 * _SILENCE), second.began
+        return self._was_cut_off(first, *window, alone=True) or self._stalled(*window)
+
     def _no_second_copy(self):
         """A run that can reach the ledger is not started again, whatever became of its lock."""
         alive = {note.claim: note.at for note in self._events["alive"]}
-        ticks = defaultdict(list)
         for run in self._runs:
-            if run.job in SCHEDULES and run.series:
-                ticks[run.job, run.tick].append(run)
-                if self._data_was_lost(run.began, alive.get(run.claim, -math.inf)):
-                    self.counts["scheduled runs that outlived Redis's data"] += 1
-        for first, second in (pair for runs in ticks.values() for pair in pairwise(runs)):
+            if run.job in SCHEDULES and self._data_was_lost(run.began, alive.get(run.claim, -1)):
+                self.counts["scheduled runs that outlived Redis's data"] += 1
+        for first, second in self._restarts():
             if alive.get(first.claim, -math.inf) < second.began:
                 continue
-            # The second was started some time before it began, on the silence of the first.
-            since = max(first.began, second.began - 2 * _SILENCE)
-            if self._was_cut_off(first, since, second.began) or self._stalled(since, second.began):
+            if self._was_rightly_taken_for_dead(first, second):
                 self.counts["second copies of a run that was frozen or cut off"] += 1
             else:
                 self.fail("a second copy of a live run started", f"{first} and {second}")
+
+    def _no_start_after_an_end(self):
+        """A run whose process lived to store its end is not started again, unless it rolled back.
+
+        `_true_crashes` judges whether the process of a `crashed` run lived.
+        """
+        for first, second in self._restarts():
+            ended = self._note_of(first, "body ended")
+            rolled_back = first.status == "lost" and first.job in ATOMIC_JOBS
+            if not ended or ended.at > second.began or rolled_back or first.status == "crashed":
+                continue
+            if self._was_rightly_taken_for_dead(first, second):
+                self.counts["ends that came too late from a run that was frozen or cut off"] += 1
+            else:
+                self.fail("a run that had ended was started again", f"{first} and {second}")
+        for run in self._runs:
+            if run.job in SCHEDULES and (ended := self._note_of(run, "body ended")):
+                met = any(f.target == "database" for f in self._faults(ended.at, ended.at))
+                self.counts["scheduled runs that ended during a fault of the database"] += met
 
     def _standby_turns(self):
         """Each time that a standby ran its command: its first note, and its last sign of life."""

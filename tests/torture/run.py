@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 from django.core.management import call_command
 from django.db import connection
+from django.db.models import F, Q
 
 from django_distlock import LockError
 from django_distlock.backends import get_backend
-from django_distlock.jobs.crashes import UNFINISHED
 from django_distlock.jobs.ticks import UTC
-from django_distlock.models import Event, LockRow, OwedRun, Run, SchedulerRow, Waiter
+from django_distlock.models import Call, Event, LockRow, Run, SchedulerRow, Waiter
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 from tests.support.database_faults import watching_sessions
@@ -32,7 +32,8 @@ from .notes import LEASE, SCHEDULES, STANDBY
 from .setups import Setup
 
 # An idle process's own threads and sockets, the package's, and those of a ZooKeeper client.
-_MOST_THREADS, _MOST_SOCKETS = 10, 24
+_MOST_THREADS, _MOST_SOCKETS = 11, 24
+_UNFINISHED = Q(running_under__isnull=False)
 
 
 def run(name, folder, broker, options):
@@ -46,9 +47,10 @@ def run(name, folder, broker, options):
             setup.enter_context(watching_sessions(setup.database, partial(_note_sessions, history)))
         starting_at = monotonic()
         members = start_members(setup, history, options.sabotage, options.seed)
-        wait_until(lambda: Counter.objects.filter(name__startswith="tick").exists(), 90)
-        schedulers = SchedulerRow.objects.filter(kind=SchedulerRow.Kind.SCHEDULER)
-        wait_until(schedulers.exists, 90)  # a schedule has no tick before its first scheduler
+        if not options.sabotage:
+            wait_until(lambda: Counter.objects.filter(name__startswith="tick").exists(), 90)
+            schedulers = SchedulerRow.objects.filter(kind=SchedulerRow.Kind.SCHEDULER)
+            wait_until(schedulers.exists, 90)  # a schedule has no tick before its first scheduler
         history.note("stall", began=starting_at)  # a dozen processes start at once
         connection.close()
         problems, loaded_at = [], time.time()
@@ -62,11 +64,14 @@ def run(name, folder, broker, options):
             if options.without:
                 chosen = [fault for fault in chosen if options.without not in fault.kind]
             problems += inflict(chosen, f"{options.seed} {name}", history, options)
-        if not options.sabotage:
+        if options.sabotage:
+            problems += _stop_the_sellers(setup, members)
+        else:
             _expect_ticks(history, since=loaded_at + 5 * LEASE)
-        problems += _calm_down(setup, members, history)
+            problems += _calm_down(setup, members, history)
         rows = dict(Counter.objects.values_list("name", "value"))
-        (folder / "runs.txt").write_text("\n".join(map(str, Run.objects.order_by("pk").values())))
+        for file, model in (("runs.txt", Run), ("calls.txt", Call)):
+            (folder / file).write_text("\n".join(map(str, model.objects.order_by("pk").values())))
         verdict = Verdict(history.read(), rows, _runs(), shared_file=not setup.database)
         verdict.counts["switches"] = Event.objects.count()
         verdict.violations += problems
@@ -97,11 +102,10 @@ def _note_sessions(history, sessions):
 def _runs():
     """The ledger's rows. `began` is on the history's clock."""
     columns = ("job", "node", "pid", "task_id", "status", "claim", "tick_claim", "started_at")
-    columns += ("tick", "series", "running_under", "error")
+    columns += ("tick", "running_under", "error")
     offset = monotonic() - time.time()
-    runs = [
-        SimpleNamespace(**row) for row in Run.objects.order_by("started_at", "pk").values(*columns)
-    ]
+    rows = Run.objects.order_by("started_at", "pk").values(*columns, is_start=F("began"))
+    runs = [SimpleNamespace(**row) for row in rows]
     for run in runs:
         run.began, run.tick = (
             run.started_at.timestamp() + offset,
@@ -110,17 +114,31 @@ def _runs():
     return runs
 
 
+def unless(condition, problem, timeout=15 * LEASE):
+    try:
+        wait_until(condition, timeout)
+    except AssertionError:
+        yield problem() if callable(problem) else problem
+
+
+def _stop_the_sellers(setup, sellers):
+    """Each must then be able to keep a lock for longer than a lease."""
+    for seller in sellers:
+        seller.ask(actors.stop)
+    for seller in sellers:
+        yield from unless(seller.running.done, lambda s=seller: _where_it_hangs(s))
+    if setup.has_fallback:
+        yield from unless(lambda: get_backend().mode()[0] % 2 == 0, "it stayed on the fallback")
+    for hold in [each.node.start(actors.hold_for, each.name, 1.5 * LEASE) for each in sellers]:
+        if hold.exception() or not hold.result():
+            yield f"a lease was lost with no fault: {hold.exception() or 'it was not renewed'}"
+
+
 def _calm_down(setup, members, history):
     """With the faults over, everything must end by itself and leave nothing behind."""
     sellers, workers, beats, schedulers, standbys = (
         [m for m in members if m.role == role] for role in ROLES
     )
-
-    def unless(condition, problem, timeout=15 * LEASE):
-        try:
-            wait_until(condition, timeout)
-        except AssertionError:
-            yield problem() if callable(problem) else problem
 
     def held():
         with suppress(LockError):
@@ -147,9 +165,10 @@ def _calm_down(setup, members, history):
                 lambda m=member: f"a leak in {m.name}: {m.ask(actors.usage)}",
             )
 
-    def still_owed():
-        rows = OwedRun.objects.values("job", "kind", "fired_at", "tries", "crashes", "reason")
-        return [row for row in rows if row["fired_at"] / 1e6 + SCHEDULES[row["job"]] <= calm_time]
+    def still_open():
+        ours = Q(due_at__isnull=False) | Q(state=Call.State.RUNNING)
+        rows = Call.objects.filter(ours, job__in=SCHEDULES, tick_end__lte=int(calm_time * 1e6))
+        return list(rows.values("job", "tick", "state", "number", "tries", "reason"))
 
     def active_standby(since):
         events = history.read()
@@ -162,22 +181,12 @@ def _calm_down(setup, members, history):
     for member in (*sellers, *workers, *beats):
         if member.running.done():
             yield f"a process stopped: {member.name}, with {member.running.exception()!r}"
-    for seller in sellers:
-        seller.ask(actors.stop)
-    for seller in sellers:
-        yield from unless(seller.running.done, lambda s=seller: _where_it_hangs(s))
-    if setup.has_fallback:
-        yield from unless(lambda: get_backend().mode()[0] % 2 == 0, "it stayed on the fallback")
-    holds = [seller.node.start(actors.hold_for, seller.name, 1.5 * LEASE) for seller in sellers]
-    if standbys:
-        yield from unless(lambda: active_standby(monotonic() - 1), "no standby is running")
-        if active := active_standby(calm):
-            active.kill()
-            killed_at = monotonic()
-            yield from unless(lambda: active_standby(killed_at + 0.2), "no standby took over")
-    for hold in holds:
-        if hold.exception() or not hold.result():
-            yield f"a lease was lost with no fault: {hold.exception() or 'it was not renewed'}"
+    yield from _stop_the_sellers(setup, sellers)
+    yield from unless(lambda: active_standby(monotonic() - 1), "no standby is running")
+    if active := active_standby(calm):
+        active.kill()
+        killed_at = monotonic()
+        yield from unless(lambda: active_standby(killed_at + 0.2), "no standby took over")
     # A fault would end a deadlock, and excuse it. The checker judges these.
     for payer in [seller.node.start(actors.pay_to_and_fro, seller.name) for seller in sellers]:
         payer.result()
@@ -187,10 +196,10 @@ def _calm_down(setup, members, history):
             lambda b=beat: b.ask(actors.woke_since, calm), lambda b=beat: _where_it_hangs(b)
         )
     yield from unless(
-        lambda: not still_owed(), lambda: f"a call stays owed: {still_owed()}", 45 * LEASE
+        lambda: not still_open(), lambda: f"a call stays open: {still_open()}", 45 * LEASE
     )
     # With no help from the next holder of their keys.
-    old = Run.objects.filter(UNFINISHED, started_at__lt=datetime.fromtimestamp(calm_time, UTC))
+    old = Run.objects.filter(_UNFINISHED, started_at__lt=datetime.fromtimestamp(calm_time, UTC))
     for program in (*standbys, *schedulers):
         program.stop()
     yield from unless(lambda: not old.exists(), lambda: f"a crash is not recorded: {old}")
@@ -211,7 +220,7 @@ def _calm_down(setup, members, history):
     for job in (*actors.JOBS, STANDBY):
         sellers[0].node.call(actors.run_once_more, job)
     with suppress(AssertionError):  # the checker names them
-        wait_until(lambda: not Run.objects.filter(UNFINISHED).exists(), 15 * LEASE)
+        wait_until(lambda: not Run.objects.filter(_UNFINISHED).exists(), 15 * LEASE)
     yield from unless(lambda: not setup.leftovers(), lambda: f"leftovers: {setup.leftovers()}")
     yield from unless(lambda: _prunes_clean(setup), "rows or paths are left after a prune")
 

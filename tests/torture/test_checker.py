@@ -6,8 +6,8 @@ from types import SimpleNamespace as Fact
 
 import pytest
 
-from .actors import LEASE
 from .checker import MOST_SESSIONS, Verdict
+from .notes import STANDBY
 
 SHOW = "matinee"
 
@@ -42,13 +42,17 @@ def body(claim="c", task="", done=True):
     return [("body began", began), ("body ended", {"at": 11, "claim": claim, "done": done})]
 
 
-def finished(at, lost=False):
-    return "finished", {"at": at, "claim": "c", "lost": lost}
+def finished(at):
+    return "finished", {"at": at, "claim": "c"}
+
+
+def lasting(target, began, at, kind="kill"):
+    return "fault", fault(began, target, kind=kind)[1] | {"at": at}
 
 
 def run(status, job="cron", claim="c", task="", uses_tick=False, **others):
     facts = {"job": job, "status": status, "claim": claim, "task_id": task, "error": ""}
-    facts |= {"node": "seller-1", "pid": 1, "began": 10, "tick": None, "series": "s"}
+    facts |= {"node": "seller-1", "pid": 1, "began": 10, "tick": None, "is_start": True}
     return Fact(
         tick_claim="tick" if uses_tick else None, **facts | {"running_under": None} | others
     )
@@ -145,19 +149,21 @@ def test_succeeded_means_that_the_work_stands(events, rows, runs, found):
         ([KILLED], [run("skipped", claim="later")], False),
         ([KILLED], [run("skipped", claim="of a process that got the same pid", began=99)], True),
         ([KILLED, finished(11.1)], [], False),
-        ([fault(11, "database"), finished(11 + LEASE)], [], True),
-        ([fault(11, "database"), finished(11.2, lost=True)], [], True),
-        ([fault(11, "seller-1", kind="cut database"), finished(11.2, lost=True)], [], True),
-        ([fault(11, "database"), finished(11.2)], [], False),
-        ([fault(5, "database"), finished(11.2, lost=True)], [], False),
-        ([fault(11, "seller-2", kind="cut database"), finished(11.2, lost=True)], [], False),
-        ([fault(11, "seller-1", kind="cut locks"), finished(11.2, lost=True)], [], False),
+        ([lasting("database", 11, 18), finished(13)], [], False),
+        ([lasting("database", 11, 18), finished(13), KILLED], [], True),
+        ([lasting("database", 11, 18), ("exited", {"process": 1, "at": 13})], [], True),
+        ([lasting("database", 11, 14), finished(13), KILLED], [], False),
+        ([fault(12, "database"), fault(18, "database"), finished(13), KILLED], [], False),
+        ([lasting("seller-1", 11, 20, "cut database"), finished(13), KILLED], [], True),
+        ([lasting("seller-2", 11, 20, "cut database"), finished(13), KILLED], [], False),
+        ([lasting("seller-1", 11, 20, "cut locks"), finished(13), KILLED], [], False),
         ([("refused", {"why": "Interrupt", "at": 11.1, "pid": 1})], [], False),
     ],
 )
-def test_crashed_means_that_no_end_could_be_stored(events, later_runs, is_true):
+def test_crashed_means_that_its_process_did_not_live_to_store_an_end(events, later_runs, is_true):
     found = None if is_true else "a run crashed though"
-    assert_verdict([started(), *body(), *events], {}, [run("crashed"), *later_runs], found)
+    standby = "started", started()[1] | {"job": STANDBY, "pid": 1}  # which may exit
+    assert_verdict([standby, *body(), *events], {}, [run("crashed"), *later_runs], found)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +176,6 @@ def test_crashed_means_that_no_end_could_be_stored(events, later_runs, is_true):
         (body("next", task="t"), [run("skipped", task="t", uses_tick=True)], True),
         (body("next", task="other"), [run("skipped", task="t", uses_tick=True)], False),
         ([KILLED], [run("crashed", uses_tick=True)], True),
-        ([fault(10 + LEASE / 2, "database")], [run("crashed", uses_tick=True)], True),
         ([KILLED], [run("failed", uses_tick=True), run("skipped", claim="later")], False),
     ],
 )
@@ -178,9 +183,9 @@ def test_a_tick_is_used_only_by_a_body_that_began(events, runs, is_kept):
     assert_verdict(events, {}, runs, None if is_kept else "a tick was used but")
 
 
-def test_a_start_with_no_answer_is_given_back_after_a_short_fault():
+def test_a_start_with_no_answer_is_given_back_after_an_outage():
     runs = [run("crashed", uses_tick=True)]
-    assert_verdict([fault(10, "database")], {}, runs, "a run crashed though")
+    assert_verdict([lasting("database", 10, 30)], {}, runs, "a run crashed though")
 
 
 @pytest.mark.parametrize(

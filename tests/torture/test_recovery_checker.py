@@ -3,7 +3,7 @@
 import pytest
 
 from .notes import BUDGET, SCHEDULES, STANDBY
-from .test_checker import KILLED, assert_verdict, body, fault, killed, run
+from .test_checker import KILLED, assert_verdict, body, fault, killed, lasting, run
 
 # The one tick of "invoice" that is judged runs from 6 to 12.
 EXPECTED = "ticks expected", {"job": "invoice", "since": 6, "until": 12, "offset": 0}
@@ -22,7 +22,7 @@ def attempt(status, claim="c", tick=6, **others):
 
 
 def skip(error, began=12):
-    return attempt("skipped", "skip", series=None, error=error, began=began)
+    return attempt("skipped", "skip", is_start=False, error=error, began=began)
 
 
 def logged(level, text, at=12):
@@ -31,10 +31,6 @@ def logged(level, text, at=12):
 
 def alive(claim, at):
     return "alive", {"claim": claim, "at": at}
-
-
-def lasting(target, began, at, kind="kill"):
-    return "fault", fault(began, target, kind=kind)[1] | {"at": at}
 
 
 CRASH, NEXT = attempt("crashed"), attempt("succeeded", "n", 12, pid=2, began=12)
@@ -117,12 +113,31 @@ def test_a_tick_stops_at_its_budget():
         ([alive("c", 21), fault(15, "seller-1", kind="cut database")], True),
         ([alive("c", 21), fault(15, "seller-1", kind="freeze")], True),
         ([alive("c", 21), fault(15, "seller-2", kind="freeze")], False),
+        ([alive("c", 21), lasting("database", 12, 19, "long outage")], False),
+        ([alive("c", 21), lasting("database", 12, 19, "server full")], True),
         ([alive("c", 21), fault(5, "seller-1", kind="freeze")], False),
     ],
 )
 def test_only_a_run_that_cannot_reach_the_ledger_gets_a_second_copy(events, is_allowed):
     runs = [attempt("lost"), attempt("lost", "d", began=20)]
     assert_verdict(events, {}, runs, None if is_allowed else "a second copy")
+
+
+@pytest.mark.parametrize(
+    ("job", "status", "events", "is_allowed"),
+    [
+        ("invoice", "failed", [], False),
+        ("invoice", "lost", [], True),
+        ("invoice", "crashed", [KILLED], True),
+        ("export", "lost", [], False),
+        ("export", "succeeded", [lasting("database", 10, 19, "long outage")], False),
+        ("export", "succeeded", [lasting("database", 10, 19, "read-only database")], False),
+        ("export", "succeeded", [lasting("seller-1", 10, 21, "cut database")], True),
+    ],
+)
+def test_a_run_that_lived_to_store_its_end_is_not_started_again(job, status, events, is_allowed):
+    runs = [run(status, job, tick=0), run("failed", job, "d", tick=0, pid=2, began=20)]
+    assert_verdict([*body(), *events], {}, runs, None if is_allowed else "a run that had ended")
 
 
 def turn(node, start, end):

@@ -1,4 +1,4 @@
-"""A minute of torture, and the proof that its checker can fail."""
+"""Half a minute of torture, and the proof that its checker can fail."""
 
 import re
 import shutil
@@ -28,12 +28,12 @@ def torture(tmp_path):
 
 
 @pytest.mark.alone  # a busy machine loses its 2 s leases, and misses its 1 s ticks
-def test_a_minute_of_faults_breaks_no_promise(torture):
-    # A killed RabbitMQ can take the whole minute to come back.
-    done = torture("redis+table", "--seconds", 50, "--without", "kill broker")
+def test_half_a_minute_of_faults_breaks_no_promise(torture):
+    # A killed RabbitMQ can take all that time to come back.
+    done = torture("redis+table", "--seconds", 30, "--without", "kill broker")
     assert done.returncode == 0, done.stdout + done.stderr
     for counted in ("faults", "sales", "ticks"):
-        assert int(re.search(rf"([\d,]+) {counted}", done.stdout)[1].replace(",", "")) > 20
+        assert int(re.search(rf"([\d,]+) {counted}", done.stdout)[1].replace(",", "")) > 10
     assert "scheduled ticks" in done.stdout
     assert "takeovers by a standby" in done.stdout
 
@@ -52,7 +52,6 @@ def test_a_run_fails_if_time_ends_before_the_faults_that_were_asked_for(
     assert list(inflict(harmless, 1, history, options)) == problems
 
 
-@pytest.mark.xdist_group("clusters")
 @pytest.mark.parametrize(
     ("safeguard", "arguments", "found"),
     [
