@@ -1,0 +1,35 @@
+"""The real steps keep their promises, however their statements interleave."""
+
+import re
+from collections import Counter
+
+import pytest
+from django.db import connection
+
+from django_distlock.runs import record
+
+from .machine import Broken, explore
+
+pytestmark = pytest.mark.stores("sqlite")
+
+SEEDS = range(100)
+
+
+@pytest.fixture(autouse=True)
+def _quick_commits(store, caplog):
+    caplog.set_level("CRITICAL", "django_distlock")
+    connection.cursor().execute("PRAGMA journal_mode = MEMORY").execute("PRAGMA synchronous = OFF")
+
+
+def test_no_history_breaks_a_promise(store):
+    met = sum(map(explore, SEEDS), Counter())
+    assert {"recovered", "crashed", "lost", "retried", "succeeded", "failed"} <= set(met)
+
+
+def test_it_fails_if_an_end_does_not_check_its_number(store, monkeypatch):
+    without, count = re.subn(r"AND \S+\.number = %\(number\)s", "", record._MAY_END)
+    assert count == 1
+    monkeypatch.setattr(record, "_MAY_END", without)
+    with pytest.raises(Broken, match=r"a replaced run ended its call|two outcomes|two commits"):
+        for seed in SEEDS:
+            explore(seed)
