@@ -75,6 +75,8 @@ class Children(Starter):
         environment: The children's environment.
     """
 
+    least_life = 30.0  # or a job whose period is shorter than Django's start would never run
+
     def __init__(
         self,
         jobs: Mapping[str, DeclaredJob],

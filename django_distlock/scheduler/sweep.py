@@ -31,6 +31,7 @@ class Starter(ABC):
 
     jobs: Mapping[str, DeclaredJob]  # the declared jobs that it starts, by name
     kinds: tuple[str, ...] = (Kind.TICK, Kind.BY_HAND)
+    least_life = 0.0  # the seconds for which a call does not expire, from its first start
 
     @abstractmethod
     def room_for(self, job: DeclaredJob, controls: Controls) -> int:
@@ -114,7 +115,9 @@ class Sweep:
             raise
 
     def _start(self, call: Call) -> None:
-        picked = steps.due(ledger.now_in_micros() + TIME_TO_START, call.expires_at)
+        now = ledger.now_in_micros()
+        least = 0 if call.tries else now + micros(self._starter.least_life)
+        picked = steps.due(now + TIME_TO_START, max(call.expires_at or 0, least))
         if not calls.move(call, picked | {"tries": call.tries + 1, "reason": ""}):
             return
         try:
