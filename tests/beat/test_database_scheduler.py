@@ -101,7 +101,7 @@ def test_a_one_off_whose_beat_dies_after_publishing_is_counted_once(beats):
     task = add(interval=every(1), one_off=True)
     with mock.patch("django_distlock.scheduler.loop.Entry.task_id", side_effect=KeyError):
         assert beats.run_until(2) == []
-    with mock.patch("django_distlock.scheduler.rows.clear_pending", side_effect=KeyError):
+    with mock.patch("django_distlock.scheduler.beat_entries.clear_pending", side_effect=KeyError):
         assert beats.seconds(beats.run_until(4)) == [1]
     assert beats.run_until(12) == []
     task.refresh_from_db()
@@ -111,7 +111,7 @@ def test_a_one_off_whose_beat_dies_after_publishing_is_counted_once(beats):
 def test_a_one_off_whose_claim_was_never_cleared_can_be_used_again(beats):
     clocked = model("ClockedSchedule").objects.create(clocked_time=beats.start + SECOND)
     task = add(clocked=clocked, one_off=True)
-    with mock.patch("django_distlock.scheduler.rows.clear_pending", side_effect=KeyError):
+    with mock.patch("django_distlock.scheduler.beat_entries.clear_pending", side_effect=KeyError):
         assert beats.seconds(beats.run_until(2)) == [1]
     assert beats.run_until(10) == []
     task.refresh_from_db()

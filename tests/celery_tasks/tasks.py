@@ -34,6 +34,19 @@ def skipping(key):
     return Scene(key).work()
 
 
+@shared_task
+@single_instance
+def bare(key, customer):
+    Scene(key).work()
+    return customer
+
+
+@shared_task
+@per_scene(recover=1)
+def recovered(key):
+    return Scene(key).work()
+
+
 @shared_task(max_retries=0)
 @per_scene(on_busy="requeue")
 def requeuing(key):

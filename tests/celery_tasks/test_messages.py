@@ -15,7 +15,7 @@ from django.test import override_settings
 from django_distlock import Lock
 from django_distlock.celery.messages import Copy
 from django_distlock.celery.starter import QueueStarter
-from django_distlock.models import OwedRun
+from django_distlock.models import Call
 from tests.support.celery_cluster import redis_broker, start_worker, wait_until_ready
 from tests.support.project import Project
 from tests.support.rabbitmq import RabbitMQ
@@ -196,10 +196,6 @@ def test_a_recovery_keeps_each_option_but_the_expiry(cluster, tmp_path):
     scenes = scenes_for(senders, tmp_path)
     for name, scene in reversed(scenes.items()):
         senders[name](scene.key)
-    for scene in (scene for name, scene in scenes.items() if name != "killed"):
-        wait_until(lambda scene=scene: scene.statuses() == ["crashed"])
-        # Its process lives on, so the scheduler would wait for a lease.
-        OwedRun.objects.filter(key=scene.key).update(crashes=1, not_before=0)
     wait_for_successes(scenes)
     assert changes(scenes, "expires") == {}
     assert {deliveries(scene.key)[-1]["expires"] for scene in scenes.values()} == {None}
@@ -292,10 +288,8 @@ def test_a_message_that_0_2_0_stored_is_sent(cluster, tmp_path):
     for name, scene in scenes_for(routes, tmp_path).items():
         scene.gate.set()
         task_id, message = stored_by_0_2_0(waiting, scene.key, **routes[name])
-        # No sweep may start it.
-        times = dict.fromkeys(["fired_at", "expires", "not_before"], 2**62)
-        row = OwedRun.objects.create(id=name, route="message", message=message, **times)
-        starter.start(row)
+        stored = {"kind": "message", "payload": message, "recover": 1, "fired_at": 0}
+        starter.start(Call.objects.create(id=name, **stored))  # never due, so no sweep starts it
         assert outcome(cluster.app.AsyncResult(task_id)) == "done"
         [seen] = deliveries(scene.key)
         assert (seen["node"], seen["tenant"], seen["argsrepr"]) == ("b", "a", "(secret)")
@@ -306,7 +300,7 @@ def test_a_message_that_0_2_0_stored_is_sent(cluster, tmp_path):
 def test_a_message_that_is_given_up_fails_as_its_sender_asked(cluster, scene):
     errback = cluster.signature(copied_tasks.errback, scene.key)
     task_id, message = stored_by_0_2_0(routed, scene.key, link_error=[errback], ignore_result=False)
-    QueueStarter(print, cluster.app).give_up(OwedRun(job=routed.name), message, "It is late.")
+    QueueStarter(print, cluster.app).fail(Call(job=routed.name, reason="It is late."), message)
     assert isinstance(cluster.app.AsyncResult(task_id).result, WorkerLostError)
     assert scene.events() == [f"errback {task_id} a"]
 

@@ -1,33 +1,22 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from celery import Celery
 from django.db import connections, transaction
+from django.db.models import F
 from kombu.exceptions import OperationalError
 
 from django_distlock import LockBusy, send_once, single_instance
-from django_distlock.models import Job, Run, WaitingMessage
-from django_distlock.operations.pruning import prune
+from django_distlock.models import Call, Job, Run
 from django_distlock.testing import in_memory
 from tests.support.waiting import TIMEOUT
 
+from .delivery import deliver
 from .tasks import per_scene
 
 
 def nothing():
     pass
-
-
-@pytest.fixture
-def app():
-    """Its `sent()` takes the messages off the queue. test_workers.py has real workers."""
-    app = Celery(set_as_current=False, fixups=[], broker="memory://")
-    with app, app.connection_for_write() as broker, broker.SimpleQueue("celery") as queue:
-        queue.clear()
-        app.sent = lambda: [queue.get_nowait() for _ in range(queue.qsize())]
-        yield app
 
 
 @pytest.fixture
@@ -63,27 +52,25 @@ def test_a_burst_sends_one_message_for_each_key(store, app, reindex, monkeypatch
 
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("paused", [False, True], ids=["run", "skip"])
-def test_a_run_or_a_skip_spends_the_marker(store, app, reindex, paused):
+def test_a_run_or_a_skip_ends_the_burst(store, app, reindex, paused):
     Job.objects.create(name="reindex", paused=paused)
     first = send_once(reindex.s("a"))
-    reindex.apply(["a"], task_id=first.id)
+    deliver(app, *app.sent())
     assert Run.objects.get().status == ("skipped" if paused else "succeeded")
     assert send_once(reindex.s("a")).id != first.id
-    assert len(app.sent()) == 2
+    assert len(app.sent()) == 1
 
 
 @pytest.mark.stores("sqlite")
 def test_a_lost_message_is_given_up_five_minutes_after_its_countdown(store, app, reindex):
     lost = send_once(reindex.s("a"), countdown=60)
-    assert 330 < WaitingMessage.objects.get().expires / 1e6 - time.time() <= 361
-    assert "markers of send_once" not in dict(prune())
-    WaitingMessage.objects.update(expires=(time.time() - 1) * 1e6)
+    Call.objects.update(fired_at=F("fired_at") - 330_000_000)
+    assert send_once(reindex.s("a")).id == lost.id
+    Call.objects.update(fired_at=F("fired_at") - 31_000_000)
     assert send_once(reindex.s("a")).id != lost.id
-    WaitingMessage.objects.update(expires=0)
-    assert dict(prune())["markers of send_once"] == 1
 
 
-@pytest.mark.each_vendor
+@pytest.mark.stores("sqlite", "postgres")
 def test_in_a_transaction_it_acts_at_the_commit(store, app, reindex):
     with transaction.atomic():
         send_once(reindex.s("rolled back"))
@@ -95,7 +82,7 @@ def test_in_a_transaction_it_acts_at_the_commit(store, app, reindex):
 
 
 @pytest.mark.stores("sqlite")
-def test_a_failed_publish_leaves_no_marker(store, app, reindex):
+def test_a_failed_publish_starts_no_burst(store, app, reindex):
     broker_is_down = mock.patch.object(app, "send_task", side_effect=OperationalError)
     with broker_is_down, pytest.raises(OperationalError):
         send_once(reindex.s("a"))
@@ -128,7 +115,7 @@ def test_an_eager_task_runs_once_and_its_error_is_the_callers(store, app):
 
     with pytest.raises(LockBusy):
         send_once(eager.s())
-    assert (Run.objects.count(), WaitingMessage.objects.count()) == (1, 0)
+    assert (Run.objects.count(), Call.objects.count()) == (1, 0)
 
 
 @pytest.mark.stores("sqlite")

@@ -1,18 +1,16 @@
 """How a scheduler finds the broker, and what it does without one."""
 
 import socket
-from datetime import timedelta
 
 import pytest
 from celery import Celery
 
 from django_distlock import single_instance
 from django_distlock.celery.starter import QueueStarter
-from django_distlock.jobs import ledger, owed
-from django_distlock.models import OwedRun, Run
+from django_distlock.models import Call, Run
+from django_distlock.runs import calls, ledger, steps
 from django_distlock.scheduler.loop import CannotSend
 from django_distlock.scheduler.sweep import Sweep
-from django_distlock.scheduler.watch import CrashWatch
 from tests.support.servers import HOST, Redis
 from tests.support.waiting import wait_until
 
@@ -33,38 +31,42 @@ def url(port):
 
 def sweep_one_call(*brokers):
     """Return what was sent."""
-    sent, now = [], ledger.now()
+    sent = []
     with Celery("starter", set_as_current=False, fixups=[], broker=list(brokers)) as app:
 
         @app.task(name="task", shared=False)
         @single_instance(name="job")
         def job(): ...
 
-        owed.add("by hand", "job", "job", "the-id", now, now + timedelta(hours=1))
+        calls.add("tick", "job", "the-id", ledger.now(), key="job", **steps.due(0, 2**62))
         starter = QueueStarter(sent.append, app)
         with starter.connection:
-            Sweep(starter, CrashWatch()).run_once()
+            Sweep(starter).run_once()
     return sent
 
 
-def test_a_node_with_no_broker_claims_nothing(store, port):
+def test_a_node_with_no_broker_claims_nothing_and_says_why_the_tick_expired(store, port, caplog):
     with pytest.raises(CannotSend, match="The broker"):
         sweep_one_call(url(port.getsockname()[1]))
-    assert OwedRun.objects.values_list("tries", "not_before").get() == (0, 0)
+    assert Call.objects.values_list("tries", "due_at").get() == (0, 0)
+
+    Call.objects.update(expires_at=1)
+    assert sweep_one_call(url(port.getsockname()[1])) == []
+    run = Run.objects.get()
+    assert (run.status, "The broker" in run.reason) == ("skipped", True)
+    assert "No scheduler" not in run.reason
+    assert [r.levelname for r in caplog.records if run.reason in r.getMessage()] == ["WARNING"]
 
 
 def test_the_next_broker_is_tried(store, servers, port):
     sent = sweep_one_call(url(port.getsockname()[1]), url(servers.get(Redis).port))
-    assert sent == ["Sent job[the-id] to its queue (by hand)."]
+    assert sent == ["Sent job[the-id] to its queue (tick)."]
 
 
-def test_a_message_is_sent_again_less_and_less_often():
-    with Celery("starter", set_as_current=False, fixups=[]) as app:
-        starter = QueueStarter(print, app)
-    waits = [starter.time_to_start(OwedRun(tries=tries)) for tries in (0, 1, 4, 5, 5000)]
-    assert waits == [30, 60, 480, 600, 600]
-    # Those tries left no message in a queue, so the next is the first that may wait in one.
-    assert starter.time_to_start(OwedRun(tries=3, reason="The broker: it is down")) == 30
+def test_a_message_is_sent_again_less_and_less_often(app):
+    starter = QueueStarter(print, app)
+    waits = [starter.time_to_start(Call(sends=n, recover=5000)) for n in (1, 2, 5, 6, 5000, 5001)]
+    assert waits == [30, 60, 480, 600, 600, None]
 
 
 def test_a_project_with_no_app_talks_to_no_broker(project, port):

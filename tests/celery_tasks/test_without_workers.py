@@ -1,6 +1,9 @@
+import logging
+
 import pytest
 from celery import Celery
 from django_tasks import task
+from huey import MemoryHuey
 
 from django_distlock import LockBusy
 from tests.support.app.models import Counter
@@ -73,3 +76,21 @@ def test_django_tasks(scene, node, job):
     assert job.enqueue(scene.key).return_value == "done"
     assert job.enqueue(scene.key).return_value is None
     assert scene.statuses() == ["skipped", "succeeded", "skipped"]
+
+
+def test_hueys_retry_of_a_used_tick_is_skipped_aloud(scene, caplog):
+    huey = MemoryHuey()
+
+    @huey.task(retries=1)
+    @tasks.per_scene(once_per=tasks.CENTURY)
+    def failing(key):
+        raise ValueError("The real error.")
+
+    failing(scene.key)
+    while message := huey.dequeue():
+        huey.execute(message)
+    assert scene.statuses() == ["failed", "skipped"]
+    ours = [r for r in caplog.records if r.name == "django_distlock" and r.levelno > logging.INFO]
+    assert [record.levelname for record in ours] == ["ERROR", "WARNING"]
+    assert "The real error." in ours[0].getMessage()
+    assert "That run failed." in ours[1].getMessage()

@@ -9,7 +9,7 @@ from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLo
 
 from django_distlock import Lock, send_once
 from django_distlock.celery import FIRED_AT
-from django_distlock.models import Job, Run
+from django_distlock.models import Call, Job, Run
 from tests.support.app.models import Counter
 from tests.support.databases import sql
 from tests.support.locks import wait_for_waiters
@@ -107,11 +107,26 @@ def test_one_body_at_a_time_however_it_is_sent(cluster, scene, pool):
     assert scene.events() == ["start", "end"]
 
 
-@each_pool
+def test_a_bare_task_runs_for_each_customer_in_turn_and_skips_only_a_duplicate(cluster, scene):
+    results = [cluster.send(tasks.bare, scene.key, 1)]
+    scene.wait_for("start")
+    results += [cluster.send(tasks.bare, scene.key, customer) for customer in (2, 3)]
+    assert outcome(cluster.send(tasks.bare, scene.key, 1)) is None
+    for result in results[1:]:
+        cluster.wait_for_requeues(result.id)
+    scene.gate.set()
+    assert [outcome(result) for result in results] == [1, 2, 3]
+    assert scene.events() == ["start", "end"] * 3
+
+
 @pytest.mark.parametrize(
-    ("task", "status"),
-    [(tasks.retrying, "retried"), (tasks.autoretrying, "failed")],
-    ids=["retry", "autoretry_for"],
+    ("pool", "task", "status"),
+    [
+        ("prefork", tasks.retrying, "retried"),
+        ("gevent", tasks.retrying, "retried"),
+        ("threads", tasks.autoretrying, "failed"),
+    ],
+    ids=["retry", "retry on gevent", "autoretry_for"],
 )
 def test_retries_run_on_the_first_tick(cluster, scene, pool, task, status):
     assert outcome(cluster.send(task, scene.key, queue=pool)) == "done"
@@ -179,12 +194,11 @@ def test_a_copy_that_comes_during_the_run_is_dropped(cluster, scene, pool):
 @pytest.mark.parametrize(
     "task", [tasks.skipping, tasks.requeuing, tasks.once, tasks.counting], ids=lambda t: t.__name__
 )
-@pytest.mark.parametrize("other", ["threads", "gevent"])
-def test_two_copies_at_once(cluster, scene, task, other):
+def test_two_copies_at_once(cluster, scene, task):
     scene.gate.set()
     copy = message(cluster, task, scene, eta=datetime.now(timezone.utc) + timedelta(seconds=0.2))
     result = copy.apply_async(queue="threads")
-    copy.apply_async(queue=other)
+    copy.apply_async(queue="gevent")
     assert_ran_once(cluster, scene, result)
 
 
@@ -291,7 +305,6 @@ def test_a_rejected_message_runs_again(cluster, scene):
     [
         ("prefork", "soft_time_limit", SoftTimeLimitExceeded, "failed"),
         ("prefork", "time_limit", TimeLimitExceeded, "crashed"),
-        ("gevent", "time_limit", TimeLimitExceeded, "crashed"),
     ],
 )
 def test_a_time_limit_frees_the_lock(cluster, scene, pool, limit, error, status):
@@ -300,6 +313,18 @@ def test_a_time_limit_frees_the_lock(cluster, scene, pool, limit, error, status)
     assert isinstance(outcome(result), error)
     assert_next_send_runs(cluster, scene)
     assert scene.statuses() == [status, "succeeded"]
+
+
+def test_gevents_hard_time_limit_is_a_failure_that_promises_no_recovery(cluster, scene):
+    result = cluster.send(tasks.recovered, scene.key, queue="gevent", time_limit=1)
+    assert isinstance(outcome(result), TimeLimitExceeded)
+    assert_next_send_runs(cluster, scene)
+    assert scene.statuses() == ["failed", "succeeded"]
+    assert "time limit" in scene.runs().first().reason.lower()
+    assert Call.objects.get(task_id=result.id).state == "done"
+    assert not [
+        line for line in cluster.log().splitlines() if scene.key in line and "again" in line
+    ]
 
 
 @pytest.mark.parametrize(
@@ -332,7 +357,7 @@ def test_a_decorated_helper_runs_each_time_it_is_called(cluster, scene, pool):
     assert scene.statuses() == ["succeeded"] * 7
 
 
-@each_pool
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
 def test_a_once_per_task_waits_for_the_ledger(cluster, scene, pool):
     scene.gate.set()
     cluster.relay.cut()

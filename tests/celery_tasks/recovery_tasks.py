@@ -68,6 +68,25 @@ def retrying(self, key):
     return work(key, 1)
 
 
+@shared_task(bind=True)
+@recovered()
+def dying_after_retry(self, key):
+    if self.request.retries:
+        return "retried"
+    Scene(key).work()
+    self.retry(countdown=0, throw=False, queue="other")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@shared_task
+@recovered(lease=None)
+def short_lease(key, raises):
+    done = Scene(key).work()
+    if raises:
+        raise ValueError("The real error.")
+    return done
+
+
 @shared_task
 @recovered()
 def waiting(key):
@@ -102,7 +121,7 @@ def freeze_before_a_body(run, **kwargs):
 
 
 @shared_task
-@recovered(once_per=1, lease=None)  # the watch takes longer over a lock that has passed on
+@recovered(once_per=1)
 def each_second(key, deaths):
     return work(key, deaths)
 

@@ -13,30 +13,29 @@ import psutil
 import pytest
 from celery import chord
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
-from django.db import transaction
 
 from django_distlock import Lock, LockLost
 from django_distlock.celery import FIRED_AT
-from django_distlock.jobs import ledger, owed
-from django_distlock.jobs.spec import BY_HAND
-from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import Job, LockRow, OwedRun, Run, SchedulerRow
+from django_distlock.models import Call, Cause, Job, LockRow, Run, SchedulerRow
+from django_distlock.runs import calls, ledger, steps
 from tests.support.celery_cluster import start_beat, start_worker, wait_until_ready
-from tests.support.waiting import wait_until
+from tests.support.database_faults import Admin
+from tests.support.waiting import stays_true, wait_until
 
 from . import tasks
 from .cluster import outcome, running_cluster
 
 pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
 
-MODULE = "tests.celery_tasks.owed_tasks"
+MODULE = "tests.celery_tasks.recovery_tasks"
 LEASE = 2
+ENDED = ("done", "failed")
 JOBS = {"theirs": {"task": f"{MODULE}.theirs", "key": "{key}", "on_busy": "skip", "recover": 1}}
 
 
 @pytest.fixture(scope="module")
 def workers(servers, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("owed")
+    folder = tmp_path_factory.mktemp("recovery")
     (folder / "with_app.py").write_text(
         "from project_settings import *\nimport tests.support.celery_app\n"
     )
@@ -62,9 +61,9 @@ def task(cluster, name, *args, **options):
     return cluster.app.signature(f"{MODULE}.{name}", args).set(**options)
 
 
-def owe(kind, job, prefix="", life=60):
-    task_id, now = f"{prefix}{uuid.uuid4()}", ledger.now()
-    owed.add(kind, job, job, task_id, now, now + timedelta(seconds=life))
+def add_call(kind, job):
+    task_id, due = str(uuid.uuid4()), steps.due(now := ledger.now_in_micros(), now + 60_000_000)
+    calls.add(kind, job, task_id, ledger.now(), key=job, **due)
     return task_id
 
 
@@ -73,7 +72,7 @@ def statuses(task_id):
 
 
 def wait_until_settled(task_id):
-    wait_until(lambda: not OwedRun.objects.filter(task_id=task_id).exists())
+    wait_until(lambda: not Call.objects.filter(task_id=task_id).exclude(state__in=ENDED))
 
 
 def send(cluster, scene, name, *args, **options):
@@ -140,10 +139,10 @@ def test_beats_and_a_scheduler_send_each_tick_once(cluster):
     assert not beats.filter(pid=beat.pid).exists()
 
 
-def test_a_busy_lock_keeps_a_tick_owed_unless_it_says_skip(cluster):
+def test_a_busy_lock_keeps_a_tick_waiting_unless_it_says_skip(cluster):
     with Lock("yearly"), Lock("impatient"):
-        patient, impatient = owe("tick", "yearly"), owe("tick", "impatient")
-        wait_until(OwedRun.objects.filter(task_id=patient, reason__contains="held").exists)
+        patient, impatient = add_call("tick", "yearly"), add_call("tick", "impatient")
+        wait_until(Call.objects.filter(task_id=patient, reason__contains="held").exists)
         wait_until_settled(impatient)
     wait_until_settled(patient)
     assert outcome(cluster.app.AsyncResult(patient)) == "done"
@@ -152,7 +151,7 @@ def test_a_busy_lock_keeps_a_tick_owed_unless_it_says_skip(cluster):
 
 def test_run_now_ignores_a_used_tick(cluster):
     assert outcome(task(cluster, "yearly").delay()) == "done"
-    task_id = owe("by hand", "yearly", BY_HAND)
+    task_id = add_call("by hand", "yearly")
     assert outcome(cluster.app.AsyncResult(task_id)) == "done"
     wait_until_settled(task_id)
 
@@ -163,7 +162,7 @@ def test_a_whole_workers_death_is_recovered_with_no_expiry(cluster, scene):
     first = task(cluster, "waiting", scene.key, queue="doomed", expires=LEASE)
     result = (first | cluster.signature(tasks.callback, scene.key)).delay()
     scene.wait_for("start")
-    assert scene.key in OwedRun.objects.get(task_id=result.parent.id).message
+    assert scene.key in Call.objects.get(task_id=result.parent.id).payload
     os.killpg(doomed.pid, signal.SIGKILL)
     doomed.wait()
     scene.gate.set()
@@ -172,6 +171,7 @@ def test_a_whole_workers_death_is_recovered_with_no_expiry(cluster, scene):
     assert outcome(result) == "done"
     assert scene.statuses() == ["crashed", "succeeded"]
     wait_until_settled(result.parent.id)
+    assert Call.objects.get(task_id=result.parent.id).payload == ""
 
 
 @pytest.mark.parametrize("name", ["dying", "redelivered", "retrying", "theirs"])
@@ -193,16 +193,76 @@ def test_a_death_that_the_worker_notices_after_its_recovery_is_withheld(cluster,
         os.kill(pid, signal.SIGKILL)
         scene.gate.set()
         # The frozen worker's last request to Redis may take the first copy.
-        row = OwedRun.objects.filter(task_id=result.id)
-        wait_until(lambda: not row.filter(tries=0).exists())
+        row = Call.objects.filter(task_id=result.id)
+        wait_until(lambda: not row.filter(sends=0).exists())
         wait_until_ready(other)
-        row.update(not_before=0)
+        row.filter(state="waiting").update(due_at=0, sends=0)
         scene.wait_for("callback done")
     other.terminate()
     other.wait()
     wait_until(lambda: f"[{result.id}] has died" in cluster.log())
     assert cluster.app.AsyncResult(result.id).state == "SUCCESS"
     assert scene.events() == ["start", "start", "end", "callback done"]
+
+
+def test_a_death_just_after_a_retry_runs_the_retry_and_fires_no_errback(cluster, scene):
+    other = start_worker(cluster.project, "other", "-P", "solo", "-Q", "other")
+    result = send(cluster, scene, "dying_after_retry")
+    scene.wait_for("start")
+    wait_until_ready(other)
+    with frozen(cluster.scheduler), frozen(cluster.workers[0]):  # the retry finds the death first
+        scene.gate.set()
+        wait_until(result.ready)
+    other.terminate()
+    wait_until(lambda: re.search(rf"\[{result.id}\] has died", cluster.log()))
+    scene.wait_for("callback retried")
+    assert scene.events() == ["start", "end", "callback retried"]
+    assert (scene.statuses(), result.state) == (["crashed", "succeeded"], "SUCCESS")
+
+
+@contextlib.contextmanager
+def read_only(cluster, store):
+    with contextlib.closing(Admin(store.server)) as admin:
+
+        def switch(value):
+            admin.run(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+            admin.run("SELECT pg_reload_conf()")
+            wait_until(lambda: admin.run("SHOW default_transaction_read_only") == [(value,)])
+
+        switch("on")
+        try:
+            yield
+        finally:
+            switch("off")
+
+
+@contextlib.contextmanager
+def cut_off(cluster, store):
+    cluster.relay.cut()
+    yield
+    cluster.relay.heal()
+
+
+@pytest.mark.parametrize(
+    ("outage", "raises", "status", "last_event"),
+    [
+        (read_only, False, "succeeded", "callback done"),
+        (cut_off, True, "failed", "errback ValueError"),
+    ],
+)
+def test_a_run_that_ends_in_an_outage_longer_than_its_lease_has_one_outcome(
+    cluster, store, scene, outage, raises, status, last_event
+):
+    result = send(cluster, scene, "short_lease", raises)
+    scene.wait_for("start")
+    with outage(cluster, store):
+        scene.gate.set()
+        scene.wait_for("end")
+        stays_true(lambda: not result.ready(), LEASE + 0.5)
+    scene.wait_for(last_event)
+    call = Call.objects.get(task_id=result.id)
+    assert (call.state, call.number, scene.statuses()) == ("done", 1, [status])
+    assert scene.events() == ["start", "end", last_event]
 
 
 def test_a_message_expires_only_until_its_run_has_started(cluster, scene):
@@ -272,13 +332,12 @@ def test_a_recovery_that_expires_fails(cluster, scene):
     pid = scene.wait_for("start")
     Job.objects.filter(name=f"{MODULE}.waiting").update(paused=True)
     os.kill(pid, signal.SIGKILL)
-    row = OwedRun.objects.filter(task_id=result.id)
-    wait_until(row.filter(crashes=1).exists)
-    with transaction.atomic():
+    row = Call.objects.filter(task_id=result.id)
+    wait_until(row.filter(state="waiting").exists)
+    with frozen(cluster.scheduler):  # which would extend the life of a paused job's call
         # Not long ago, or a sweep that lacks the task would stop waiting for one that has it.
-        now = to_micros(ledger.now())
-        # A new `not_before` stops a sweep that has already read the row from starting it.
-        row.update(expires=now, not_before=now)
+        now = ledger.now_in_micros()
+        row.update(expires_at=now, due_at=now)
         Job.objects.update(paused=False)
     assert_failed_once(result, scene, starts=1)
     assert "could not start in time" in str(result.result)
@@ -304,7 +363,7 @@ def test_a_last_run_that_lost_its_lease_is_given_up_with_an_error(cluster, scene
     with frozen(cluster.scheduler):  # or it might be the first to give up
         scene.gate.set()
         assert isinstance(outcome(result), LockLost)
-    assert re.search(f"ERROR.*{scene.key}.*recover=1 is used up", cluster.log())
+    assert re.search(f"ERROR.*{scene.key}.*used up recover=1", cluster.log())
 
 
 def test_a_last_run_that_was_taken_for_dead_does_not_fail_again_as_it_wakes(cluster, scene):
@@ -356,7 +415,10 @@ def test_a_run_that_celery_stops_is_not_recovered(cluster, scene, name, limit, e
     assert isinstance(outcome(result), error)
     wait_until_settled(result.id)
     assert scene.events() == ["start"]
-    wait_until(lambda: re.search(f"{scene.key}.* crashed .*has recover=1. It was", cluster.log()))
+    wait_until(
+        lambda: re.search(f"{scene.key}.* crashed .*so it is not started again", cluster.log())
+    )
+    assert scene.runs().get().cause == (Cause.TIME_LIMIT if limit else Cause.REVOKE)
 
 
 def test_a_serializer_that_is_not_json_is_refused(cluster, scene):

@@ -1,0 +1,233 @@
+"""What becomes of a task's call. The test is both the scheduler and the worker, and moves time."""
+
+import logging
+from datetime import timedelta
+
+import pytest
+from celery.exceptions import Ignore
+from django.db.models import F
+
+from django_distlock import current_run, single_instance
+from django_distlock.celery import FIRED_AT
+from django_distlock.celery.starter import QueueStarter
+from django_distlock.jobs.ticks import to_micros
+from django_distlock.models import Call, Heartbeat, Run
+from django_distlock.runs import calls, deaths, ledger, steps
+from django_distlock.scheduler.sweep import Sweep
+from django_distlock.utils.clock import micros
+
+from .delivery import deliver
+
+on_sqlite = pytest.mark.stores("sqlite")
+DAY = 86400
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+def declare(app, events):
+    """Declare the task "job". Its `linked()` has a callback, and an errback that notes an event."""
+
+    @app.task(name="errback", shared=False)
+    def errback(request, error, traceback):
+        events.append(f"errback {type(error).__name__}")
+
+    def declare(body, **options):
+        body.__name__ = "job"  # Celery refuses a lambda
+        job = single_instance(name="job", **options)(body)
+        task = app.task(name="job", shared=False, lazy=False)(job)
+        callback = app.signature("callback")
+        task.linked = lambda *args: task.apply_async(args, link=callback, link_error=errback.s())
+        return task
+
+    return declare
+
+
+def sweep(app):
+    """Return the messages that are then in the queue."""
+    starter = QueueStarter(print, app)
+    with starter.connection:
+        Sweep(starter).run_once()
+    return app.sent()
+
+
+def fire(task_id, start, seconds):
+    """Store a tick, as a scheduler does."""
+    tick, end = to_micros(start), to_micros(start) + micros(seconds)
+    calls.add(
+        "tick", "job", task_id, start, key="job", tick=tick, tick_end=end, **steps.due(tick, end)
+    )
+
+
+def let_pass(seconds):
+    Call.objects.update(**{name: F(name) - micros(seconds) for name in ("due_at", "expires_at")})
+
+
+def take_for_dead():
+    """What a scheduler does about a run that is frozen."""
+    deaths.record_death(Run.objects.get(finished_at=None), "It froze.", has_exited=False)
+
+
+def statuses():
+    return list(Run.objects.order_by("pk").values_list("status", flat=True))
+
+
+def warnings(caplog):
+    ours = [record for record in caplog.records if record.name == "django_distlock"]
+    return [record.getMessage() for record in ours if record.levelno == logging.WARNING]
+
+
+@on_sqlite
+@pytest.mark.parametrize("recover", [0, 2])
+def test_a_worker_that_records_nothing_is_sent_a_tick_again_at_most_recover_times(
+    store, app, declare, caplog, recover
+):
+    declare(lambda: None, schedule="1d", recover=recover)
+    fire("tick", ledger.now(), DAY)
+    Call.objects.update(recover=recover)
+    sent = []
+    for _ in range(5):
+        sent += sweep(app)
+        let_pass(3600)
+    assert (len(sent), warnings(caplog)) == (1 + recover, [])
+    let_pass(DAY)
+    assert sweep(app) == []
+    [warning] = warnings(caplog)
+    assert "no run was recorded" in warning
+
+
+@on_sqlite
+def test_a_tick_that_a_worker_puts_off_is_always_sent_again(store, app, declare, node):
+    declare(lambda: "done", schedule="1d")
+    fire("tick", ledger.now(), DAY)
+    lease = node().acquire("job")
+    for _ in range(3):
+        assert isinstance(deliver(app, *sweep(app)), Ignore)
+        let_pass(60)
+    lease.release()
+    assert deliver(app, *sweep(app)) == "done"
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_swept", [True, False], ids=["dropped", "only expired"])
+def test_of_the_ticks_that_waited_for_a_worker_only_the_latest_runs(
+    store, app, declare, events, is_swept
+):
+    declare(lambda: events.append(current_run().task_id), schedule="1h")
+    queue = []
+    for number in range(3):
+        let_pass(3600)
+        fire(f"tick-{number}", ledger.now(), 3600)
+        queue += sweep(app)
+    if not is_swept:  # the worker is the first to see that the last has expired
+        let_pass(3600)
+    for message in queue:
+        deliver(app, message)
+    assert events == (["tick-2"] if is_swept else [])
+    assert Run.objects.filter(dropped=True).count() == (2 if is_swept else 3)
+
+
+@on_sqlite
+def test_a_backlog_of_once_per_messages_that_others_sent_still_runs(store, app, declare):
+    task = declare(lambda: "done", once_per=4)
+    for ago in (40, 20, 0):
+        task.apply_async(headers={FIRED_AT: (ledger.now() - timedelta(seconds=ago)).isoformat()})
+    assert [deliver(app, message) for message in app.sent()] == ["done"] * 3
+
+
+@on_sqlite
+def test_a_worker_with_the_old_schedule_runs_each_new_tick(store, app, declare):
+    declare(lambda: current_run().tick, schedule="36500d")
+    ticks = [ledger.now().replace(microsecond=0) - timedelta(seconds=ago) for ago in (6, 3)]
+    for tick in ticks:
+        fire(str(tick), tick, 3600)
+    assert [deliver(app, message) for message in sweep(app)] == ticks
+
+
+@on_sqlite
+def test_a_run_in_a_ten_day_old_dump_is_dropped_aloud(
+    store, app, declare, events, caplog, monkeypatch
+):
+    def in_flight(password):
+        dump.extend([Run.objects.get(), Call.objects.get()])
+
+    dump = []
+    declare(in_flight, recover=1).linked("production's")
+    deliver(app, *app.sent())
+    app.sent()
+    dump[0].started_at -= timedelta(days=10)
+    dump[0].machine = "production"
+    for row in dump:
+        row.save()
+    Heartbeat.objects.all().delete()
+
+    monkeypatch.setattr(deaths, "TIME_TO_REPORT", 0)
+    assert deaths.look() == []
+    assert (sweep(app), events) == ([], ["errback WorkerLostError"])
+    assert Call.objects.values_list("state", "payload").get() == ("failed", "")
+    [warning] = warnings(caplog)
+    assert "could not start in time" in warning
+    assert "will be started again" not in caplog.text
+
+
+@on_sqlite
+@pytest.mark.parametrize("then", ["returns", "raises", "retries"])
+def test_a_run_that_wakes_after_its_errbacks_fired_has_no_second_outcome(
+    store, app, declare, events, then
+):
+    def body():
+        events.append("start")
+        if current_run().number == 1:
+            raise SystemExit(1)
+        take_for_dead()
+        assert sweep(app) == []
+        if then == "raises":
+            raise ValueError
+        if then == "retries":
+            raise task.retry(countdown=0)
+
+    task = declare(body, recover=1)
+    task.linked()
+    with pytest.raises(SystemExit):
+        deliver(app, *app.sent())
+    assert isinstance(deliver(app, *sweep(app)), Ignore)
+    if then == "retries":
+        assert isinstance(deliver(app, *app.sent()), Ignore)
+    assert (events, app.sent()) == (["start", "start", "errback WorkerLostError"], [])
+
+
+@on_sqlite
+@pytest.mark.parametrize("first", ["retry", "recovery"])
+def test_after_a_death_just_after_retry_never_both_the_retry_and_the_recovery_run(
+    store, app, declare, events, first
+):
+    def body():
+        events.append("retry" if task.request.retries else "recovery" if events else "start")
+        if events == ["start"]:
+            task.retry(countdown=0, throw=False)
+            raise SystemExit(1)
+
+    task = declare(body, recover=1)
+    task.delay()
+    with pytest.raises(SystemExit):
+        deliver(app, *app.sent())
+    retry, recovery = sweep(app)
+    for message in (retry, recovery) if first == "retry" else (recovery, retry):
+        deliver(app, message)
+    let_pass(3600)
+    assert (events, sweep(app)) == (["start", first], [])
+
+
+@pytest.mark.stores("mariadb")
+def test_a_message_that_is_too_large_to_store_fails_at_once(store, app, declare):
+    task = declare(lambda text: len(text), recover=1)
+    task.delay("x" * 17_000_000)
+    error = deliver(app, *app.sent())
+    assert "up to 4,000,000 bytes" in str(error)
+    assert (statuses(), app.sent()) == (["failed"], [])
+
+    task.delay("'" * 3_990_000)  # SQL doubles each of them
+    assert deliver(app, *app.sent()) == 3_990_000
