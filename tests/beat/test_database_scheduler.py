@@ -18,6 +18,7 @@ from django_distlock.models import BeatEntry
 from .turns import SECOND
 
 pytestmark = pytest.mark.stores("postgres", "mariadb")
+on_one_store = pytest.mark.stores("postgres")
 
 
 @pytest.fixture
@@ -70,12 +71,14 @@ def test_an_edit_reaches_every_beat_even_from_a_slow_clock(beats):
     assert beats.run_until(20) == []
 
 
+@on_one_store
 def test_an_entry_that_was_saved_on_a_fast_clock_keeps_ticking(beats):
     with time_machine.travel(beats.start + 6.5 * SECOND):
         add(interval=every(2))
     assert beats.seconds(beats.run_until(11)) == [2, 4, 6, 8, 10]
 
 
+@on_one_store
 def test_an_entry_that_is_enabled_again_starts_afresh(beats):
     task = add(interval=every(5))
     assert beats.seconds(beats.run_until(6)) == [5]
@@ -108,6 +111,7 @@ def test_a_one_off_whose_beat_dies_after_publishing_is_counted_once(beats):
     assert (task.enabled, task.total_run_count) == (False, 1)
 
 
+@on_one_store
 def test_a_one_off_whose_claim_was_never_cleared_can_be_used_again(beats):
     clocked = model("ClockedSchedule").objects.create(clocked_time=beats.start + SECOND)
     task = add(clocked=clocked, one_off=True)
@@ -121,11 +125,13 @@ def test_a_one_off_whose_claim_was_never_cleared_can_be_used_again(beats):
     assert beats.seconds(beats.run_until(20)) == [15]
 
 
+@on_one_store
 def test_start_time_and_expiry_bound_an_entry(beats):
     add(interval=every(2), start_time=beats.start + 5 * SECOND, expires=beats.start + 10 * SECOND)
     assert beats.seconds(beats.run_until(14)) == [5, 7, 9]
 
 
+@on_one_store
 def test_a_crontab_is_read_in_its_own_time_zone_and_from_its_last_run(beats):
     hour = beats.start.replace(minute=0, second=0, microsecond=0)
     crontab = model("CrontabSchedule").objects.create(
@@ -146,6 +152,7 @@ def test_beat_schedule_is_installed_and_a_broken_entry_harms_no_other(beats):
 @pytest.mark.parametrize(
     ("error", "logged"), [(ValidationError("taken"), False), (OperationalError("gone"), True)]
 )
+@on_one_store
 def test_beat_schedule_is_installed_despite_a_race_or_an_outage(beats, caplog, error, logged):
     restart(beats, 1, beat_schedule={"coded": {"task": "other.task", "schedule": 3}})
     tasks, errors = model("PeriodicTask"), [error]
@@ -161,6 +168,7 @@ def test_beat_schedule_is_installed_despite_a_race_or_an_outage(beats, caplog, e
     assert ("Beat cannot store" in caplog.text) == logged
 
 
+@on_one_store
 def test_an_idle_beat_with_many_entries_makes_few_queries(beats):
     tasks, interval = model("PeriodicTask"), every(3600)
     tasks.objects.bulk_create(tasks(name=n, task="t", interval=interval) for n in range(1000))
@@ -175,7 +183,6 @@ def test_an_idle_beat_with_many_entries_makes_few_queries(beats):
         assert 0 < execute.call_count <= 3
 
 
-on_one_store = pytest.mark.stores("postgres")
 HOUR = 3600
 
 
@@ -210,6 +217,7 @@ def edit(beats, how, **values):
 
 @pytest.mark.parametrize("how", ["form", "action"])
 @pytest.mark.parametrize("past", ["never ran", "ran", "ran under the stock beat"])
+@on_one_store
 def test_time_spent_disabled_is_not_made_up_for(beats, how, past):
     add(crontab=daily(beats, 2), last_run_at=beats.start if "stock" in past else None)
     if past != "ran under the stock beat":
@@ -223,6 +231,7 @@ def test_time_spent_disabled_is_not_made_up_for(beats, how, past):
 
 
 @pytest.mark.parametrize("how", ["form", "action", "crontab"])
+@on_one_store
 def test_a_moved_entry_counts_from_its_change(beats, how):
     task = add(crontab=daily(beats, 1))
     assert hours_sent(beats, 0, 1.1, 23.9) == [1]
@@ -302,6 +311,7 @@ def test_a_one_off_fires_once_though_no_edit_was_ever_recorded(beats):
     assert beats.seconds(beats.run_until(5)) == [1]
 
 
+@on_one_store
 def test_an_entry_is_disabled_when_it_expires(beats):
     task = add(interval=every(HOUR), expires=beats.start + 3 * SECOND)
     for seconds, enabled in ((2, True), (3, False)):

@@ -8,5 +8,6 @@ def deliver(app, message):
     """Run it as a worker's pool does, and return the task's value or exception."""
     request = Request(message, app=app)
     trace = build_tracer(request.name, request.task, app=app)
-    value = trace(request.id, request.args, request.kwargs, request.request_dict).retval
+    args, kwargs, canvas = message.payload
+    value = trace(request.id, args, kwargs, request.request_dict | canvas).retval
     return getattr(getattr(value, "exception", value), "exc", value)
