@@ -169,7 +169,7 @@ def test_a_run_in_a_ten_day_old_dump_is_dropped_aloud(
     assert (sweep(app), events) == ([], ["errback WorkerLostError"])
     assert Call.objects.values_list("state", "payload").get() == ("failed", "")
     [warning] = warnings(caplog)
-    assert "could not start in time" in warning
+    assert "over a day old" in warning
     assert "will be started again" not in caplog.text
 
 
