@@ -320,7 +320,7 @@ def test_gevents_hard_time_limit_is_a_failure_that_promises_no_recovery(cluster,
     assert isinstance(outcome(result), TimeLimitExceeded)
     assert_next_send_runs(cluster, scene)
     assert scene.statuses() == ["failed", "succeeded"]
-    assert "time limit" in scene.runs().first().reason.lower()
+    assert scene.runs().first().reason == "Timeout: 1 second"
     assert Call.objects.get(task_id=result.id).state == "done"
     assert not [
         line for line in cluster.log().splitlines() if scene.key in line and "again" in line
