@@ -12,8 +12,8 @@ from django.core.exceptions import ValidationError
 from django.db import OperationalError, connection
 from django.db.backends.utils import CursorWrapper
 
-from django_distlock.runs import ledger
 from django_distlock.models import BeatEntry
+from django_distlock.runs import ledger
 
 from .turns import SECOND
 

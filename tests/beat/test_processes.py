@@ -10,8 +10,8 @@ import pytest
 from django.apps import apps
 from django.db import connection
 
-from django_distlock.runs import ledger
 from django_distlock.models import BeatEntry, SchedulerRow
+from django_distlock.runs import ledger
 from tests.support.celery_cluster import redis_broker, start_beat, start_worker, wait_until_ready
 from tests.support.servers import HOST, PASSWORD, Redis
 from tests.support.waiting import wait_until
