@@ -461,7 +461,8 @@ def epoch_and_tokens():
 
 
 @pytest.mark.stores("redis+table")
-def test_both_kinds_keep_their_holders_through_a_fallback_switch(store, node):
+def test_both_kinds_keep_their_holders_through_a_fallback_switch(store, settings, node):
+    settings.DISTLOCK = store.locks(LEASE=LEASE * 3)
     a = node(lease=LEASE * 3)
     leases = [a.call(permit, 2), a.call(permit, 2), a.call(take, pair)]
     store.server.kill()

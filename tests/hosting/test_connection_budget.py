@@ -103,7 +103,7 @@ def fail_to_run_jobs(names):
 
 
 @each_server
-@each_blockage
+@pytest.mark.parametrize("blockage", [faults.tables_locked, faults.commits_stalled])
 def test_a_blocked_database_collects_no_sessions(store, node, sessions, blockage):
     def count():
         counts.append(len(sessions()))

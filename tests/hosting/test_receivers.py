@@ -10,8 +10,8 @@ from django.db.models import signals
 
 from django_distlock import Lock, single_instance
 from django_distlock.db import testcases
-from django_distlock.runs import ledger
 from django_distlock.models import Run
+from django_distlock.runs import ledger
 from tests.support.app.models import Counter
 from tests.support.database_faults import Admin
 from tests.support.databases import databases
