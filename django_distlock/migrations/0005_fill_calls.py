@@ -3,6 +3,7 @@
 It is safe to repeat, since MySQL cannot roll it back.
 """
 
+import ast
 import json
 import re
 from collections import defaultdict
@@ -20,7 +21,8 @@ from django_distlock.utils.text import digest
 
 _DAY, _LEASE, _MARKER_LIFE = 86_400_000_000, 30_000_000, 300_000_000  # in microseconds
 _REPLACEMENTS = range(20)  # only a hash says how often a task had replaced itself
-_RELEASE = re.compile(r"from (.*?) \(pid \d+\)(?: in the job ['\"](.*)['\"])?, on the alias ")
+_REPR = r"'(?:\\.|[^\\'])*'" + "|" + r'"(?:\\.|[^\\"])*"'
+_RELEASE = re.compile(rf"from (.*?) \(pid \d+\)(?: in the job ({_REPR}))?, on the alias ")
 
 
 def fill(apps: Any, editor: Any) -> None:
@@ -32,7 +34,8 @@ def fill(apps: Any, editor: Any) -> None:
     _fill_runs(runs)
     for event in events.filter(kind="released"):
         if found := _RELEASE.match(event.detail):
-            events.filter(pk=event.pk).update(node=found[1][:255], job=(found[2] or "")[:255])
+            job = ast.literal_eval(found[2]) if found[2] else ""
+            events.filter(pk=event.pk).update(node=found[1][:255], job=job)
     new = (calls.model(changed_at=now, **values) for values in _calls(runs, owed, markers, now))
     while batch := list(islice(new, 500)):
         # A stored message may be as large as one statement can be.

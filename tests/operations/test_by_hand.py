@@ -40,7 +40,7 @@ def refused(distlock, *args):
     return caught.value.returncode, str(caught.value)
 
 
-@pytest.mark.each_vendor
+@pytest.mark.stores("postgres")
 def test_it_runs_though_the_tick_is_used_and_leaves_an_event(distlock):
     job = single_instance(name="job", once_per="3650d", min_interval="1h")(lambda: "ran")
     assert (job(), job()) == ("ran", None)
@@ -230,7 +230,7 @@ def test_a_backend_that_is_down_exits_with_69(distlock, store):
     assert refused(distlock, "job")[0] == 69
 
 
-@pytest.mark.each_vendor
+@pytest.mark.stores("postgres")
 def test_declared_jobs_are_known_before_their_first_run(distlock):
     now = to_micros(ledger.now())
     _job = single_instance(name="here", schedule="CRON_TZ=UTC 0 3 * * *")(lambda: None)

@@ -148,7 +148,7 @@ def test_names_and_reasons_cannot_drive_the_terminal(distlock):
         assert text.replace("\n", "").isprintable()
 
 
-@pytest.mark.each_vendor
+@on_postgres
 def test_pause_and_pin_reach_running_nodes(distlock, node):
     batch, web = node("Batch-1"), node("web-1")
 

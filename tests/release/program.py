@@ -10,6 +10,7 @@ import pickle
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import django
@@ -105,6 +106,11 @@ def fail_job(name):
         job()
     except KeyError:
         return
+
+
+def release_in_a_job(name):
+    with suppress(django_distlock.LockLost):
+        single_instance(name=name)(lambda: manage("distlock", "release", name, "--reason=Stuck."))()
 
 
 def start_beat_entry():

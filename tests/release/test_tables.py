@@ -12,6 +12,7 @@ from .program import (
     commit,
     fail_job,
     manage,
+    release_in_a_job,
     report,
     rows,
     run_job,
@@ -19,6 +20,7 @@ from .program import (
 )
 
 NAME = "Stock: é/1 "
+QUOTED = 'it\'s \\ "stuck"'
 ONE_TICK = "36500d"  # from 1970 to 2069
 USED_UP = {
     "once é": {"once_per": ONE_TICK},
@@ -52,6 +54,7 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
         assert old.call(run_job, name, **options)
         assert not old.call(run_job, name, **options)
     old.call(fail_job, "broken")
+    old.call(release_in_a_job, QUOTED)
     for name in ("paused", "pinned"):
         assert old.call(run_job, name)
     old.call(manage, "distlock", "pause", "paused", "--reason", "stock-taking")
@@ -68,6 +71,8 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
     for model, old_rows in before.items():
         new_rows = new.call(rows, model, *old_rows[0])
         assert [row for row in old_rows if row not in new_rows] == [], model
+    named = {"kind": "released", "node": "old", "job": QUOTED if release == V0_2 else ""}
+    assert named in new.call(rows, "Event", *named)  # which the admin's filters go by
     history = new.call(report, "history")
     assert {"succeeded", "skipped", "failed"} <= {run["status"] for run in history}
 
