@@ -84,7 +84,7 @@ def told(site):  # noqa: F811
 def test_a_crash_and_an_exception_are_each_mailed_once(told):
     failure, crash = sorted(told(LOCMEM, EMAIL))
     assert crash[0].startswith("[Django] ERROR: doomed (key 'doomed') crashed on node-1")
-    assert "We will not start it again." in crash[2]
+    assert "The job has no recover=, so it is not started again." in crash[2]
     assert failure[0] == "[Django] ERROR: broken failed."
     assert "No such account." in failure[2]
     assert crash[1] == failure[1] == ["ops@example.com"]

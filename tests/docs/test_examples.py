@@ -13,6 +13,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 import time_machine
 from celery import Celery
+from celery.app.trace import trace_task
 from celery.beat import Service
 from celery.signals import beat_init
 from celery.utils.imports import symbol_by_name
@@ -200,7 +201,7 @@ def publish_after_two_bursts():
             while queue.qsize():
                 message = queue.get_nowait()
                 task = app.tasks[message.headers["task"]]
-                task.apply(message.payload[0], task_id=message.headers["id"], throw=True)
+                trace_task(task, message.headers["id"], *message.payload[:2], message.headers)
                 published.append(cache.get(f"seats:{event.pk}"))
     return published
 
