@@ -201,7 +201,9 @@ def publish_after_two_bursts():
             while queue.qsize():
                 message = queue.get_nowait()
                 task = app.tasks[message.headers["task"]]
-                trace_task(task, message.headers["id"], *message.payload[:2], message.headers)
+                trace_task(
+                    task, message.headers["id"], *message.payload[:2], message.headers, app=app
+                )
                 published.append(cache.get(f"seats:{event.pk}"))
     return published
 
