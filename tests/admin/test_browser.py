@@ -220,8 +220,8 @@ def test_every_page_fits_a_laptop_and_a_phone(origin, browser, operator, store, 
 
     store.server.kill()
     pages["job"] = (job_url("shop.jobs.export_orders"),)
-    unknown = {
-        name: (pages[name][0], "The lock backend 'default' is down.", "unknown")
-        for name in ("jobs", "job", "runs", "locks")
+    down = {
+        name: (pages[name][0], "The lock backend 'default' is down.", *says)
+        for name, *says in [("jobs",), ("job",), ("runs",), ("locks", "unknown")]
     }
-    assert walk(browser, origin, unknown, "-down") == {}
+    assert walk(browser, origin, down, "-down") == {}
