@@ -19,7 +19,7 @@ from celery.worker.state import task_ready
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import Call, Cause, Run
-from django_distlock.runs import calls, deaths, heartbeat, ledger
+from django_distlock.runs import calls, deaths, ledger
 
 logger = logging.getLogger("django_distlock")
 
@@ -88,8 +88,7 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         try:
             run = ledger.runs(lambda rows: rows.filter(began=True, **ours).order_by("pk").last())
             if run and run.finished_at is None:
-                last_alive = heartbeat.last_signs([run])[run.pk]  # Celery may be seconds late
-                deaths.record_death(run, "Its worker saw its process die.", last_alive)
+                deaths.record_death(run, "Its worker saw its process die.")
             if not (call := calls.find(self._call_id)):
                 return False
             if call.state == Call.State.DONE:

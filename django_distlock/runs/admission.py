@@ -116,7 +116,12 @@ def _check_call(facts: Facts) -> Decision | None:
     if call.state == Call.State.FAILING:
         return Decision(Outcome.GIVE_UP, call.reason)
     if not call.is_open or (call.state == Call.State.RUNNING and message.is_broadcast):
-        return Decision(Outcome.DROP, "It is a copy of a message that has been handled.")
+        return Decision(
+            Outcome.DROP,
+            "It is a copy of a message that has been handled."
+            if call.number
+            else "Its call has ended.",
+        )
     if call.state == Call.State.RUNNING:
         return Decision(Outcome.LATER, "A copy of it is running.", never_expires=True)
     if facts.obsolete and not facts.controls.paused:

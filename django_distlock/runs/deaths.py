@@ -128,11 +128,11 @@ def record_death(
     """Record that a run is dead, and move its call on. Of several callers, one reports it.
 
     Args:
-        last_alive: When it last showed life. By default, its caller has just seen it die.
+        last_alive: When it last showed life, if the caller has read that already.
         has_exited: Whether its process is known to be gone, so that its lock need not expire.
     """
     now = ledger.now_in_micros()
-    last_alive = last_alive or now
+    last_alive = last_alive or heartbeat.last_signs([run])[run.pk]
     if not run.cause and run.released_at and last_alive > run.released_at:
         run.cause = Cause.RELEASE
     elif not run.cause and run.max_hold_at and last_alive >= run.max_hold_at:

@@ -4,6 +4,7 @@ Every audited call runs these statements, and the ORM would more than double the
 function is safe to repeat, and raises LockUnavailable if the ledger fails.
 """
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from datetime import datetime
@@ -138,7 +139,9 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
         values |= {f"new_{name}": value for name, value in new.items()}
     near = "IN (%(running_under)s, '')" if run.running_under else ">= %(running_under)s"
     number = _RUNNING_NUMBER if call else "NULL"
-    after.append(f"SELECT id, nonce, locks, {number} FROM {_RUNS} WHERE running_under {near}")
+    after.append(
+        f"SELECT id, nonce, running_under, locks, {number} FROM {_RUNS} WHERE running_under {near}"
+    )
     rows = _unless_taken(connection, [*before, _INSERT_RUN, *after], values)
     if rows is None:
         if not _find(connection, "nonce = %(nonce)s", values):
@@ -152,12 +155,13 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
         raise LockUnavailable("The run was taken for dead while its start was being stored.")
     run.pk, names = ours[0], set(run._lock_names)
     compat.mark_saved(run, connection.alias)
+    indexes = {lock_index(run.backend, [name]) for name in names}
     others = [
         pk
-        for pk, nonce, locks, _ in rows
-        if nonce != run.nonce and (not locks or names.intersection(Run(locks=locks)._lock_names))
+        for pk, _, index, locks, _ in rows
+        if pk != run.pk and (index in indexes or (locks and names.intersection(json.loads(locks))))
     ]
-    return Start(None, ours[3] == run.number, others)
+    return Start(None, ours[4] == run.number, others)
 
 
 def insert(run: Run) -> None:

@@ -5,7 +5,7 @@ import pytest
 from django_distlock import single_instance
 from django_distlock.models import Call, Event, Job, Run
 from django_distlock.operations import by_hand
-from tests.scheduling.conftest import site  # noqa: F401
+from tests.scheduler.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
 
 from .pages import JOBS, links, text

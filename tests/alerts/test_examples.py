@@ -15,7 +15,7 @@ from django_distlock.models import Run
 from django_distlock.signals import run_finished
 from django_distlock.testing import held
 from tests.docs.pages import blocks, settings_in
-from tests.scheduling.conftest import site  # noqa: F401
+from tests.scheduler.conftest import site  # noqa: F401
 from tests.support.servers import HOST, free_port
 from tests.support.waiting import wait_until
 

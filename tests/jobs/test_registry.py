@@ -9,7 +9,7 @@ from django.urls import path
 from django_distlock import single_instance
 from django_distlock.checks import check_jobs
 from django_distlock.jobs.registry import autodiscover, declared_jobs
-from tests.scheduling.conftest import site  # noqa: F401
+from tests.scheduler.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
 
 

@@ -18,7 +18,7 @@ from django_distlock.operations import backfill, jobs
 from django_distlock.runs import ledger
 from django_distlock.testing import held
 from tests.docs.pages import blocks
-from tests.scheduling.conftest import site  # noqa: F401
+from tests.scheduler.conftest import site  # noqa: F401
 from tests.support.locks import lease_rows
 from tests.support.waiting import wait_until
 

@@ -8,7 +8,7 @@ from django_distlock.models import SchedulerRow
 from django_distlock.operations.status import current_status
 from django_distlock.prometheus import exposition
 from django_distlock.runs import ledger
-from tests.scheduling.conftest import site  # noqa: F401
+from tests.scheduler.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("sqlite")
