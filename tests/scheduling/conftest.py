@@ -1,1 +1,0 @@
-from tests.scheduler.conftest import site  # noqa: F401
