@@ -31,5 +31,4 @@ def test_it_fails_if_an_end_does_not_check_its_number(store, monkeypatch):
     assert count == 1
     monkeypatch.setattr(record, "_MAY_END", without)
     with pytest.raises(Broken, match=r"a replaced run ended its call|two outcomes|two commits"):
-        for seed in SEEDS:
-            explore(seed)
+        list(map(explore, SEEDS))

@@ -194,12 +194,12 @@ def reindex(self, product):
 
 
 def _note_published(headers, **_):
-    if headers["task"] == "reindex":
+    if headers["task"] in ("reindex", "tick"):
         this.history.note("published", task=headers["id"])
 
 
 def _note_delivery(signal, sender, task_id, **_):
-    if sender.name == "reindex":
+    if sender.name in ("reindex", "tick"):
         this.history.note("taken" if signal is task_prerun else "handled", task=task_id)
 
 

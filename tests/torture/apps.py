@@ -1,5 +1,6 @@
 """Prepares a scheduler, a child or a standby, each of which starts from a command line."""
 
+import atexit
 import faulthandler
 import signal
 import threading
@@ -16,9 +17,12 @@ class TortureConfig(AppConfig):
     name = "tests.torture"
 
     def ready(self):
-        from .notes import start_noting
+        from .notes import start_noting, this
 
         start_noting(Path("..", "history.jsonl"))
+        # On a busy machine, Python takes many seconds to start, and to end after its last thread.
+        this.history.note("ready", node=settings.DISTLOCK_NODE)
+        atexit.register(this.history.note, "exiting")
         faulthandler.register(signal.SIGUSR2)
         holder.MACHINE = settings.DISTLOCK_NODE
         threading.Thread(target=_follow_clock, args=[Path("clock")], daemon=True).start()

@@ -258,15 +258,19 @@ class Verdict(RecoveryRules, KindsRules):
 
     def _died_while_cut_off(self, run):
         """A process tries to store an end for as long as it lives."""
-        deaths = [kill.at for kill in self._events["killed"] if kill.victim == run.pid]
-        deaths += [gone.at for gone in self._events["exited"] if gone.process == run.pid]
-        if not (died := min((at for at in deaths if at > run.began), default=None)):
+        if not (died := self._death_of(run.pid, since=run.began)):
             return False
         finished = self._note_of(run, "finished")
         since = min(finished.at, died) if finished else died
         # No whole lease of calm may lie between the two.
         moments = [since + LEASE * step for step in range(int((died - since) / LEASE) + 1)]
         return all(self._was_cut_off(run, at - LEASE, at) for at in (*moments, died))
+
+    def _death_of(self, pid, since):
+        deaths = [kill.at for kill in self._events["killed"] if kill.victim == pid]
+        deaths += [gone.at for gone in self._events["exited"] if gone.process == pid]
+        deaths += [going.at for going in self._events["exiting"] if going.pid == pid]
+        return min((at for at in deaths if at > since), default=None)
 
     def _was_cut_off(self, run, start, end, *, alone=False):
         """With `alone`, only by a fault that let others reach the ledger."""

@@ -83,7 +83,7 @@ class RecoveryRules:
         """Whether it has both a record and a WARNING, and neither came too early to be true."""
         records = [s for s in skips if words in s.error and s.began >= since - _CLOCK_ERROR]
         if any(
-            line.pid == skip.pid and line.at < skip.began + 2 * _SILENCE
+            line.at < skip.began + 2 * _SILENCE
             for skip in records
             for line in self._logged("WARNING", job, words, skip.began - _CLOCK_ERROR)
         ):
@@ -182,10 +182,17 @@ class RecoveryRules:
         for (earlier, end), (later, _) in pairwise(self._standby_turns()):
             idle_since = max(idle_since or end, end)
             self.counts["takeovers by a standby"] += earlier.node != later.node
-            # The time counts from the end of the last fault that could have kept it waiting.
+            # The time counts from the end of the last fault that could have kept it waiting,
+            # and from when there was a standby to wait.
             causes = ("database", "locks", "switch", "machine", later.node)
             faults = [f.at for f in self._faults(idle_since, later.at) if f.target in causes]
-            if later.at > max([idle_since, *faults]) + _TIME_TO_TAKE_OVER:
+            ready = [
+                note.at
+                for note in self._events["ready"]
+                if note.node.startswith("standby")
+                and (self._death_of(note.pid, note.at) or math.inf) > later.at
+            ]
+            if later.at > max([idle_since, *faults, min(ready, default=0)]) + _TIME_TO_TAKE_OVER:
                 self.fail("no standby took over", f"from {idle_since:.2f} to {later.at:.2f}")
 
     def _programs_stay_up(self):

@@ -150,6 +150,10 @@ def leased(name, start, end, token, pid=2):
     return [("granted", grant | {"pid": pid}), ("valid", {"lease": name, "until": end})]
 
 
+def ready(at, pid=3):
+    return "ready", {"node": "standby-2", "pid": pid, "at": at}
+
+
 FIRST, AT_ONCE = turn("standby-1", 0, 20), "two standbys ran at once"
 EXIT = "exited", {"process": 1, "at": 20}
 HAD_LOCK = "started", {"job": STANDBY, "pid": 1, "tick": None, "claim": "c0", "task": ""}
@@ -172,6 +176,8 @@ HAD_LOCK = "started", {"job": STANDBY, "pid": 1, "tick": None, "claim": "c0", "t
         ([*turn("standby-2", 40, 50), lasting("database", 20, 39)], None),
         ([*turn("standby-2", 40, 50), lasting("database", 20, 25)], "no standby took over"),
         ([*turn("standby-2", 40, 50), lasting("standby-1", 20, 39)], "no standby took over"),
+        ([*turn("standby-2", 40, 50), ready(39)], None),
+        ([*turn("standby-2", 40, 50), ready(39), ready(5, pid=4)], "no standby took over"),
         ([EXIT], "a process stopped"),
         ([EXIT, HAD_LOCK], None),
     ],
