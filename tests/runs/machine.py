@@ -45,6 +45,7 @@ class Machine:
         weights = {fault: dice.choice([0, 1, 2]) for fault in faults}
         weights |= {self.work: 10, self.deliver: 4, self.sweep: 3, self.wait: 2}
         weights |= {self.freeze: 2, self.thaw: 2, self.strike_at_a_write: dice.choice([3, 10, 30])}
+        weights[self.release] = dice.choice([0, 0, 3])
         weights[self.overtake] = dice.choice([3, 30])
         for _ in range(_RULES):
             dice.choices(list(weights), list(weights.values()))[0]()
@@ -151,6 +152,11 @@ class Machine:
     def lose_lease(self, thread=None):
         if thread := thread or self._any(self.world.awake()):
             self.world.expire(thread.process)
+
+    def release(self):
+        """An operator forces it."""
+        if thread := self._run_to_a_write():
+            self._advance(self.world.release(thread.process), 20)
 
     def outage(self, thread=None):
         self.world.outage = None if self.world.outage else self.dice.choice(["down", "read-only"])

@@ -281,6 +281,15 @@ class World(Starter):
 
         return self.spawn("parent", work)
 
+    def release(self, holder):
+        def work():
+            with suppress(LockUnavailable):
+                for run in record.unfinished():
+                    deaths.record_release(run, "an operator")
+                self.expire(holder)
+
+        return self.spawn("operator", work)
+
     def room_for(self, job, controls):
         return 10
 
