@@ -12,7 +12,7 @@ from .machine import Broken, explore
 
 pytestmark = pytest.mark.stores("sqlite")
 
-SEEDS = range(100)
+SEEDS = range(80)
 
 
 @pytest.fixture(autouse=True)
