@@ -12,7 +12,8 @@ from .machine import Broken, explore
 
 pytestmark = pytest.mark.stores("sqlite")
 
-SEEDS = range(80)
+# The first few, and one that wakes between the two halves of an end, which few histories do.
+SEEDS = [*range(80), 1645]
 
 
 @pytest.fixture(autouse=True)
