@@ -204,6 +204,11 @@ class Call(models.Model):
         return f"{self.job}: {self.kind}, {self.state}"
 
     @property
+    def is_stored(self) -> bool:
+        """False for the call of a new message, until its start or its skip."""
+        return self.changed_at > 0
+
+    @property
     def is_open(self) -> bool:
         """Whether a run may still start, or end it."""
         return self.state in (self.State.WAITING, self.State.RUNNING)

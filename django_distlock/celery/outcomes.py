@@ -11,7 +11,7 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[import-untyped]
 from celery import signals
-from celery.exceptions import WorkerLostError
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.worker.request import Request
 from celery.worker.state import task_ready
@@ -34,6 +34,8 @@ class RecoveringRequest(Request):  # type: ignore[misc]
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         error = exc_info.exception
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        if isinstance(error, TimeLimitExceeded) and self._was_replaced():
+            return None  # `on_timeout` follows
         died = isinstance(error, (WorkerLostError, SystemExit, KeyboardInterrupt))
         if self._is_stopped_by_celery or not (died and self._withholds_death()):
             return super().on_failure(exc_info, *args, **kwargs)
@@ -41,9 +43,14 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         task_ready(self)
         return self.reject(requeue=True) if self._is_redelivered else self.acknowledge()
 
-    def on_timeout(self, *args: Any, **kwargs: Any) -> Any:
-        self._forgo_recovery(Cause.TIME_LIMIT)
-        return super().on_timeout(*args, **kwargs)
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not self._was_replaced():
+            self._forgo_recovery(Cause.TIME_LIMIT)
+            super().on_timeout(soft, timeout)
+        elif not soft:
+            logger.warning("A replaced run of %s[%s] reached its time limit.", self.name, self.id)
+            task_ready(self)
+            self.acknowledge()
 
     def terminate(self, *args: Any, **kwargs: Any) -> Any:
         self._forgo_recovery(Cause.REVOKE)
@@ -83,10 +90,21 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         except LockUnavailable as error:
             logger.warning("%s[%s] is stopped, but may be recovered: %s", self.name, self.id, error)
 
-    def _withholds_death(self) -> bool:
+    def _own_run(self) -> Run | None:
         ours = {"call_id": self._call_id, "node": conf.node(), "pid": self.worker_pid or 0}
+        return ledger.runs(lambda rows: rows.filter(began=True, **ours).order_by("pk").last())
+
+    def _was_replaced(self) -> bool:
+        """Whether its run was taken for dead, and the call's outcome is now another's to tell."""
+        with suppress(LockUnavailable):
+            if (run := self._own_run()) and (call := calls.find(self._call_id)):
+                is_given_up = call.state in (Call.State.FAILING, Call.State.FAILED)
+                return is_given_up or call.number != run.number
+        return False
+
+    def _withholds_death(self) -> bool:
         try:
-            run = ledger.runs(lambda rows: rows.filter(began=True, **ours).order_by("pk").last())
+            run = self._own_run()
             if run and run.finished_at is None:
                 deaths.record_death(run, "Its worker saw its process die.")
             if not (call := calls.find(self._call_id)):

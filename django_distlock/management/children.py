@@ -134,7 +134,8 @@ def _kill_if_stuck(child: Child) -> None:
         child.check_at = math.inf
     elif run and is_unended and now >= (run.max_hold_at or 0) + _MAX_HOLD_GRACE * 1e6:
         logger.warning("%s reached max_hold, so it is killed.", job)
-        deaths.record_stop(child.call.pk, Cause.MAX_HOLD)
+        if (call := calls.find(child.call.pk)) and call.number == run.number:  # not yet replaced
+            deaths.record_stop(call.pk, Cause.MAX_HOLD)
         child.kill()
 
 

@@ -66,8 +66,9 @@ def _calls(using: str, now: int, cutoff: datetime) -> Iterator[int]:
     for call in rows.filter(late).exclude(job__in=paused.values("name")):
         calls.give_up(call, calls.why_it_expired(call))
         calls.report(call)
-    ended = rows.filter(state__in=[Call.State.DONE, Call.State.FAILED])
-    yield from _delete(ended.filter(changed_at__lt=to_micros(cutoff)))
+    ended = Q(state__in=[Call.State.DONE, Call.State.FAILED])
+    never_arrived = Q(handle__isnull=False, number=0, due_at=None)  # a message of `send_once`
+    yield from _delete(rows.filter(ended | never_arrived, changed_at__lt=to_micros(cutoff)))
 
 
 def _heartbeats(cutoff: datetime) -> Iterator[int]:

@@ -1,16 +1,19 @@
 """Whether a call of a job may run. Nothing here does any I/O."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
 from django_distlock.db import orm
+from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.origins import Likeness, compare
 from django_distlock.jobs.spec import Controls, JobSpec, matches_node
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import Call, Kind, Run
 from django_distlock.runs.record import Rival
-from django_distlock.runs.verdicts import Decision, Outcome
+from django_distlock.runs.verdicts import Decision, NotRun, Outcome
 from django_distlock.utils.text import local_time
 
 _MAX_CLOCK_LEAD = timedelta(minutes=5)
@@ -37,17 +40,20 @@ class Facts:
     trigger: Trigger
     node: str
     has_ledger: bool = True  # False with audit=False, and once the ledger has failed
+    ledger_error: str = ""  # that failure, until it is logged
     controls: Controls = field(default_factory=Controls)
 
     call: Call | None = None
     obsolete: str = ""  # why that call can no longer start: it has expired, or is superseded
     first_run: Run | None = None  # for a retry or a replacement: its task's first, which it goes on
     sender: Call | None = None  # the call whose run sent that retry or replacement
+    sender_is_atomic: bool = False
 
     # once_per and min_interval. Ages are measured on the ledger's clock.
     trigger_age: timedelta = timedelta()
     retention: timedelta = timedelta.max
     tick: datetime | None = None
+    tick_end: datetime | None = None  # unless it needs no claim to that tick
     rival: Rival | None = None  # the run that has the tick, or else the last start
     last_start: datetime | None = None  # if that was less than `min_interval` ago
 
@@ -56,6 +62,17 @@ class Facts:
     holders_origin: str = ""
     has_waited_its_turn: bool = False
     has_fallback: bool = False
+
+    @contextmanager
+    def using_ledger(self, *, required: bool) -> Iterator[None]:
+        """Give up on the ledger at its first failure, rather than wait for a timeout each step."""
+        try:
+            yield
+        except LockUnavailable as error:
+            self.has_ledger = False
+            if required:
+                raise
+            self.ledger_error = str(error)
 
     @property
     def kind(self) -> str:
@@ -109,6 +126,12 @@ def decide(facts: Facts) -> Decision:
     return decision or Decision(Outcome.RUN)
 
 
+def raise_unless_run(facts: Facts) -> None:
+    """Raise NotRun unless the facts so far let the call go on."""
+    if (decision := decide(facts)).outcome is not Outcome.RUN:
+        raise NotRun(decision)
+
+
 def _check_call(facts: Facts) -> Decision | None:
     call, sender, message = facts.call, facts.sender, facts.trigger.message
     if not (call and message):
@@ -116,12 +139,7 @@ def _check_call(facts: Facts) -> Decision | None:
     if call.state == Call.State.FAILING:
         return Decision(Outcome.GIVE_UP, call.reason)
     if not call.is_open or (call.state == Call.State.RUNNING and message.is_broadcast):
-        return Decision(
-            Outcome.DROP,
-            "It is a copy of a message that has been handled."
-            if call.number
-            else "Its call has ended.",
-        )
+        return Decision(Outcome.DROP, "Its call has ended, or a copy of it has been handled.")
     if call.state == Call.State.RUNNING:
         return Decision(Outcome.LATER, "A copy of it is running.", never_expires=True)
     if facts.obsolete and not facts.controls.paused:
@@ -132,7 +150,9 @@ def _check_call(facts: Facts) -> Decision | None:
     was_given_up = sender.recover and sender.state in (Call.State.FAILING, Call.State.FAILED)
     if sender.number != message.sent_by[1] or was_given_up:
         return Decision(Outcome.DROP, "The run that sent it died, and was replaced or given up.")
-    if sender.state == Call.State.RUNNING:
+    # A retry rolls its sender's writes back anyway. A replacement counts on their commit.
+    awaits_commit = facts.sender_is_atomic and sender.recover and not facts.trigger.retries
+    if sender.state == Call.State.RUNNING or (sender.is_open and awaits_commit):
         return Decision(Outcome.LATER, "The run that sent it has not ended.", never_expires=True)
     if facts.spec.atomic and facts.trigger.retries and sender.outcome == Run.Status.SUCCEEDED:
         return Decision(Outcome.DROP, "The run that sent it has committed.")

@@ -77,7 +77,7 @@ def move(call: Call, step: steps.Step) -> bool:
 def settle(call: Call) -> bool:
     """End a waiting call, which is skipped or cancelled. It need not be stored yet."""
     step = steps.closed(Call.State.DONE)
-    if call.changed_at:
+    if call.is_stored:
         return call.state == Call.State.WAITING and move(call, step)
     vars(call).update(step, changed_at=ledger.now_in_micros(), changed_by=os.urandom(8).hex())
     if ledger.query(lambda using: orm.insert(using, call)):

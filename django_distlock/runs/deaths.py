@@ -147,7 +147,7 @@ def record_death(
             record.withdraw(run, keep_row=False)  # it died as it started, or as it withdrew
             return
         if call.ended == run.number:  # it died between the two halves of its end
-            run.status = call.outcome
+            run.status, run.found_dead = call.outcome, False
         elif call.number == run.number and call.is_open:
             ending = Ending.FINISHED if run.cause else Ending.CRASHED
             if not calls.move(call, steps.after(call, ending, last_alive, now)):

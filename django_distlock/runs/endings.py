@@ -205,6 +205,13 @@ def describe_error(row: Run, error: BaseException) -> None:
     row.error = scrub_end("".join(traceback.format_exception(error)))
 
 
+def log_ledger_error(facts: Facts) -> None:
+    """Not for a requeue, which is no run, and whose warnings have a bounded rate."""
+    if error := facts.ledger_error:
+        facts.ledger_error = ""
+        logger.warning("The ledger misses a run of %s: %s", facts.spec.name, error)
+
+
 def log_failure(row: Run, facts: Facts, error: BaseException | None, *, began: bool) -> None:
     """One ERROR for each failure, even if the caller catches it. Celery logs its own."""
     is_logged = facts.trigger.logs_errors and isinstance(error, Exception)

@@ -1,9 +1,7 @@
 """One call of a job: admit, lock, store the start, run, store the end, release."""
 
 import asyncio
-import json
 import logging
-import math
 import os
 import sys
 import time
@@ -11,7 +9,6 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from datetime import datetime, timedelta
 from enum import Enum, auto
 from functools import partial
 from typing import TypeVar
@@ -27,20 +24,19 @@ from django_distlock.db import orm, testcases
 from django_distlock.db.failures import BadValue, NotApplied
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
 from django_distlock.jobs.spec import JobSpec
-from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.jobs.triggers import Trigger, localise_tick, running
 from django_distlock.locks import transactions
 from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acquire, holder_of
 from django_distlock.locks.lease import Lease, durable_atomic, held_lock
-from django_distlock.models import Call, Kind, Run
-from django_distlock.runs import calls, deaths, endings, ledger, record
-from django_distlock.runs.admission import Facts, LockAnswer, decide
+from django_distlock.models import Kind, Run
+from django_distlock.runs import calls, deaths, endings, ledger, lookups, record, refusals
+from django_distlock.runs.admission import Facts, LockAnswer, decide, raise_unless_run
 from django_distlock.runs.endings import RunEnd
 from django_distlock.runs.heartbeat import Pulse
-from django_distlock.runs.verdicts import Decision, NotRun, Outcome, Skipped
+from django_distlock.runs.verdicts import COPY_CAME_FIRST, Decision, NotRun, Outcome, Skipped
 from django_distlock.utils.aio import in_thread, is_under_async_to_sync
-from django_distlock.utils.clock import micros, monotonic
-from django_distlock.utils.text import describe, digest, printable
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.text import digest
 
 logger = logging.getLogger("django_distlock")
 
@@ -51,7 +47,6 @@ _ROW_LOCK_WAIT = 60
 _LATE_TICK_WAIT = 10  # the ticks of a fallback's pause all arrive at its end, and take turns
 _LOOK_AGAIN_AFTER = 0.25  # at a run that lives on without its lock
 _REFUSALS = (NotRun, LockBusy, LockUnavailable)
-_COPY_CAME_FIRST = Decision(Outcome.LATER, "A copy of it came first.", never_expires=True)
 
 
 class State(Enum):
@@ -91,17 +86,15 @@ class JobRun:
         self.end: RunEnd | None = None  # once it tries to start
         self._lease, self._outer_runs = lease, running.get()
         holder = spec.lock_options.holder or this_process(trigger.task_id)
+        row.machine = holder.machine
         self._lock_options = spec.lock_options._replace(
             holder=holder._replace(origin=trigger.origin),
             wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
             raise_if_paused=bool(trigger.message),  # a requeue frees the worker for other tasks
         )
         self._asked_at, self._is_patient = monotonic(), bool(lease) or spec.on_busy == "coalesce"
-        self._tick: datetime | None = None
-        self._tick_end: datetime | None = None  # while this call has to claim that tick
         self._rivals: Q | None = None  # the runs that it waits for, although it has their lock
         self._waits_for_others = False  # whether later calls skip because this one runs next
-        self._ledger_error = ""  # a failure of the ledger that is still to be logged
 
     def run(self, body: Callable[[], T]) -> T | Skipped:
         """Call `body` under the lock, unless the call is skipped.
@@ -170,9 +163,9 @@ class JobRun:
         spec, facts = self.spec, self.facts
         if spec.audit:
             facts.controls = ledger.last_known_controls(spec.name)
-            with self._using_ledger(required=facts.needs_ledger and not self.trigger.error):
+            with facts.using_ledger(required=facts.needs_ledger and not self.trigger.error):
                 facts.controls = ledger.controls(spec)
-                self._read_call()
+                lookups.read_call(self.row, facts)
         if self.trigger.error:
             raise self.trigger.error
         if spec.atomic and connections[conf.ledger_database()] in transactions.open_transactions():
@@ -182,69 +175,20 @@ class JobRun:
                 "transaction.on_commit(). Under ATOMIC_REQUESTS each view is in a transaction, "
                 "unless it has @transaction.non_atomic_requests."
             )
-        self._choose_tick()
-        self._raise_unless_run()
+        lookups.choose_tick(self.row, facts)
+        raise_unless_run(facts)
+        if facts.call and facts.call.has_begun:
+            # If that run is awake again, even a start that we withdrew would void its end.
+            self._rivals = Q(call_id=facts.call.pk)
         # A retry ends its sender's call, and so that call's recovery.
         if (sender := facts.sender) and sender.is_open and not calls.settle(sender):
-            raise NotRun(_COPY_CAME_FIRST)
+            raise NotRun(COPY_CAME_FIRST)
         may_skip = spec.on_busy != "raise" and spec.lock_options.wait == 0 and not facts.is_by_hand
         # Most triggers of a used tick end here, so they never keep the next tick from the lock.
-        if may_skip and (claim := self._tick_claim()):
+        if may_skip and (claim := lookups.tick_claim(self.row, facts)):
             rival = record.find_tick(claim)
             facts.rival = None if rival and self._is_own_call(rival) else rival
-            self._raise_unless_run()
-
-    def _read_call(self) -> None:
-        facts, trigger, row = self.facts, self.trigger, self.row
-        message = trigger.message
-        if trigger.retries or (message and message.replaces):
-            same = Q(task_id=row.task_id, series=row.series, began=True)
-            facts.first_run = ledger.runs(lambda rows: rows.filter(same).order_by("pk").first())
-        if not (call_id := trigger.call_id):
-            return
-        call = self._find_call(call_id) if message else None
-        is_reused = call and call.kind == Kind.MESSAGE and call.job and not call.tries
-        if call and is_reused and (call.job, call.key) != (row.job, row.key):
-            call = self._find_call(call_id := digest(call_id, row.series))  # another's task id
-        if call is None:
-            kind = Kind.MESSAGE if message else trigger.kind
-            call = Call(id=call_id, kind=kind, job=row.job, key=row.key, handle=trigger.handle)
-            call.task_id, call.retries = row.task_id, row.retries
-            call.fired_at = to_micros(trigger.fired_at)
-        facts.call, row.call_id = call, call.pk
-        if call.expires_at and call.expires_at <= ledger.now_in_micros():
-            facts.obsolete = calls.why_it_expired(call)
-        if message and message.sent_by and not call.number:
-            facts.sender = self._find_call(message.sent_by[0])
-
-    def _find_call(self, call_id: str) -> Call | None:
-        """With no scheduler, only the message that waits for a run can find it dead."""
-        call = calls.find(call_id)
-        if call and call.state == Call.State.RUNNING:
-            deaths.look(Q(call_id=call_id), patient=True)
-            return calls.find(call_id)
-        return call
-
-    def _choose_tick(self) -> None:
-        """A call keeps the tick that it was made for, whatever this process's schedule says."""
-        facts, call, ticks = self.facts, self.facts.call, self.spec.once_per
-        if facts.first_run:
-            self._tick = facts.first_run.tick and orm.loaded(facts.first_run.tick)
-        elif call and call.tick is not None:
-            self._tick, self._tick_end = map(from_micros, (call.tick, call.tick_end or call.tick))
-        elif ticks and not facts.has_begun:
-            facts.trigger_age = ledger.now() - self.trigger.fired_at
-            facts.retention = timedelta(seconds=conf.retention())
-            self._raise_unless_run()
-            zone = timezone.get_default_timezone()
-            self._tick, self._tick_end = ticks.tick_at(self.trigger.fired_at, zone)
-        if self._tick:
-            facts.tick = self.row.tick = orm.stored(self._tick)
-
-    def _tick_claim(self) -> str | None:
-        if self._tick and self._tick_end and not self.facts.has_begun:
-            return digest(self.spec.name, self.key, self._tick.isoformat())
-        return None
+            raise_unless_run(facts)
 
     # Lock. If this JobRun is collected without a release, the renewer releases its leases.
 
@@ -315,19 +259,19 @@ class JobRun:
         row, facts = self.row, self.facts
         facts.lock, facts.holders_origin = LockAnswer.GRANTED, ""
         self.end = self.end or RunEnd(row, facts, lease)
-        row.token, row.claim = lease.token, held_lock(lease).claim.id
+        lookups.describe_lease(row, facts, lease)
         if facts.has_ledger:
-            with self._using_ledger(required=facts.needs_ledger):
+            with facts.using_ledger(required=facts.needs_ledger):
                 facts.controls = ledger.controls(self.spec)
                 if self._must_wait(self._live_rival()) or not self._store_start(lease, self.end):
                     return False
         if self.state is State.WAITING:  # there is no ledger: audit=False, or it has failed
-            self._raise_unless_run()
+            raise_unless_run(facts)
             row.status, row.started_at = Run.Status.RUNNING, endings.now(facts)
             self.state = State.STARTED
         if pulse := self.end.pulse:
             lease.on_lost(partial(_go_on_without_lock, row, row.running_under or "", pulse))
-        self._log_ledger_error()
+        endings.log_ledger_error(facts)
         localise_tick(row, self._declared)
         signals.run_started.send_robust(Run, run=row)
         return True
@@ -335,20 +279,15 @@ class JobRun:
     def _store_start(self, lease: Lease, end: RunEnd) -> bool:
         """Unique indexes let one run have a tick, and one the next number of a call."""
         row, facts, call, now = self.row, self.facts, self.facts.call, ledger.now()
-        if call and facts.is_recovery and calls.is_superseded(call):
-            facts.obsolete = calls.SUPERSEDED
-        if self.spec.min_interval and not facts.has_begun:
-            last = record.last_start(row)
-            if last and now - orm.loaded(last[0]) < self.spec.min_interval:
-                facts.last_start, facts.rival = last
-        self._raise_unless_run()
-        self._describe_start(lease, now)
+        lookups.look_back(row, facts, now)
+        raise_unless_run(facts)
+        step = lookups.describe_start(row, facts, lease, now)
         # Already, since an INSERT may succeed though a signal interrupts it or its reply is lost.
         self.state, end.has_row = State.STARTED, True
         if not testcases.current_test(conf.ledger_database()):
             end.pulse = Pulse(row.claim, held_lock(lease).claim.lease, weakref.ref(self))
         try:
-            started = record.start(row, call, self._first_step(now) if call else {})
+            started = record.start(row, call, step)
         except NotApplied as error:
             end.has_row = call is not None and not isinstance(error, BadValue)
             raise
@@ -366,42 +305,13 @@ class JobRun:
             return False
         if started.rival and not self._is_own_call(started.rival):
             facts.rival = started.rival
-            self._raise_unless_run()
-            self._tick_end = None  # only a run by hand gets here, and it needs no claim
+            raise_unless_run(facts)
+            facts.tick_end = None  # only a run by hand gets here, and it needs no claim
             return self._store_start(lease, self.end)
         deaths.look(Q(call_id=row.call_id), patient=True)
-        self._read_call()
-        self._raise_unless_run()
-        raise NotRun(_COPY_CAME_FIRST)
-
-    def _describe_start(self, lease: Lease, now: datetime) -> None:
-        row, call, held, spec = self.row, self.facts.call, held_lock(lease), self.spec
-        row.status, row.started_at, row.began = Run.Status.RUNNING, orm.stored(now), True
-        row.nonce, row.kind = os.urandom(16).hex(), self.facts.kind
-        row.number, row.tick_claim = call.number + 1 if call else None, self._tick_claim()
-        # A trigger from the tick's last moment is admitted for one more retention.
-        needed = [self._tick_end + timedelta(seconds=conf.retention())] if self._tick_end else []
-        needed += [now + spec.min_interval] if spec.min_interval else []
-        row.keep_until = orm.stored(max(needed)) if needed else None
-        names = json.loads(self.key) if spec.has_keys else [held.claim.name]
-        row.locks = "" if names == [self.key] else json.dumps(names)
-        row.running_under = record.lock_index(row.backend, names)
-        row.prefix, row.lease = held.claim.backend.config.prefix, micros(held.claim.lease)
-        row.machine = self._lock_options.holder.machine if self._lock_options.holder else ""
-        if (left := held.max_hold_at - monotonic()) < math.inf:
-            row.max_hold_at = to_micros(now) + micros(left)
-
-    def _first_step(self, now: datetime) -> dict[str, object]:
-        message = self.trigger.message
-        return {
-            **{"state": Call.State.RUNNING, "number": self.row.number, "due_at": None},
-            **{"tries": 0, "sends": 0, "reason": "", "changed_at": to_micros(now)},
-            **{"job": self.row.job, "key": self.key, "recover": self.spec.recover},
-            "tick": self._tick and to_micros(self._tick),
-            "tick_end": self._tick_end and to_micros(self._tick_end),
-            "payload": message.payload if message else "",
-            "is_redelivered": bool(message and message.is_redelivered),
-        }
+        lookups.read_call(self.row, facts)
+        raise_unless_run(facts)
+        raise NotRun(COPY_CAME_FIRST)
 
     def _live_rival(self) -> Run | None:
         """A run that has lost one of our locks, as when Redis drops a key, and is still alive."""
@@ -466,107 +376,27 @@ class JobRun:
         self.end.report(stored)
 
     def _end_before_start(self, error: BaseException | None) -> None:
-        """Record an error that came before the start, such as a bad key or a time limit."""
-        self.state, row = State.ENDED, self.row
+        self.state = State.ENDED
         # An exit or a cancellation was asked for, so it is news only if others relied on us.
         if error is None or not (isinstance(error, Exception) or self._waits_for_others):
             return
         if self._lease:
             self._lease.release()
-        endings.describe_error(row, error)
-        if self._waits_for_others:
-            row.reason += " (it was to run next, so the calls that it stood for did not run either)"
-        try:
-            if isinstance(error, Exception):
-                self._close_call(Decision(Outcome.FAIL))
-            self._store_unstarted(Run.Status.FAILED)
-        except Exception as failure:  # it must not replace the real cause
-            self._ledger_error = describe(failure)
-        self._log_ledger_error()
-        endings.log_failure(row, self.facts, error, began=False)
+        note = " (it was to run next, so the calls that it stood for did not run either)"
+        refusals.fail(self.row, self.facts, error, note if self._waits_for_others else "")
 
     def _end_unstarted(self, refusal: Exception) -> Skipped:
-        """Record a call that does not run, and return or raise what its caller must see."""
-        row, state, self.state = self.row, self.state, State.ENDED
+        state, self.state = self.state, State.ENDED
         decision = refusal.decision if isinstance(refusal, NotRun) else self._decide_after(refusal)
         if self.end and state is State.STARTED:  # the ledger failed as we stored the start
             is_later = decision.outcome is Outcome.LATER
             self.end.choose_status(NotRun(decision) if is_later else refusal)
             self.end.store(patient=True)
-        if self._lease:
+        if self._lease:  # first, since a log handler can block
             self._lease.release()
-        decision = self._close_call(decision)
-        if decision.outcome in (Outcome.LATER, Outcome.GIVE_UP):
-            raise NotRun(decision, is_put_off=self._put_off(decision)) from None
-        error = LockError(decision.reason) if decision.outcome is Outcome.FAIL else refusal
-        row.reason, row.dropped = decision.reason, decision.drops_work
-        row.error = decision.reason if decision.drops_work else ""
-        if decision.outcome is Outcome.FAIL or (
-            decision.raises and isinstance(error, LockUnavailable)
-        ):
-            row.reason, row.dropped = describe(error), False
-            self._store_unstarted(Run.Status.FAILED)
-        else:
-            self._store_unstarted(Run.Status.SKIPPED)
-        # A log handler can block, so log only once the lock is free and the row is stored.
-        self._log_ledger_error()
-        if row.status == Run.Status.FAILED:
-            endings.log_failure(row, self.facts, error, began=False)
-            raise error from None
-        level = logging.WARNING if decision.warns else logging.INFO
-        line = "Skipped %s (key %r): %s"
-        logger.log(level, line, printable(row.job), row.key, printable(row.reason))
-        localise_tick(row, self._declared)
-        signals.run_skipped.send_robust(Run, run=row)
-        if decision.outcome is Outcome.DROP:
-            raise NotRun(decision) from None
-        if decision.raises:
-            refusal.args = (decision.reason,)  # which may add what to do
-            raise refusal
-        return Skipped(decision.reason, decision.warns, isinstance(refusal, LockBusy))
-
-    def _close_call(self, decision: Decision) -> Decision:
-        """Take the call's step. If a copy has moved it meanwhile, that copy has the last word."""
-        call, outcome = self.facts.call, decision.outcome
-        is_stored_or_wanted = call and (call.changed_at or self.trigger.message)
-        if not (call and is_stored_or_wanted) or outcome in (Outcome.LATER, Outcome.DROP):
-            return decision
-        won = not self.facts.needs_ledger
-        if self.facts.has_ledger:
-            with self._using_ledger(required=False):
-                if outcome is Outcome.GIVE_UP:
-                    won = call.state == Call.State.FAILING or calls.give_up(call, decision.reason)
-                else:
-                    won = calls.settle(call)
-        is_final = won or not self.trigger.message or self.facts.lock is LockAnswer.BAD_VALUE
-        return decision if is_final else _COPY_CAME_FIRST
-
-    def _put_off(self, decision: Decision) -> bool:
-        call = self.facts.call
-        is_swept = (
-            call and call.state == Call.State.WAITING and call.tries and self.facts.has_ledger
-        )
-        if call and is_swept and decision.outcome is Outcome.LATER and not decision.wrong_node:
-            with self._using_ledger(required=False):
-                return calls.put_off(call, decision.reason)
-        return False
-
-    def _store_unstarted(self, status: str) -> None:
-        row = self.row
-        row.status, row.kind, row.began = status, self.facts.kind, False
-        row.token = row.number = row.tick_claim = row.running_under = row.keep_until = None
-        row.started_at = row.finished_at = endings.now(self.facts)
-        if self.facts.has_ledger:
-            row.nonce, row.prefix = os.urandom(16).hex(), conf.alias_config(row.backend).prefix
-            with self._using_ledger(required=False):
-                record.insert(row)
+        return refusals.refuse(self.row, self.facts, decision, refusal)
 
     # Used by several steps
-
-    def _raise_unless_run(self) -> None:
-        """Raise NotRun unless the facts so far let the call go on."""
-        if (decision := decide(self.facts)).outcome is not Outcome.RUN:
-            raise NotRun(decision)
 
     def _decide_after(self, error: Exception) -> Decision:
         """Add a LockBusy or LockUnavailable to the facts, and decide."""
@@ -587,23 +417,6 @@ class JobRun:
 
     def _is_own_call(self, rival: record.Rival) -> bool:
         return rival.call_id is not None and rival.call_id == self.row.call_id
-
-    @contextmanager
-    def _using_ledger(self, *, required: bool) -> Iterator[None]:
-        """Give up on the ledger at its first failure, rather than wait for a timeout each step."""
-        try:
-            yield
-        except LockUnavailable as error:
-            self.facts.has_ledger = False
-            if required:
-                raise
-            self._ledger_error = str(error)
-
-    def _log_ledger_error(self) -> None:
-        """Not for a requeue, which is no run, and whose warnings have a bounded rate."""
-        if error := self._ledger_error:
-            self._ledger_error = ""
-            logger.warning("The ledger misses a run of %s: %s", self.spec.name, error)
 
 
 def _go_on_without_lock(row: Run, running_under: str, pulse: Pulse, lease: Lease) -> None:

@@ -132,7 +132,7 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
         after.append(f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_START}")
         values |= _values(connection, "c_", step, step)
         values |= {"was": call.number, "c_ended": call.ended}
-    if call and not call.changed_at:
+    if call and not call.is_stored:
         insert = f"{_INSERT_CALL} {on_conflict(connection.vendor, 'id')} id = %(c_id)s"
         before.append(insert.replace("%(c_", "%(new_c_"))
         new = _values(connection, "c_", vars(call) | {"changed_at": step["changed_at"]})

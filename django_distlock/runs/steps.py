@@ -4,12 +4,15 @@
     running --> done       it succeeded, raised, or was stopped on purpose
     running --> waiting    it crashed within its budget, or withdrew before its body
     running --> failing    it crashed, and the budget is spent
+    running --> failed     it crashed, has no `recover`, and no broker will deliver it again
     waiting --> done       it is skipped, or the real end of a run that was taken for dead arrives
     waiting --> failing    it expired, or a later tick has started
     failing --> failed     the winner of this step reports it
 
 Each step is one UPDATE that names the state and the number that it leaves, so it has one winner.
-A step is given here as the columns that it sets.
+A step is given here as the columns that it sets. Three counters go with the state: `number` counts
+starts, `free` counts those that were withdrawn, and `ended` is the number of the last run whose own
+end was accepted. A waiting call with no `due_at` is one that only its broker can start.
 """
 
 from enum import Enum, auto
@@ -30,6 +33,11 @@ class Ending(Enum):
     FINISHED = auto()  # it succeeded, raised, or was stopped on purpose
     CRASHED = auto()  # or it was atomic, lost its lease and rolled back
     WITHDREW = auto()  # before its body
+
+
+def started(call: Call, now: int) -> Step:
+    running = {"state": Call.State.RUNNING, "number": call.number + 1, "due_at": None}
+    return running | {"tries": 0, "sends": 0, "reason": "", "changed_at": now}
 
 
 def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:

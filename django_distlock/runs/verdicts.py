@@ -24,6 +24,9 @@ class Decision(NamedTuple):
     drops_work: bool = False  # SKIP: nobody else has done this call's work
 
 
+COPY_CAME_FIRST = Decision(Outcome.LATER, "A copy of it came first.", never_expires=True)
+
+
 class Skipped(NamedTuple):
     """What a skipped call returns in place of the body's result."""
 

@@ -1,14 +1,19 @@
 """What becomes of a task's call. The test is both the scheduler and the worker, and moves time."""
 
 import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-from celery.exceptions import Ignore
+from billiard.einfo import ExceptionInfo
+from celery.exceptions import Ignore, TimeLimitExceeded
 from django.db.models import F
 
 from django_distlock import current_run, single_instance
+from django_distlock.backends import get_backend
 from django_distlock.celery import FIRED_AT
+from django_distlock.celery.outcomes import RecoveringRequest
 from django_distlock.celery.starter import QueueStarter
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import Call, Heartbeat, Run
@@ -131,6 +136,34 @@ def test_of_the_ticks_that_waited_for_a_worker_only_the_latest_runs(
 
 
 @on_sqlite
+def test_a_replacement_does_not_cancel_the_recovery_of_writes_that_were_rolled_back(
+    store, app, declare, events
+):
+    @app.task(name="next", shared=False, lazy=False)
+    @single_instance(name="next")
+    def next_step():
+        events.append("next")
+
+    def body():
+        events.append("start")
+        try:
+            task.replace(next_step.s())
+        finally:
+            if current_run().number == 1:
+                raise SystemExit(1)
+
+    task = declare(body, recover=1, atomic=True)
+    task.delay()
+    with pytest.raises(SystemExit):
+        deliver(app, *app.sent())
+    deliver(app, *app.sent())
+    for _ in range(3):
+        for message in sweep(app):
+            deliver(app, message)
+    assert events == ["start", "start", "next"]
+
+
+@on_sqlite
 def test_a_backlog_of_once_per_messages_that_others_sent_still_runs(store, app, declare):
     task = declare(lambda: "done", once_per=4)
     for ago in (40, 20, 0):
@@ -200,6 +233,27 @@ def test_a_run_that_wakes_after_its_errbacks_fired_has_no_second_outcome(
 
 
 @on_sqlite
+def test_a_recovery_that_finds_the_run_awake_again_leaves_it_its_end(store, app, declare, events):
+    def body():
+        events.append("start")
+        if events == ["start"]:
+            run = Run.objects.get()
+            index = run.running_under
+            take_for_dead()
+            [recovery] = sweep(app)
+            get_backend("default").evict("job", run.claim)
+            deaths.record_loss(run, index, "It woke up.", at_max_hold=False)
+            with ThreadPoolExecutor() as other_worker:
+                assert isinstance(other_worker.submit(deliver, app, recovery).result(), Ignore)
+        return "done"
+
+    declare(body, recover=1).delay()
+    result = deliver(app, *app.sent())
+    let_pass(60)
+    assert (result, events, sweep(app)) == ("done", ["start"], [])
+
+
+@on_sqlite
 @pytest.mark.parametrize("first", ["retry", "recovery"])
 def test_after_a_death_just_after_retry_never_both_the_retry_and_the_recovery_run(
     store, app, declare, events, first
@@ -219,6 +273,33 @@ def test_after_a_death_just_after_retry_never_both_the_retry_and_the_recovery_ru
         deliver(app, message)
     let_pass(3600)
     assert (events, sweep(app)) == (["start", first], [])
+
+
+@on_sqlite
+def test_the_time_limit_of_a_replaced_run_leaves_the_call_to_its_successor(
+    store, app, declare, events
+):
+    def body():
+        events.append("start")
+        if current_run().number == 2:
+            Run.objects.filter(number=1).update(pid=frozen.worker_pid)
+            try:
+                raise TimeLimitExceeded(60)
+            except TimeLimitExceeded:  # as the pool tells the worker
+                frozen.on_failure(ExceptionInfo())
+                frozen.on_timeout(soft=False, timeout=60)
+        if current_run().number < 3:
+            raise SystemExit(1)
+        return "done"
+
+    declare(body, recover=2).linked()
+    [message] = app.sent()
+    frozen = RecoveringRequest(message, app=app)
+    frozen.worker_pid = os.getpid() + 1
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            deliver(app, message)
+    assert (deliver(app, message), events) == ("done", ["start"] * 3)
 
 
 @pytest.mark.stores("mariadb")

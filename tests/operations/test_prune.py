@@ -103,6 +103,7 @@ def test_ended_calls_and_old_signs_of_life_go_and_every_other_call_stays(distloc
     }.items():
         values = {"kind": "message", "fired_at": long_ago, "changed_at": long_ago} | values
         Call.objects.create(id=name, job=name, **values)
+    Call.objects.create(id="lost burst", handle="burst", fired_at=long_ago, changed_at=long_ago)
     Job.objects.create(name="paused", paused=True)
     heartbeats = lease_database("default").query
     for name, seen_at in (("live", now), ("gone", long_ago)):
@@ -110,7 +111,7 @@ def test_ended_calls_and_old_signs_of_life_go_and_every_other_call_stays(distloc
         heartbeat = Heartbeat(claim=name, seen_at=seen_at)
         heartbeats(lambda using, row=heartbeat: row.save(using=using))
 
-    assert "Removed calls: 2\nRemoved heartbeats: 1\n" in distlock("prune")
+    assert "Removed calls: 3\nRemoved heartbeats: 1\n" in distlock("prune")
     assert dict(Call.objects.values_list("id", "state")) == {
         **{"just done": "done", "running": "running", "expired": "failed"},
         **dict.fromkeys(("with its broker", "due", "paused"), "waiting"),
