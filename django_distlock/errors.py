@@ -70,3 +70,33 @@ class Refused(LockUnavailable):
 
 class TimedOut(LockUnavailable):
     """Internal. The server gave up on a request, so those that queued behind it fail too."""
+
+
+class CannotSend(Exception):
+    """Internal. Nothing can be sent for now, for example because the broker is down."""
+
+
+class Interrupted(BaseException):
+    """`checkpoint()` has stopped the job, since its scheduler is stopping. Let it pass.
+
+    The run is recorded as `retried`, and another scheduler starts the job again on the same tick.
+    Like `KeyboardInterrupt`, it is not caught by `except Exception`.
+
+    Example:
+        Save the job's place on the way out::
+
+            try:
+                for row in rows:
+                    checkpoint()
+                    export(row)
+            except Interrupted:
+                remember(row)
+                raise
+    """
+
+
+class Ended(SystemExit):
+    """Internal. A scheduler's run is being ended from outside, which counts as a crash."""
+
+    def __str__(self) -> str:
+        return "It was told to end before it had finished."

@@ -52,6 +52,7 @@ class Run(models.Model):
         started_at: When it started, on the database's clock.
         finished_at: When it ended, or was found dead. None until then, even if its lock is lost.
         error: The traceback of a failure. For a skip that dropped work, its reason.
+        output: The end of what it printed, if a scheduler ran it and its job has `keep_output`.
 
     Example:
         Find a job's latest failure::
@@ -67,7 +68,7 @@ class Run(models.Model):
             RUNNING: It has started, and has recorded no end.
             SUCCEEDED: The function returned.
             FAILED: The function raised an exception, or an error kept it from starting.
-            RETRIED: The Celery task called `retry()`.
+            RETRIED: The Celery task called `retry()`, or `checkpoint()` handed the run over.
             SKIPPED: The call was skipped, and `reason` says why.
             LOST: Its lease was lost. `reason` says whether its code may still be running.
             CRASHED: Its process ended, or fell silent, before it recorded an end.
@@ -94,6 +95,7 @@ class Run(models.Model):
     started_at = models.DateTimeField()
     finished_at = models.DateTimeField(null=True, blank=True)
     error = TextField(blank=True)
+    output = TextField(blank=True)
 
     # The other fields are internal. Those with an index hold hashes, since MySQL cannot index long
     # text or compare it exactly, and are NULL where they do not apply: it has no partial indexes.
@@ -103,6 +105,7 @@ class Run(models.Model):
     origin = TextField(default="", editable=False)  # see jobs/origins.py
     call_id = CharField(max_length=40, null=True, editable=False)
     number = models.IntegerField(null=True, editable=False)  # which start of that call it is
+    child = CharField(max_length=16, default="", editable=False)  # how its scheduler finds it
     began = models.BooleanField(default=False, editable=False)  # whether its body may have run
     dropped = models.BooleanField(default=False, editable=False)  # whether a skip lost work
 
@@ -178,7 +181,8 @@ class Call(models.Model):
 
     state = CharField(max_length=10, choices=State.choices, default=State.WAITING)
     number = models.IntegerField(default=0)  # of its latest start
-    free = models.IntegerField(default=0)  # how many of those starts cost nothing
+    free = models.IntegerField(default=0)  # how many of those starts were withdrawn
+    handed_over = models.IntegerField(default=0)  # how many began, and stopped at a checkpoint
     ended = models.IntegerField(default=0)  # the number of the last run whose own end was accepted
     outcome = CharField(max_length=10)  # that run's status, or "" if it withdrew
     recover = models.IntegerField(default=0)
@@ -366,6 +370,7 @@ class SchedulerRow(models.Model):
     class Kind(models.TextChoices):
         SCHEDULER = "scheduler"
         BEAT = "beat"
+        ONCE = "once"  # `scheduler --once`, whose row stays between its runs
 
     id = CharField(max_length=40, primary_key=True)
     kind = CharField(max_length=10, choices=Kind.choices)

@@ -20,6 +20,7 @@ LAYERS = [
     {"locks"},
     {"jobs"},
     {"runs"},
+    {"process"},
     {"operations"},
     {"scheduler"},
     {

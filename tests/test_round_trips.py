@@ -8,8 +8,8 @@ import pytest
 
 from django_distlock import Lock, single_instance
 from django_distlock.backends import get_backend
-from django_distlock.runs import ledger
 from django_distlock.locks.lease import held_lock
+from django_distlock.runs import ledger
 from tests.support.waiting import wait_until
 
 CENTURY = "36500d"

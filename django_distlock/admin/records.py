@@ -115,7 +115,7 @@ class _RecordAdmin(ReadOnlyAdmin):
 
 class RunChangeList(KeysetChangeList):
     def get_results(self, request: HttpRequest) -> None:
-        self.queryset = self.queryset.defer("error")
+        self.queryset = self.queryset.defer("error", "output")
         super().get_results(request)
         model_admin: Any = self.model_admin
         runs = self.result_list

@@ -20,8 +20,9 @@ from django_distlock.celery.starter import QueueStarter
 from django_distlock.jobs.ticks import UTC, from_micros
 from django_distlock.models import BeatEntry, SchedulerRow
 from django_distlock.runs import ledger
-from django_distlock.scheduler.duties import JobScheduler, Repeater, watch_in_background
+from django_distlock.scheduler.duties import JobScheduler, watch_in_background
 from django_distlock.scheduler.loop import Due, Entry, Loop
+from django_distlock.utils.loops import Repeater
 from django_distlock.utils.text import digest
 from django_distlock.utils.unraisable import catching_unraisable
 

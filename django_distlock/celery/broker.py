@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.beat import SchedulingError
 
-from django_distlock.scheduler.loop import CannotSend
+from django_distlock.errors import CannotSend
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe
 

@@ -12,12 +12,12 @@ from django_distlock.celery import outcomes
 from django_distlock.celery.broker import Broker, cause_of
 from django_distlock.celery.execution import BY_HAND, FIRED_AT, job_of
 from django_distlock.celery.messages import Copy
+from django_distlock.errors import CannotSend
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
 from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import Call, Kind
 from django_distlock.runs import calls, steps
-from django_distlock.scheduler.loop import CannotSend
 from django_distlock.scheduler.sweep import BATCH, Starter
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe, printable

@@ -286,7 +286,7 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     for run in read(all_runs().filter(pk__in=dropped)):
         found[run.job].dropped = run
     unfinished = ran.filter(job__in=found, finished_at=None)
-    ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).defer("error")
+    ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).defer("error", "output")
     # In this order, a run that ends between the two queries is in both, and counts as ended.
     runs = {run.pk: run for run in (*read(unfinished), *read(ended))}
     for run in sorted(runs.values(), key=lambda run: (run.started_at, run.pk)):

@@ -27,6 +27,6 @@ def why_it_waits(call: Call, *, is_paused: bool, with_reason: bool) -> str:
 def recoveries(runs: Collection[Run]) -> list[tuple[Run, Run]]:
     """Pairs of a run and the run that took its place, for the calls of `runs`, in one query."""
     ids = {run.call_id for run in runs if run.number}
-    starts = Run.objects.filter(call_id__in=ids, number__isnull=False).defer("error")
+    starts = Run.objects.filter(call_id__in=ids, number__isnull=False).defer("error", "output")
     ordered = read(starts.order_by("call_id", "number")) if ids else ()
     return [(one, later) for one, later in pairwise(ordered) if one.call_id == later.call_id]

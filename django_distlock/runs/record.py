@@ -100,7 +100,9 @@ def lock_index(alias: str, names: Sequence[str]) -> str:
 def unfinished(condition: Q | None = None) -> list[Run]:
     """The runs that have neither stored an end nor been found dead."""
     wanted = Q(running_under__gte="") & (condition or Q())
-    return ledger.runs(lambda rows: list(rows.filter(wanted).defer("error").order_by("pk")))
+    return ledger.runs(
+        lambda rows: list(rows.filter(wanted).defer("error", "output").order_by("pk"))
+    )
 
 
 def find_tick(tick_claim: str) -> Rival | None:

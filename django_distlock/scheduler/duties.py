@@ -5,8 +5,7 @@ A tick is fired by storing it as a waiting call. So the sweep is the only thing 
 
 import logging
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 
@@ -20,17 +19,17 @@ from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
 from django_distlock.models import BeatEntry, Job, Kind, SchedulerRow
 from django_distlock.runs import calls, deaths, ledger, steps
 from django_distlock.scheduler import beat_entries, overdue
-from django_distlock.scheduler.loop import CannotSend, Due, Entry, Loop
+from django_distlock.scheduler.loop import Due, Entry, Loop
 from django_distlock.scheduler.sweep import Starter, Sweep
 from django_distlock.utils.clock import micros, monotonic
+from django_distlock.utils.loops import FailureLog, Repeater
 from django_distlock.utils.text import digest, local_time, printable
-from django_distlock.utils.threads import call_and_close_connections, spawn
+from django_distlock.utils.threads import call_and_close_connections
 
 logger = logging.getLogger("django_distlock")
 
 SWEEP_INTERVAL = 0.5
 RETIRE_AFTER = 120.0  # seconds for which no process has declared a schedule
-_WARNING_INTERVAL = 60.0
 
 
 def schedule_id(job: str) -> str:
@@ -167,47 +166,6 @@ def _retire_schedules(seen_before: int) -> None:
     for name in ledger.query(retire):
         message = "No live scheduler or beat declares the schedule of %s, so it is retired."
         logger.warning(message, printable(name))
-
-
-class FailureLog:
-    """Logs what keeps a loop from working: at once, and then once a minute while it lasts."""
-
-    def __init__(self, subject: str) -> None:
-        self._subject, self._quiet_until = subject, 0.0
-
-    @contextmanager
-    def logged(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if monotonic() >= self._quiet_until:
-                self._quiet_until = monotonic() + _WARNING_INTERVAL
-                if isinstance(error, (LockUnavailable, CannotSend)):
-                    logger.warning("%s is waiting out a failure: %s", self._subject, error)
-                else:
-                    logger.exception("%s failed, and will try again.", self._subject)
-
-
-class Repeater:
-    """A thread that calls `step`, and sleeps for the seconds that it returns, until `stop`."""
-
-    def __init__(self, name: str, step: Callable[[], float], first_sleep: float = 0) -> None:
-        self._step, self._first_sleep = step, first_sleep
-        self._stopping, self._stopped = threading.Event(), threading.Event()
-        spawn(name, self._repeat)
-
-    def stop(self, timeout: float = 5) -> None:
-        """Wait, for at most `timeout` seconds, for a step that is under way."""
-        self._stopping.set()
-        self._stopped.wait(timeout)
-
-    def _repeat(self) -> None:
-        try:
-            self._stopping.wait(self._first_sleep)
-            while not self._stopping.is_set():
-                self._stopping.wait(self._step())
-        finally:
-            self._stopped.set()
 
 
 @contextmanager

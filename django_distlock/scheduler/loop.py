@@ -22,7 +22,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 from uuid import NAMESPACE_OID, uuid5
 
-from django_distlock.errors import LockUnavailable
+from django_distlock.errors import CannotSend, LockUnavailable
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import BeatEntry
 from django_distlock.runs import ledger
@@ -36,10 +36,6 @@ logger = logging.getLogger("django_distlock")
 _MIN_PENDING, _MAX_PENDING = micros(0.2), micros(5)
 _RETRY_SECONDS = 1.0
 _HEARTBEAT = micros(BeatEntry.HEARTBEAT)
-
-
-class CannotSend(Exception):
-    """Nothing can be sent for now, for example because the broker is down."""
 
 
 class Due(NamedTuple):

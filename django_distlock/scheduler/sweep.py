@@ -8,11 +8,11 @@ from contextlib import suppress
 from django.db.models import Count, F, Min, Q, QuerySet
 
 from django_distlock.db.failures import BadValue
+from django_distlock.errors import CannotSend
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
 from django_distlock.models import Call, Kind
 from django_distlock.runs import calls, deaths, ledger, record, steps
-from django_distlock.scheduler.loop import CannotSend
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import describe
 

@@ -7,9 +7,9 @@ from celery import Celery
 
 from django_distlock import single_instance
 from django_distlock.celery.starter import QueueStarter
+from django_distlock.errors import CannotSend
 from django_distlock.models import Call, Run
 from django_distlock.runs import calls, ledger, steps
-from django_distlock.scheduler.loop import CannotSend
 from django_distlock.scheduler.sweep import Sweep
 from tests.support.servers import HOST, Redis
 from tests.support.waiting import wait_until

@@ -4,8 +4,8 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.db import connections
 
-from django_distlock.management.program import bootstrap
 from django_distlock.models import Run
+from django_distlock.process import bootstrap
 from tests.support.stores import use_settings
 from tests.support.waiting import TIMEOUT, wait_until
 

@@ -54,7 +54,7 @@ def test_it_waits_through_an_outage_of_the_database(project, store):
     store.database_server.stop()
     try:
         standby = stand_by(project, "count")
-        assert "keeps waiting through an outage" in standby.stderr.readline()
+        assert "is waiting out a failure" in standby.stderr.readline()
         stays_true(lambda: standby.poll() is None, 1.5)
     finally:
         store.database_server.start()

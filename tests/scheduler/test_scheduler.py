@@ -12,9 +12,9 @@ from django.utils import timezone
 
 from django_distlock import Lock, single_instance
 from django_distlock.jobs.spec import Controls
-from django_distlock.management.scheduler import SchedulerProcess
 from django_distlock.models import BeatEntry, Run, SchedulerRow
 from django_distlock.runs import calls, ledger, steps
+from django_distlock.scheduler.daemon import SchedulerProcess
 from tests.docs.pages import blocks
 from tests.scheduler.conftest import open_calls
 from tests.support.locks import lease_rows
@@ -108,7 +108,7 @@ def test_a_bad_job_delays_no_other_and_max_hold_ends_it(site):
 def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
     site.jobs("""
         import threading
-        from django_distlock.management import children
+        from django_distlock.scheduler import children
         children._TIME_TO_EXIT = 0.5
 
         @single_instance(name="job", schedule="3650d")
@@ -122,7 +122,7 @@ def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
 
 
 HANGS_ON_NODE_1 = """
-from django_distlock.management import children
+from django_distlock.scheduler import children
 children._FIRST_WAIT = children._TIME_TO_HANG = 1
 if "_DISTLOCK_CHILD" in os.environ and settings.DISTLOCK_NODE == "node-1":
     Path("hangs").write_text(str(os.getpid()))

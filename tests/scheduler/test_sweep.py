@@ -11,12 +11,12 @@ from django_distlock.db import orm
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.jobs.triggers import Message, Trigger
-from django_distlock.management.children import Children
 from django_distlock.models import BeatEntry, Cause, Job, Run
 from django_distlock.runs import calls, deaths, ledger, record, steps
 from django_distlock.runs.job_run import JobRun
 from django_distlock.runs.verdicts import NotRun
 from django_distlock.scheduler import duties
+from django_distlock.scheduler.children import Children
 from django_distlock.scheduler.sweep import Starter
 from django_distlock.testing import held
 from tests.scheduler.conftest import open_calls

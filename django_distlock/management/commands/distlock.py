@@ -23,14 +23,15 @@ from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import registry
 from django_distlock.locks.semaphore import permit_of
-from django_distlock.management import children, reports
-from django_distlock.management.foreground import ForegroundRun
-from django_distlock.management.program import exits
-from django_distlock.management.scheduler import SchedulerProcess
+from django_distlock.management import reports
 from django_distlock.operations import actions, backfill, by_hand, jobs, locks, nodes, pruning
 from django_distlock.operations.reading import ledger_is_down
 from django_distlock.operations.status import current_status
+from django_distlock.process import exits
+from django_distlock.process.foreground import ForegroundRun
 from django_distlock.runs import ledger
+from django_distlock.scheduler import children
+from django_distlock.scheduler.daemon import SchedulerProcess
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import (
     checked_name,

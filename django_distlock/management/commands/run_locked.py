@@ -28,13 +28,13 @@ from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import LockOptions
 from django_distlock.locks.lease import Lease
 from django_distlock.management.host_zone import zone_warning
-from django_distlock.management.program import bootstrap, exits
-from django_distlock.management.program.call import Call, GuardExit
-from django_distlock.management.program.external import ProcessGroup, check_program
-from django_distlock.management.program.in_process import run_until_lost
-from django_distlock.management.program.recovery import run_or_follow
-from django_distlock.management.program.standby import Standby
 from django_distlock.models import Kind
+from django_distlock.process import bootstrap, exits
+from django_distlock.process.cron_line import Call, GuardExit
+from django_distlock.process.programs import ProcessGroup, check_program
+from django_distlock.process.standby import Standby
+from django_distlock.process.supervisor import run_until_lost
+from django_distlock.process.takeover import run_or_follow
 from django_distlock.runs.calls import id_of
 from django_distlock.runs.verdicts import Skipped
 from django_distlock.utils.clock import monotonic

@@ -16,7 +16,7 @@ from queue import Empty
 from django.core.management.base import CommandError
 
 from django_distlock.locks.lease import Lease, State, held_lock
-from django_distlock.management.program import exits, watchdog
+from django_distlock.process import exits, watchdog
 from django_distlock.utils import clock
 from django_distlock.utils.queues import SignalSafeQueue
 

@@ -12,7 +12,7 @@ from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import current_lease
-from django_distlock.management.program import exits
+from django_distlock.process import exits
 from django_distlock.runs.job_run import JobRun
 from django_distlock.runs.verdicts import Skipped
 from django_distlock.utils.threads import spawn

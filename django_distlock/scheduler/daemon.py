@@ -17,15 +17,16 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import UTC
 from django_distlock.management import reports
-from django_distlock.management.children import Child, Children
-from django_distlock.management.program import exits
 from django_distlock.models import SchedulerRow
 from django_distlock.operations.jobs import duration
+from django_distlock.process import exits
 from django_distlock.runs import calls
-from django_distlock.scheduler.duties import JobScheduler, Repeater, watch_in_background
+from django_distlock.scheduler.children import Child, Children
+from django_distlock.scheduler.duties import JobScheduler, watch_in_background
 from django_distlock.scheduler.sweep import Starter
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import brief
+from django_distlock.utils.loops import Repeater
 from django_distlock.utils.queues import SignalSafeQueue
 from django_distlock.utils.text import local_time
 

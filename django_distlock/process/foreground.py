@@ -19,10 +19,10 @@ from django_distlock.errors import LockBusy, LockLost, LockUnavailable
 from django_distlock.jobs import registry
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.lease import Lease, held_lock
-from django_distlock.management.program import exits
-from django_distlock.management.program.in_process import end_process_unless
 from django_distlock.models import Run
 from django_distlock.operations.by_hand import check_needs_no_arguments, find_declared
+from django_distlock.process import exits
+from django_distlock.process.supervisor import end_process_unless
 from django_distlock.utils.text import describe, printable, scrub
 from django_distlock.utils.threads import spawn
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.triggers import current_run
 from django_distlock.locks.lease import Lease, held_lock
-from django_distlock.management.program import exits
 from django_distlock.models import Cause, Run
+from django_distlock.process import exits
 from django_distlock.runs import deaths
 from django_distlock.signals import run_finished
 from django_distlock.utils.logs import BackgroundLogger

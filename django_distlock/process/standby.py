@@ -12,11 +12,11 @@ from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import acquire, holder_of
 from django_distlock.locks.lease import Lease
-from django_distlock.management.program.outages import Outages
 from django_distlock.runs import ledger
 from django_distlock.runs.admission import Facts, decide
 from django_distlock.runs.verdicts import Outcome, Skipped
 from django_distlock.utils.logs import BackgroundLogger
+from django_distlock.utils.loops import FailureLog
 from django_distlock.utils.text import printable
 
 logger = BackgroundLogger()
@@ -37,7 +37,7 @@ class Standby:
         self, call: Callable[[Trigger, Lease], Skipped | None], began: Callable[[], bool]
     ) -> None:
         """Call the job with the lock, until its command has begun."""
-        outages = Outages(self._spec.name)
+        outages = FailureLog(self._spec.name, in_background=True)
         while True:
             try:
                 if self._may_run():
@@ -48,11 +48,11 @@ class Standby:
                             return
                     finally:
                         lease.release()
-                time.sleep(_CONTROLS_INTERVAL)
             except (LockBusy, LockLost, LockUnavailable) as error:
                 if began() or isinstance(error, BadValue):
                     raise
-                outages.pause_after(LockUnavailable(str(error)))
+                outages.add(LockUnavailable(str(error)))
+            time.sleep(_CONTROLS_INTERVAL)
 
     def _may_run(self) -> bool:
         """False while the job is paused, or pinned to other nodes. Raises LockUnavailable."""

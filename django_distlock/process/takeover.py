@@ -17,11 +17,11 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.spec import JobSpec, matches_node
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.jobs.triggers import Trigger
-from django_distlock.management.program.outages import Outages
 from django_distlock.models import Call
 from django_distlock.runs import calls, deaths, ledger
 from django_distlock.runs.verdicts import NotRun, Skipped
 from django_distlock.utils.clock import monotonic
+from django_distlock.utils.loops import FailureLog
 
 _TIME_TO_STORE_A_START = 2.0  # a copy takes the lock a moment before it stores its call
 
@@ -48,7 +48,7 @@ def _follow(
     call_job: Callable[[Trigger], Skipped | None],
     skipped: Skipped,
 ) -> Skipped | None:
-    outages, tick_start, tick_end = Outages(spec.name), 0, math.inf
+    outages, tick_start, tick_end = FailureLog(spec.name, in_background=True), 0, math.inf
     if spec.once_per:
         tick = spec.once_per.tick_at(trigger.fired_at, timezone.get_default_timezone())
         tick_start, tick_end = map(to_micros, tick)
@@ -74,7 +74,7 @@ def _follow(
                     if call_job(takeover) is None:
                         return None
         except LockUnavailable as error:
-            outages.pause_after(error)
+            outages.add(error)
         time.sleep(deaths.INTERVAL)
 
 

@@ -23,8 +23,8 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.spec import Controls, matches_node
 from django_distlock.locks.lease import Lease, held_lock
-from django_distlock.management.program import exits
 from django_distlock.models import Call, Cause, Run
+from django_distlock.process import exits
 from django_distlock.runs import calls, deaths, heartbeat, ledger
 from django_distlock.runs.verdicts import NotRun
 from django_distlock.scheduler.sweep import Starter

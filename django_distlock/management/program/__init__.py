@@ -1,1 +1,0 @@
-"""The parts of `run_locked`: how it waits, runs a program or a management command, and exits."""
