@@ -351,6 +351,7 @@ class BeatEntry(models.Model):
     seen_at = models.BigIntegerField()
     schedule = TextField(null=True)  # a job's `schedule`; NULL for an entry of Celery's
     # For django-celery-beat: a hash of the schedule that `tick` belongs to, or "disabled".
+    # For a job's schedule: a hash of TIME_ZONE.
     signature = models.CharField(max_length=40, null=True)
 
     class Meta:
@@ -378,6 +379,7 @@ class SchedulerRow(models.Model):
     pid = models.IntegerField()
     prefix = CharField(max_length=100, default="")  # tells apart sites that share these tables
     jobs = JSONField()  # the names of those that it can start
+    started_at = models.BigIntegerField(default=0)
     seen_at = models.BigIntegerField()
 
     class Meta:
@@ -385,6 +387,25 @@ class SchedulerRow(models.Model):
 
     def __str__(self) -> str:
         return f"{self.kind} on {self.node} (pid {self.pid})"
+
+    @property
+    def is_timer(self) -> bool:
+        return self.kind == self.Kind.ONCE
+
+
+class Housekeeping(models.Model):
+    """The one row that all schedulers and beats share. Times are microseconds since 1970."""
+
+    id = models.IntegerField(primary_key=True)
+    since = models.BigIntegerField()  # only `distlock prune` removes records from before then
+    pruned_at = models.BigIntegerField(default=0)
+    import_errors = TextField()  # a line for each module that kept a scheduler from starting
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return "housekeeping"
 
 
 class LockRow(models.Model):

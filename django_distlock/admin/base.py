@@ -76,6 +76,7 @@ class ReadOnlyAdmin(ModelAdmin):
         outages += [("warning", "", text) for text in status.backend_warnings]
         if status.ledger_error:
             outages.append(("error", "", status.ledger_error))
+        outages += [("error", "", text) for text in status.import_problems]
         return {"outages": outages, "zone": cells.zone()}
 
     def has_add_permission(self, request: HttpRequest) -> bool:

@@ -9,10 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from django.apps import apps
+from django.conf import settings
 from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.utils.module_loading import module_has_submodule
@@ -21,6 +23,10 @@ from django_distlock.jobs.keys import Key, Keys
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.triggers import DirectCall, Trigger, expecting
 from django_distlock.jobs.wrappers import is_queue_task
+from django_distlock.utils.text import describe
+
+_QUEUES = {"celery", "django.tasks", "django_tasks", "django_q", "django_rq", "rq", "huey"}
+_QUEUES |= {"dramatiq", "procrastinate", "background_task"}
 
 
 @dataclass(frozen=True)
@@ -146,3 +152,23 @@ def import_tasks_modules() -> dict[str, Exception]:
             except Exception as error:
                 errors[f"{app.name}.tasks"] = error
     return errors
+
+
+def broken_modules(errors: Mapping[str, Exception]) -> list[str]:
+    """Of the errors of `autodiscover`, each `tasks` module that may hide jobs, with its cause."""
+    return [
+        f"{module}: {describe(error)}"
+        for module, error in errors.items()
+        if module.endswith(".tasks") and not is_for_another_queue(module, error)
+    ]
+
+
+def is_for_another_queue(module: str, error: Exception) -> bool:
+    """Whether it is a library's `tasks` module, which needs a queue that is not installed."""
+    app = sys.modules.get(module.removesuffix(".tasks"))
+    if not (app and isinstance(error, ModuleNotFoundError) and error.name in _QUEUES):
+        return False
+    folders = {part for path in app.__path__ for part in Path(path).parts}
+    # The project may be an installed package too.
+    is_project = module.split(".")[0] == str(settings.SETTINGS_MODULE).split(".")[0]
+    return bool(folders & {"site-packages", "dist-packages"}) and not is_project

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from django.db.models import Q
+
 from django_distlock.jobs import registry
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per, to_micros
@@ -28,14 +30,15 @@ class Declaration:
 
 
 def live_schedulers() -> list[SchedulerRow]:
-    """The schedulers and beats that have lately shown a sign of life."""
+    """The schedulers and beats that have lately shown a sign of life, and the timers."""
     since = to_micros(ledger.now()) - micros(SchedulerRow.ALIVE_FOR)
-    return read(SchedulerRow.objects.filter(seen_at__gte=since).order_by("node", "pid"))
+    live = Q(seen_at__gte=since) | Q(kind=SchedulerRow.Kind.ONCE)
+    return read(SchedulerRow.objects.filter(live).order_by("node", "pid"))
 
 
 def declarations() -> dict[str, Declaration]:
     """Each declared job by its name, in two queries."""
-    registry.autodiscover()  # the scheduler and `distlock run` report what cannot be imported
+    registry.autodiscover()  # `current_status` reports what cannot be imported
     found = {name: Declaration(code) for name, code in registry.declared_jobs().items()}
     for entry in read(BeatEntry.objects.filter(schedule__isnull=False)):
         found.setdefault(entry.name, Declaration()).entry = entry

@@ -194,7 +194,8 @@ def _without_recovery(declared: Mapping[str, Declaration]) -> set[str]:
 def _is_shared(summary: JobSummary) -> bool:
     """Whether two sites take turns at one name. A change of PREFIX is a single turn."""
     turns = list(groupby(summary.prefixes))
-    return len(turns) > 2 or len({each.prefix for each in summary.declared.schedulers} - {""}) > 1
+    running = {each.prefix for each in summary.declared.schedulers if not each.is_timer}
+    return len(turns) > 2 or len(running - {""}) > 1
 
 
 def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Removing old records and what idle locks left behind. Short batches let live work go on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,7 +13,7 @@ from django_distlock.backends import get_backend
 from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs.ticks import to_micros
+from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import BeatEntry, Call, Event, Guard, Run, SchedulerRow
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.runs import calls, deaths, heartbeat, ledger, steps
@@ -22,22 +22,41 @@ _BATCH = 900
 _LEFT_TO_THE_SWEEP = 600_000_000  # microseconds. A live scheduler acts within seconds
 
 
-def prune() -> Iterator[tuple[str, int]]:
+def prune(since: int | None = None) -> Iterator[tuple[str, int]]:
     """Yield the kind and the number of the things that each batch removed.
 
     If a backend is down, everything else is still pruned. LockUnavailable is raised at the end.
+
+    Args:
+        since: Given when nobody has asked for it. Records from before then are kept, and so are
+            the last day, the calls that have not ended, schedules, and row locks.
     """
-    now, using = ledger.now(), conf.ledger_database()
+    now, using, is_asked = ledger.now(), conf.ledger_database(), since is None
     cutoff, yesterday = now - timedelta(seconds=conf.retention()), now - timedelta(days=1)
-    parts = {
-        "runs": _runs(now, cutoff),
-        "calls": _calls(using, to_micros(now), min(cutoff, yesterday)),
+    start, long_ago = since or 0, min(cutoff, yesterday)
+    runs, events = all_runs(), Event.objects.using(using)
+    entries, schedulers = BeatEntry.objects.using(using), SchedulerRow.objects.using(using)
+    jobs = all_jobs().filter(~Exists(runs.filter(job=OuterRef("name"))), paused=False, nodes=[])
+    ended = Q(state__in=[Call.State.DONE, Call.State.FAILED], changed_at__gte=start)
+    if is_asked:
+        ended |= Q(handle__isnull=False, number=0, due_at=None)  # a lost message of `send_once`
+    else:
+        cutoff, entries = long_ago, entries.filter(schedule=None, seen_at__gte=start)
+        runs = runs.filter(started_at__gte=orm.stored(from_micros(start)))
+        events = events.filter(created_at__gte=orm.stored(from_micros(start)))
+        jobs = jobs.exclude(pk__in=list(jobs.values_list("pk", flat=True)))  # they may be new
+    old_calls = Call.objects.using(using).filter(ended, changed_at__lt=to_micros(long_ago))
+    parts: dict[str, Iterable[int]] = {
+        "deaths": _end_what_nobody_has(using, to_micros(now)) if is_asked else (),
+        "runs": _runs(runs, now, cutoff),
+        "calls": _delete(old_calls.defer("payload")),
         "heartbeats": _heartbeats(yesterday),
-        "schedulers": _unseen(SchedulerRow.objects.using(using), yesterday),
-        "events": _events(using, cutoff),
-        "jobs": _jobs(using),
-        "beat entries": _unseen(BeatEntry.objects.using(using), min(cutoff, yesterday)),
-        "row locks": _guards(using),
+        "schedulers": _unseen(schedulers.exclude(kind=SchedulerRow.Kind.ONCE), yesterday),
+        "timers": _unseen(schedulers.filter(kind=SchedulerRow.Kind.ONCE), long_ago),
+        "events": _events(events, cutoff),
+        "jobs": _delete_unlocked(jobs, using),
+        "beat entries": _unseen(entries, long_ago),
+        "row locks": _guards(using) if is_asked else (),
         **{f"idle locks of {alias!r}": get_backend(alias).prune() for alias in conf.aliases()},
     }
     failures = []
@@ -50,15 +69,15 @@ def prune() -> Iterator[tuple[str, int]]:
         raise LockUnavailable(" ".join(failures))
 
 
-def _runs(now: datetime, cutoff: datetime) -> Iterator[int]:
-    deaths.look(patient=True)  # with no scheduler, a key that is never used again has no other
-    old = all_runs().filter(started_at__lt=orm.stored(cutoff))
+def _runs(runs: QuerySet[Run], now: datetime, cutoff: datetime) -> Iterator[int]:
+    old = runs.filter(started_at__lt=orm.stored(cutoff))
     old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
     yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))
 
 
-def _calls(using: str, now: int, cutoff: datetime) -> Iterator[int]:
-    """Also end the expired calls that no sweep has handled, since they may hold arguments."""
+def _end_what_nobody_has(using: str, now: int) -> Iterator[int]:
+    """For a site with no scheduler: record deaths, and end expired calls, which hold arguments."""
+    deaths.look(patient=True)
     rows, paused = Call.objects.using(using).defer("payload"), all_jobs().filter(paused=True)
     # One with a message is left for a day to a scheduler or a beat, which can fail its task.
     late = Q(expires_at__lt=now - steps.RECOVERY_LIFE) | Q(payload="")
@@ -66,9 +85,7 @@ def _calls(using: str, now: int, cutoff: datetime) -> Iterator[int]:
     for call in rows.filter(late).exclude(job__in=paused.values("name")):
         calls.give_up(call, calls.why_it_expired(call))
         calls.report(call)
-    ended = Q(state__in=[Call.State.DONE, Call.State.FAILED])
-    never_arrived = Q(handle__isnull=False, number=0, due_at=None)  # a message of `send_once`
-    yield from _delete(rows.filter(ended | never_arrived, changed_at__lt=to_micros(cutoff)))
+    yield 0
 
 
 def _heartbeats(cutoff: datetime) -> Iterator[int]:
@@ -79,18 +96,12 @@ def _unseen(rows: QuerySet[Any], cutoff: datetime) -> Iterator[int]:
     yield from _delete(rows.filter(seen_at__lt=to_micros(cutoff)))
 
 
-def _events(using: str, cutoff: datetime) -> Iterator[int]:
-    events = Event.objects.using(using)
+def _events(events: QuerySet[Event], cutoff: datetime) -> Iterator[int]:
     old = events.filter(created_at__lt=orm.stored(cutoff))
     # Keep each alias's last switch: a deleted SwitchRow is restored from that event.
     for switch, epoch in events.exclude(switch=None).values_list("switch").annotate(Max("epoch")):
         old = old.exclude(switch=switch, epoch__gte=epoch)
     yield from _delete(old)
-
-
-def _jobs(using: str) -> Iterator[int]:
-    unused = all_jobs().filter(~Exists(all_runs().filter(job=OuterRef("name"))), paused=False)
-    yield from _delete_unlocked(unused.filter(nodes=[]), using)
 
 
 def _guards(ledger_alias: str) -> Iterator[int]:

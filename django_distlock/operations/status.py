@@ -1,14 +1,15 @@
 """The state of everything. `distlock status`, the metrics and the admin all read it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from django.db import DatabaseError
 
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs import registry
 from django_distlock.jobs.ticks import from_micros
-from django_distlock.models import BeatEntry, SchedulerRow
+from django_distlock.models import BeatEntry, Housekeeping, SchedulerRow
 from django_distlock.operations import overdue
 from django_distlock.operations.declared import live_schedulers
 from django_distlock.operations.jobs import JobSummary, all_summaries, overdue_beat_entries
@@ -30,6 +31,7 @@ class Status:
     backend_problems: dict[str, str] = field(default_factory=dict)  # by alias, if it has one
     backend_warnings: list[str] = field(default_factory=list)
     ledger_error: str = ""
+    import_problems: list[str] = field(default_factory=list)
     schedulers: list[SchedulerRow] | None = None  # the live ones, one row for each process
     scheduler_last_seen: datetime | None = None  # also None if none is on record, or none is needed
     jobs: list[JobSummary] | None = None
@@ -45,6 +47,7 @@ class Status:
         return [
             *self.backend_problems.values(),
             *filter(None, [self.ledger_error]),
+            *self.import_problems,
             *(problem for job in self.jobs or () for problem in job.problems),
             *(overdue.text("beat entry", *each) for each in self.overdue_beat_entries or ()),
         ]
@@ -63,16 +66,17 @@ def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Statu
     """
     status = Status(backend_statuses(None if with_locks else NO_LOCK))
     try:
-        schedulers = {(row.node, row.pid): row for row in live_schedulers()}
+        live = live_schedulers()
         entries = overdue_beat_entries()
         if with_jobs:
             status.jobs = all_summaries()
-        seen = _scheduler_last_seen(bool(schedulers), status.jobs or ())
+            status.import_problems = _import_problems()
+        seen = _scheduler_last_seen(live, status.jobs or ())
     except (DatabaseError, LockUnavailable) as error:
         status.ledger_error = ledger_is_down(error)
     else:
-        status.schedulers, status.overdue_beat_entries = list(schedulers.values()), entries
-        status.scheduler_last_seen = seen
+        status.schedulers = list({(row.node, row.pid): row for row in live}.values())
+        status.overdue_beat_entries, status.scheduler_last_seen = entries, seen
     for backend in status.backends:
         if problem := problem_of(backend, has_ledger=not status.ledger_error):
             status.backend_problems[backend.alias] = problem
@@ -81,14 +85,29 @@ def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Statu
     return status
 
 
-def _scheduler_last_seen(is_alive: bool, jobs: Iterable[JobSummary]) -> datetime | None:
+def _import_problems() -> list[str]:
+    """The modules that a scheduler could not import, and those that this process cannot."""
+    recorded = "".join(read(Housekeeping.objects.values_list("import_errors", flat=True)))
+    ours = registry.broken_modules(registry.import_tasks_modules())
+    return recorded.splitlines() + [
+        f"Cannot import {each}" for each in ours if each not in recorded
+    ]
+
+
+def _scheduler_last_seen(
+    live: Sequence[SchedulerRow], jobs: Iterable[JobSummary]
+) -> datetime | None:
     """A scheduler that stops cleanly removes its row, but its schedules keep its last sign of life.
 
-    A dead scheduler that left no work behind is not reported, so that it raises no alert.
+    A dead scheduler that left no work behind is not reported, so that it raises no alert. Nor is a
+    timer, whose jobs go by what is overdue.
     """
+    on_a_timer = [name for row in live if row.is_timer for name in row.jobs]
+    entries = BeatEntry.objects.exclude(schedule__isnull=False, name__in=on_a_timer)
+    is_alive = not all(row.is_timer for row in live)
     schedules, schedulers = (
         read(rows.order_by("-seen_at").values_list("seen_at", flat=True)[:1])
-        for rows in (BeatEntry.objects.all(), SchedulerRow.objects.all())
+        for rows in (entries, SchedulerRow.objects.exclude(kind=SchedulerRow.Kind.ONCE))
     )
     is_needed = schedules or _any_needs_a_scheduler(jobs)
     seen = [*schedules, *schedulers]
@@ -96,5 +115,7 @@ def _scheduler_last_seen(is_alive: bool, jobs: Iterable[JobSummary]) -> datetime
 
 
 def _any_needs_a_scheduler(jobs: Iterable[JobSummary]) -> bool:
-    declared = (job.declared for job in jobs)
+    declared = (
+        job.declared for job in jobs if not any(s.is_timer for s in job.declared.schedulers)
+    )
     return any(each.schedule or (each.code and each.code.spec.recover) for each in declared)

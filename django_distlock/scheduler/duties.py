@@ -5,7 +5,8 @@ A tick is fired by storing it as a waiting call. So the sweep is the only thing 
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 
@@ -16,9 +17,11 @@ from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
-from django_distlock.models import BeatEntry, Job, Kind, SchedulerRow
+from django_distlock.models import BeatEntry, Housekeeping, Job, Kind, SchedulerRow
+from django_distlock.operations.declared import live_schedulers
+from django_distlock.operations.reading import read
 from django_distlock.runs import calls, deaths, ledger, steps
-from django_distlock.scheduler import beat_entries, overdue
+from django_distlock.scheduler import beat_entries, housekeeping, overdue
 from django_distlock.scheduler.loop import Due, Entry, Loop
 from django_distlock.scheduler.sweep import Starter, Sweep
 from django_distlock.utils.clock import micros, monotonic
@@ -30,6 +33,8 @@ logger = logging.getLogger("django_distlock")
 
 SWEEP_INTERVAL = 0.5
 RETIRE_AFTER = 120.0  # seconds for which no process has declared a schedule
+_DAY = micros(86400)
+_BATCH = 4  # ticks in one pass, so that a burst's first jobs start before its last are fired
 
 
 def schedule_id(job: str) -> str:
@@ -44,7 +49,8 @@ class JobEntry(Entry):
         super().__init__(schedule_id(job.spec.name), job.spec.name)
         assert job.spec.once_per
         self._job, self._ticks = job, job.spec.once_per
-        self._has_stored_schedule = False
+        self.signature = digest(str(timezone.get_default_timezone()))
+        self.has_stored_schedule = False
         self._expected: datetime | None = None  # the tick that follows the last one that was fired
 
     def counts_from(self, now: datetime) -> datetime:
@@ -53,16 +59,29 @@ class JobEntry(Entry):
 
     def apply_changes(self, row: BeatEntry, now: datetime) -> bool:
         # Only once in each process, or old and new code would overwrite each other in a deploy.
-        if row.schedule and (self._has_stored_schedule or row.schedule == str(self._ticks)):
-            self._has_stored_schedule = True
+        if row.schedule and (self.has_stored_schedule or self.is_in(row)):
+            self.has_stored_schedule = True
             return False
         # A changed schedule waits for its next due time, unless a tick of the old one was missed.
-        missed = row.schedule is None or (row.next_due or 0) <= to_micros(now)
-        tick = row.tick if missed else max(row.tick, to_micros(now))
-        self._has_stored_schedule = beat_entries.compare_and_set(
-            row, schedule=str(self._ticks), tick=tick
+        is_same = row.schedule in (None, str(self._ticks)) and row.signature in (
+            None,
+            self.signature,
         )
+        keeps_tick = is_same or (row.next_due or 0) <= to_micros(now)
+        tick = row.tick if keeps_tick else max(row.tick, to_micros(now))
+        self.has_stored_schedule = self.store(row, tick)
         return True
+
+    def is_in(self, row: BeatEntry) -> bool:
+        """Whether the row has our schedule, in our time zone."""
+        return (row.schedule, row.signature) == (str(self._ticks), self.signature)
+
+    def store(self, row: BeatEntry, tick: int) -> bool:
+        """Make our schedule the row's, counted from `tick`. Return False if the row has changed."""
+        next_due = to_micros(self._tick_at(from_micros(tick)).end)
+        return beat_entries.compare_and_set(
+            row, schedule=str(self._ticks), signature=self.signature, tick=tick, next_due=next_due
+        )
 
     def due(self, row: BeatEntry, now: datetime) -> Due:
         last = from_micros(row.tick)
@@ -99,13 +118,25 @@ class JobScheduler:
 
     def __init__(self, starter: Starter, kind: str) -> None:
         scheduled = (JobEntry(job) for job in starter.jobs.values() if job.spec.is_scheduled)
-        entries: Mapping[str, Entry] = {entry.id: entry for entry in scheduled}
-        self._loop, self._fire_at = Loop(lambda: entries), 0.0
+        self._entries = {entry.id: entry for entry in scheduled}
+        self._loop, self._fire_at = Loop(lambda: self._entries), 0.0
         self._sweep, self._failures = Sweep(starter), FailureLog("The scheduler")
         self._row = SchedulerRow(id=os.urandom(16).hex(), kind=kind, jobs=sorted(starter.jobs))
         self._row.node, self._row.pid = conf.node(), os.getpid()
         self._row.prefix = conf.alias_config("default").prefix
+        if self._row.is_timer:  # so that all its runs leave one row
+            self._row.id = digest(self._row.prefix, *self._row.jobs)
         self._heartbeat_at, self._in_touch_since = -float("inf"), monotonic()
+
+    def fire(self) -> None:
+        """Give a sign of life, and fire every tick that is due. Raises LockUnavailable."""
+        self._heartbeat()
+        # An entry may take a pass each to store its schedule, to finish a tick, and to fire one.
+        any(self._loop.send_due_ticks() for _ in range(4))
+
+    def sweep(self) -> bool:
+        """Start calls. Return whether more may be due. Raises LockUnavailable and CannotSend."""
+        return self._sweep.run_once()
 
     def run_once(self) -> float:
         """Do what is due, and return the seconds to sleep. A failure is logged, not raised."""
@@ -113,42 +144,64 @@ class JobScheduler:
             delay = 1.0  # after a failure
             with self._failures.logged():
                 # Twice, since an entry that was fired asks to be read again at once.
-                delay = self._loop.send_due_ticks() or self._loop.send_due_ticks()
+                delay = self._loop.send_due_ticks(_BATCH) or self._loop.send_due_ticks(_BATCH)
             self._fire_at = monotonic() + min(delay, 5)
         with self._failures.logged():
             if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
                 self._heartbeat()
-            if self._sweep.run_once():
+            if self.sweep():
                 return 0
         return min(max(self._fire_at - monotonic(), 0), SWEEP_INTERVAL)
 
     def close(self) -> None:
-        """Tell operators at once that this scheduler has stopped."""
-        mine = Q(pk=self._row.pk)
+        """Tell operators at once that this scheduler has stopped. A timer's row stays."""
+        mine = Q(pk=self._row.pk) & ~Q(kind=SchedulerRow.Kind.ONCE)
         with suppress(LockUnavailable):  # the row then grows stale by itself
             ledger.query(lambda using: SchedulerRow.objects.using(using).filter(mine).delete())
 
     def _heartbeat(self) -> None:
         now, row = to_micros(ledger.now()), self._row
-        row.seen_at = now
-
-        def store(using: str) -> None:
-            found = SchedulerRow.objects.using(using)
-            if not found.filter(pk=row.pk).update(seen_at=now):
-                found.bulk_create([row], ignore_conflicts=True)
-                found.filter(seen_at__lt=now - micros(86400)).delete()
-
-        ledger.query(store)
+        row.seen_at, row.started_at = now, row.started_at or now
+        is_first = self._heartbeat_at == -float("inf")
         # Also those that another starter fires: a schedule lives while any process declares it.
         names = [name for name, job in declared_jobs().items() if job.spec.is_scheduled]
         beat_entries.mark_seen(
             list(map(schedule_id, names)), now, now - micros(BeatEntry.HEARTBEAT)
         )
+
+        def store(using: str) -> None:
+            found = SchedulerRow.objects.using(using)
+            values = {name: getattr(row, name) for name in ("seen_at", "started_at", "node", "pid")}
+            if not found.filter(pk=row.pk).update(**values):
+                found.bulk_create([row], ignore_conflicts=True)
+            if is_first and row.kind != SchedulerRow.Kind.BEAT:  # it has imported every module
+                Housekeeping.objects.using(using).exclude(import_errors="").update(import_errors="")
+            # A timer may be a weekly one, so its row goes only if we have taken its place.
+            for old in (silent := found.filter(seen_at__lt=now - _DAY)):
+                if not old.is_timer or set(old.jobs) & set(row.jobs):
+                    silent.filter(pk=old.pk).delete()
+
+        ledger.query(store)
+        if not is_first:
+            self._restore_schedules()
         if monotonic() > self._heartbeat_at + SchedulerRow.ALIVE_FOR:
             self._in_touch_since = monotonic()  # the others may have been cut off as we were
         self._heartbeat_at = monotonic()
-        if monotonic() >= self._in_touch_since + RETIRE_AFTER:
+        if row.is_timer:
+            _retire_schedules(now - _DAY)
+        elif monotonic() >= self._in_touch_since + RETIRE_AFTER:
             _retire_schedules(now - micros(RETIRE_AFTER))
+
+    def _restore_schedules(self) -> None:
+        """A row shows the schedule of the youngest scheduler, which after a rollback may be us."""
+        rows = read(BeatEntry.objects.filter(schedule__isnull=False)) if self._entries else []
+        ours = [(self._entries[row.id], row) for row in rows if row.id in self._entries]
+        if changed := [(entry, row) for entry, row in ours if not entry.is_in(row)]:
+            younger = (each for each in live_schedulers() if each.started_at > self._row.started_at)
+            theirs = {name for each in younger for name in each.jobs}
+            for entry, row in changed:
+                if entry.has_stored_schedule and entry.name not in theirs:
+                    entry.store(row, row.tick)
 
 
 def _retire_schedules(seen_before: int) -> None:
@@ -158,7 +211,13 @@ def _retire_schedules(seen_before: int) -> None:
         stale = BeatEntry.objects.using(using).filter(
             schedule__isnull=False, seen_at__lt=seen_before
         )
-        names = [row.name for row in stale if stale.filter(pk=row.pk).delete()[0]]
+        # Nobody knows which schedules a broken module has.
+        if not stale or Housekeeping.objects.using(using).exclude(import_errors="").exists():
+            return []
+        timers = SchedulerRow.objects.using(using).filter(kind=SchedulerRow.Kind.ONCE)
+        kept = {name for timer in timers for name in timer.jobs}
+        unwanted = (row for row in stale if row.name not in kept)
+        names = [row.name for row in unwanted if stale.filter(pk=row.pk).delete()[0]]
         if names:
             Job.objects.using(using).filter(name__in=names).update(once_per="")
         return names
@@ -170,10 +229,11 @@ def _retire_schedules(seen_before: int) -> None:
 
 @contextmanager
 def watch_in_background() -> Iterator[None]:
-    """Look for crashes and for overdue work, each on a thread, so that no tick waits for a look."""
+    """Look for crashes and for overdue work, and prune. Each has a thread, so no tick waits."""
     crash_failures = FailureLog("The watch for crashes")
     overdue_failures = FailureLog("The watch for overdue work")
     overdue_watch = overdue.OverdueWatch()
+    stopping = threading.Event()
 
     def look_for_crashes() -> float:
         with crash_failures.logged():
@@ -185,8 +245,14 @@ def watch_in_background() -> Iterator[None]:
             call_and_close_connections(overdue_watch.look)
         return overdue.INTERVAL
 
+    def prune() -> float:
+        call_and_close_connections(housekeeping.prune_if_due, stopping.is_set)
+        return housekeeping.INTERVAL
+
     with ExitStack() as stack:
         stack.callback(Repeater("crash-watch", look_for_crashes).stop)
         # It sleeps first, so a new scheduler can catch up. It only reads, so no stop awaits it.
         stack.callback(Repeater("overdue-watch", look_for_overdue, overdue.INTERVAL).stop, 0)
+        stack.callback(Repeater("pruning", prune, housekeeping.FIRST_LOOK).stop, 0)
+        stack.callback(stopping.set)
         yield

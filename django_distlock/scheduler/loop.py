@@ -28,6 +28,7 @@ from django_distlock.models import BeatEntry
 from django_distlock.runs import ledger
 from django_distlock.scheduler import beat_entries
 from django_distlock.utils.clock import micros
+from django_distlock.utils.loops import FailureLog
 from django_distlock.utils.text import describe
 
 logger = logging.getLogger("django_distlock")
@@ -107,26 +108,24 @@ class Loop:
         self._heap: list[tuple[int, str]] = []
         self._heap_is_stale = False
         self._last_heartbeat = 0
+        self._failures = FailureLog("Beat")
 
     def run_once(self, max_sleep: float) -> float:
         """Send what is due, and return the seconds to sleep. A failure is logged, not raised."""
-        try:
+        with self._failures.logged():
             return float(min(self.send_due_ticks(), max_sleep))
-        except (LockUnavailable, CannotSend) as error:
-            logger.warning("Beat is waiting out a failure: %s", error)
-        except Exception:
-            logger.exception("Beat failed, and will try again.")
         return _RETRY_SECONDS
 
-    def send_due_ticks(self) -> float:
-        """Like `run_once`, but a failure is raised."""
+    def send_due_ticks(self, most: float = float("inf")) -> float:
+        """Like `run_once`, but a failure is raised. It wakes at `most` entries that slept."""
         entries, now = self._get_entries(), _now()
         if self._heap_is_stale or entries is not self._entries:
             self._heap = sorted((entry.check_at, entry.id) for entry in entries.values())
             self._entries, self._heap_is_stale = entries, False
         due = []
-        while self._heap and self._heap[0][0] <= now:
+        while self._heap and self._heap[0][0] <= now and most > 0:
             due.append(entries[heappop(self._heap)[1]])
+            most -= bool(due[-1].check_at)
         try:
             self._process_all(due, now)
         finally:

@@ -14,7 +14,7 @@ from django_distlock.models import BeatEntry, SchedulerRow
 from django_distlock.runs import ledger
 from tests.support.celery_cluster import redis_broker, start_beat, start_worker, wait_until_ready
 from tests.support.servers import HOST, PASSWORD, Redis
-from tests.support.waiting import wait_until
+from tests.support.waiting import stays_true, wait_until
 
 from .turns import SECOND
 
@@ -197,7 +197,8 @@ def test_beat_outlasts_an_outage_and_resumes_without_a_burst(cluster, store, par
 
     server.stop()
     gone = datetime.now(timezone.utc)
-    wait_until(lambda: beat.log.read_text().count(WAITING) >= 3)
+    wait_until(lambda: WAITING in beat.log.read_text())
+    stays_true(lambda: beat.log.read_text().count(WAITING) == 1, 1.5)
     back = datetime.now(timezone.utc)
     server.start()
     wait_until(lambda: sum(message.tick > back for message in cluster.sent()) >= 2)

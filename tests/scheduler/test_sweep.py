@@ -19,6 +19,7 @@ from django_distlock.scheduler import duties
 from django_distlock.scheduler.children import Children
 from django_distlock.scheduler.sweep import Starter
 from django_distlock.testing import held
+from django_distlock.utils import loops
 from tests.scheduler.conftest import open_calls
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
@@ -67,7 +68,8 @@ def add_tick_that_expires(at):
 def cluster(store, monkeypatch):
     clock, end = SimpleNamespace(now=NOON), JobRun._end
     monkeypatch.setattr(ledger, "now", lambda: clock.now)
-    monkeypatch.setattr(duties, "monotonic", lambda: clock.now.timestamp())
+    for module in (duties, loops):
+        monkeypatch.setattr(module, "monotonic", lambda: clock.now.timestamp())
     monkeypatch.setattr(JobRun, "_end", lambda run, e: isinstance(e, Killed) or end(run, e))
 
     def start(*names):
@@ -341,7 +343,7 @@ def test_a_thousand_idle_jobs_cost_a_few_queries_for_each_wake_up(cluster, decla
         queries.clear()
         cluster.at(NOON + timedelta(seconds=seconds))
         scheduler.run_once()
-        assert 1 <= len(queries) <= 7
+        assert 1 <= len(queries) <= 8
 
 
 @pytest.mark.parametrize(
