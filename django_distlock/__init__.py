@@ -1,7 +1,8 @@
 """Run a Django or Celery task on one node only."""
 
 from django_distlock.decorator import single_instance
-from django_distlock.errors import LockBusy, LockError, LockLost, LockUnavailable
+from django_distlock.errors import Interrupted, LockBusy, LockError, LockLost, LockUnavailable
+from django_distlock.jobs.checkpoints import checkpoint
 from django_distlock.jobs.triggers import current_run
 from django_distlock.locks.lease import Lease
 from django_distlock.locks.lock import Lock, current_lease
@@ -11,6 +12,7 @@ from django_distlock.locks.semaphore import Semaphore
 from django_distlock.sending import send_once
 
 __all__ = [
+    "Interrupted",
     "Lease",
     "Lock",
     "LockBusy",
@@ -19,6 +21,7 @@ __all__ = [
     "LockUnavailable",
     "MultiLock",
     "Semaphore",
+    "checkpoint",
     "current_lease",
     "current_run",
     "send_once",

@@ -75,6 +75,7 @@ def single_instance(
     recover: int = ...,
     limit: int | None = ...,
     keys: Iterable[str] | Callable[..., object] | None = ...,
+    keep_output: bool = ...,
 ) -> _Decorator: ...
 
 
@@ -98,6 +99,7 @@ def single_instance(
     recover: int = 0,
     limit: int | None = None,
     keys: Iterable[str] | Callable[..., object] | None = None,
+    keep_output: bool = False,
 ) -> Any:
     """Make a function a job, which runs on one node at a time.
 
@@ -131,7 +133,7 @@ def single_instance(
             match. Other nodes skip the call, after requeueing a Celery message for about a
             minute. An operator's pin overrides this.
         audit: ``False`` records no runs. The job then cannot use ``once_per``, ``schedule``,
-            ``min_interval`` or ``recover``, and cannot be paused or pinned.
+            ``min_interval``, ``recover`` or ``keep_output``, and cannot be paused or pinned.
         lease: How long the lock outlives a holder that has died. The default is the backend's
             ``LEASE``. The lease is renewed while the job runs, so the job may take longer.
         max_hold: Give up the lock after this long, even if the function is still running. The
@@ -150,6 +152,8 @@ def single_instance(
         keys: In place of ``key``, take several locks as a ``MultiLock`` does. Give a list of
             templates, such as ``["account:{payer}", "account:{payee}"]``, or a callable that
             returns names.
+        keep_output: Store the last 20,000 characters that a run prints in ``Run.output``, with
+            passwords blanked. It applies to the runs in a scheduler's child processes.
 
     Returns:
         The decorated function. It returns the function's result, or ``None`` if it was skipped.
@@ -203,6 +207,7 @@ def single_instance(
             nodes=nodes,
             limit=limit,
             has_keys=keys is not None,
+            keep_output=true_or_false(keep_output, "keep_output"),
         )
         signature = _signature(function)
         required = required_arguments(signature)

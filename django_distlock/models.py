@@ -223,6 +223,11 @@ class Call(models.Model):
         return self.number > self.free
 
     @property
+    def starts_spent(self) -> int:
+        """How many of its starts count against `recover`."""
+        return self.number - self.free - self.handed_over
+
+    @property
     def is_fresh_tick(self) -> bool:
         """Whether it is a scheduled tick that has yet to begin, and so may be skipped."""
         return self.kind == Kind.TICK and not self.has_begun

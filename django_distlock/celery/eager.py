@@ -1,6 +1,7 @@
-"""Running a job that is a Celery task in this process, for `distlock run`."""
+"""Running a job that is a Celery task in this process, for `distlock run` and eager projects."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from celery import current_app
@@ -8,35 +9,32 @@ from celery.exceptions import Retry
 
 from django_distlock.celery.execution import BY_HAND, FIRED_AT, job_of
 from django_distlock.celery.starter import load_project_app
-from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.wrappers import signature_of
+from django_distlock.models import Kind
 
 
-def load_tasks() -> list[Any]:
-    """Import the project's tasks, as a worker does, and return them."""
-    return list((load_project_app() or current_app).tasks.values())
+def jobs() -> dict[str, DeclaredJob]:
+    """Import the project's tasks, as a worker does. Return their jobs, set to run the task here."""
+    found: dict[str, DeclaredJob] = {}
+    for task in list((load_project_app() or current_app).tasks.values()):
+        if (job := job_of(task)) and declared_jobs().get(job.spec.name) is job:
+            left = signature_of(task.run).parameters  # without the one that bind=True supplies
+            required = tuple(name for name in job.required_arguments if name in left)
+            here = replace(job, required_arguments=required, caller=partial(_call, task, job))
+            found.setdefault(job.spec.name, here)
+    return found
 
 
-def find_task(tasks: list[Any], job: DeclaredJob) -> Any:
-    """The task whose body is the job, or None."""
-    return next((task for task in tasks if job_of(task) is job), None)
-
-
-def required_arguments(task: Any, job: DeclaredJob) -> tuple[str, ...]:
-    """Those of the job, less the one that bind=True supplies."""
-    left = signature_of(task.run).parameters
-    return tuple(name for name in job.required_arguments if name in left)
-
-
-def call(task: Any, job: DeclaredJob, trigger: Trigger) -> None:
+def _call(task: Any, job: DeclaredJob, trigger: Trigger) -> None:
     """Run the task with its request and its hooks, and raise what it raises.
 
     Celery runs its retries here too, at once. The id and the header keep them on the same tick.
     """
 
     def apply() -> Any:
-        headers = {FIRED_AT: trigger.fired_at.isoformat(), BY_HAND: True}
+        headers = {FIRED_AT: trigger.fired_at.isoformat(), BY_HAND: trigger.kind != Kind.TICK}
         result = task.apply(task_id=trigger.task_id, headers=headers, throw=False)
         if isinstance(result.result, BaseException) and result.failed():
             raise result.result

@@ -46,6 +46,7 @@ class QueueStarter(Starter):
         found = _jobs_and_tasks(self._app) if self._app else []
         self.jobs = {job.spec.name: job for job, _ in found}
         self._tasks = {job.spec.name: task for job, task in found}
+        self.is_eager = bool(self._app and self._app.conf.task_always_eager)
         self._broker = Broker(self, "The scheduler")
         self._failure, self._reconnect_at = "", 0.0
 

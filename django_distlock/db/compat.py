@@ -42,6 +42,14 @@ def thread_connections() -> list[Connection]:
 
 
 @cache  # a signal in an import can leave its lock held, and so block the renewer
+def close_connections_and_pools() -> None:
+    """Close this thread's connections, and psycopg's pools, whose threads a fork would lose."""
+    for connection in thread_connections():
+        connection.close()
+        if hasattr(connection, "close_pool"):  # PostgreSQL, from Django 5.1
+            connection.close_pool()
+
+
 def connection_class(engine: str) -> type[Connection]:
     """The `DatabaseWrapper` class of an ENGINE."""
     return load_backend(engine).DatabaseWrapper  # type: ignore[no-any-return]

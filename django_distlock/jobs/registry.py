@@ -37,6 +37,7 @@ class DeclaredJob:
     function: Callable[..., Any]
     key_of: Key | Keys  # gives the key of a call, from its arguments
     required_arguments: tuple[str, ...] = ()  # a bound Celery task's `self` is among them
+    caller: Callable[[Trigger], None] | None = None  # makes each call instead, as a task does
 
     @property
     def key(self) -> str:
@@ -63,6 +64,8 @@ class DeclaredJob:
         Args:
             through: Calls the job. The default is `outermost()`.
         """
+        if self.caller:
+            return self.caller(trigger)
         call = DirectCall(self.spec, trigger)
         with expecting(call):
             result = (through or self.outermost())()

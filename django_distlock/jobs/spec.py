@@ -36,6 +36,7 @@ class JobSpec:
     recover: int = 0
     limit: int | None = None  # if given, the key names a semaphore
     has_keys: bool = False  # if so, the key is a JSON list of names
+    keep_output: bool = False
 
     @classmethod
     def parse(
@@ -53,6 +54,7 @@ class JobSpec:
         nodes: Iterable[str] | None = None,
         limit: int | str | None = None,
         has_keys: bool = False,
+        keep_output: bool = False,
     ) -> "JobSpec":
         if limit is not None and has_keys:
             raise TypeError("Give limit or keys, not both: a semaphore has one name.")
@@ -75,6 +77,7 @@ class JobSpec:
             recover=whole_number(recover, "recover", 0, _MAX_RECOVER),
             limit=None if limit is None else checked_limit(limit),
             has_keys=has_keys,
+            keep_output=keep_output,
         )
         if spec.min_interval and (spec.limit or 1) > 1:
             raise ValueError(
@@ -83,9 +86,9 @@ class JobSpec:
             )
         if nodes is not None and not spec.nodes:
             raise ValueError("nodes is empty. Name a node, or pass None to run on any.")
-        if (spec.needs_ledger or spec.recover) and not audit:
+        if (spec.needs_ledger or spec.recover or keep_output) and not audit:
             raise ValueError(
-                "once_per, schedule, min_interval and recover need the ledger: "
+                "once_per, schedule, min_interval, recover and keep_output need the ledger: "
                 "leave out audit=False."
             )
         return spec

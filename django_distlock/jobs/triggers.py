@@ -1,7 +1,7 @@
 """What sets a call off, and what a job and its caller tell each other past any decorators."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
@@ -13,12 +13,20 @@ from django.utils.timezone import get_default_timezone
 from django_distlock.db import orm
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import Cron, Every, local_start, zone_of
+from django_distlock.locks.lease import Lease
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
     from django_distlock.models import Run
 
 # The runs that this code is inside of, innermost last.
 running: ContextVar[tuple["Run", ...]] = ContextVar("distlock_runs", default=())
+job_leases: ContextVar[tuple[Lease, ...]] = ContextVar("distlock_job_leases", default=())  # theirs
+# Wraps a run's body and its commit, and yields what to call between the two.
+Watch = AbstractContextManager[Callable[[], None]]
+# Set by process/supervisor.py. It returns None for a run that is not the supervisor's.
+supervising: ContextVar[Callable[["Run", Lease], Watch | None] | None] = ContextVar(
+    "distlock_supervisor", default=None
+)
 _expected: ContextVar["DirectCall | None"] = ContextVar("distlock_call", default=None)
 
 
@@ -48,6 +56,7 @@ class Trigger:
     handle: str | None = None  # see `Call.handle`
     message: Message | None = None  # None for a plain call, and for a helper that a task calls
     origin: str = ""  # see jobs/origins.py
+    child: str = ""  # see `Run.child`
     error: Exception | None = None  # why the call must fail, such as a key that cannot be rendered
     logs_errors: bool = False  # whether the caller logs what the job raises, as Celery does
     # The `Run.status` for an error that means something to the caller, such as a retry.

@@ -10,6 +10,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from queue import Empty
 
@@ -51,7 +53,33 @@ def _find(name: str, what: str) -> str:
     raise CommandError(f"{what} was not found.", returncode=exits.NOT_FOUND)
 
 
-class ProcessGroup:
+def reap(which: int) -> Iterator[tuple[int, int]]:
+    """The pid and the exit code of each child that has ended. `which` is as for `os.waitpid`."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(which, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def end_group(group: int, lease: Lease, poll: Callable[[], object]) -> None:
+    """End the processes that a run has left behind. `poll` must reap those that are ours."""
+    for seconds, number in ((_BEFORE_TERM, signal.SIGTERM), (_BEFORE_KILL, signal.SIGKILL)):
+        until = clock.monotonic() + seconds
+        while _send(group, 0) and not lease.lost and clock.monotonic() < until:
+            time.sleep(0.005)
+            poll()
+        _send(group, number)
+
+
+def _send(group: int, number: int) -> bool:
+    """Signal the group, and return whether it still has a process."""
+    with suppress(ProcessLookupError, PermissionError):
+        if group:
+            os.killpg(group, number)
+            return True
+    return False
+
+
+class Program:
     """A program and its child processes, which must not outlive `lease`.
 
     `own_process` is true under `manage.py`, and false under `call_command`.
@@ -60,7 +88,7 @@ class ProcessGroup:
     def __init__(self, lease: Lease, *, own_process: bool) -> None:
         self._lease, self._id = lease, 0
         self._own_process = own_process
-        self._exit_status: int | None = None
+        self._exit_code: int | None = None
         self._deadline = held_lock(lease).deadline
         self._signals: SignalSafeQueue[int] = SignalSafeQueue()
 
@@ -82,17 +110,16 @@ class ProcessGroup:
             process = self._start(argv)
             self._id = process.pid
             stack.callback(self._end)
-            # The renewer lets this run before it releases a lost claim.
-            self._lease.on_lost(lambda _: self._send(signal.SIGKILL))
             if _offer_terminal(self._id):
-                self._send(signal.SIGCONT)  # it may have tried to read already
+                _send(self._id, signal.SIGCONT)  # it may have tried to read already
             code = process.returncode = self._wait()
-            self._wait_for_group(_BEFORE_TERM)
-            self._send(signal.SIGTERM)
-            self._wait_for_group(_BEFORE_KILL)
+            end_group(self._id, self._lease, self._poll)
         self._lease.check()
         if code:
             raise exits.Exit(code if code > 0 else exits.SIGNALLED - code)
+
+    def kill(self) -> None:
+        _send(self._id, signal.SIGKILL)
 
     def _start(self, argv: list[str]) -> "subprocess.Popen[bytes]":
         def start_group() -> None:  # runs in the child, so that it is watched from its start
@@ -111,30 +138,25 @@ class ProcessGroup:
     def _wait(self) -> int:
         while True:
             self._poll()
-            if self._exit_status is not None:
-                return os.waitstatus_to_exitcode(self._exit_status)
+            if self._exit_code is not None:
+                return self._exit_code
             changed, status = os.waitpid(self._id, os.WNOHANG | os.WUNTRACED)
             if changed and not os.WIFSTOPPED(status):
                 return os.waitstatus_to_exitcode(status)
             if changed and _handle_stop(self._id, os.WSTOPSIG(status)):
-                self._send(signal.SIGKILL if self._lease.lost else signal.SIGCONT)
-
-    def _wait_for_group(self, seconds: float) -> None:
-        until = clock.monotonic() + seconds
-        while self._send(0) and not self._lease.lost and clock.monotonic() < until:
-            self._poll()
+                _send(self._id, signal.SIGKILL if self._lease.lost else signal.SIGCONT)
 
     def _poll(self) -> None:
         """Forward a signal, reap children, and kill the group or extend its deadline."""
         with suppress(Empty):
             if (number := self._signals.get(timeout=_POLL_SECONDS)) != signal.SIGCHLD:
-                self._send(number)
+                _send(self._id, number)
         self._reap()
         held = held_lock(self._lease)
         if self._watchdog.poll() is not None and held.state is State.HELD:
             held.lose("the command's watchdog has ended")
         if held.state is State.LOST:
-            self._send(signal.SIGKILL)
+            self.kill()
         elif held.deadline != self._deadline:
             self._deadline = held.deadline
             self._tell_watchdog(self._id)
@@ -146,29 +168,15 @@ class ProcessGroup:
         """
         # Under call_command, children outside the group are the caller's to wait for.
         children = -1 if self._own_process else -self._id
-        with suppress(ChildProcessError):
-            while True:
-                pid, status = os.waitpid(children, os.WNOHANG)
-                if not pid:
-                    return
-                if pid == self._id:
-                    self._exit_status = status
+        self._exit_code = dict(reap(children)).get(self._id, self._exit_code)
 
     def _tell_watchdog(self, group: int) -> None:
         assert self._watchdog.stdin
         with suppress(BrokenPipeError):
             self._watchdog.stdin.write(f"{group} {self._deadline}\n".encode())
 
-    def _send(self, number: int) -> bool:
-        """Signal the group, and return whether it still has a process."""
-        with suppress(ProcessLookupError, PermissionError):
-            if group := self._id:
-                os.killpg(group, number)
-                return True
-        return False
-
     def _end(self) -> None:
-        self._send(signal.SIGKILL)
+        self.kill()
         _pass_terminal(self._id, os.getpgrp())
         self._id = 0  # the number may be given to another process
 

@@ -1,198 +1,155 @@
-"""Running a management command in this process, where it can use `current_lease()`."""
+"""Stopping a job, whoever runs it: `run_locked`, `distlock run` or a scheduler's child.
+
+A fatal signal raises SystemExit in the job. So does a lost lease, and if the job has not stopped a
+moment later, its process is ended. A program is stopped through its process group instead.
+"""
 
 import os
 import signal
 import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import NoReturn
 
 from django_distlock.errors import LockUnavailable
-from django_distlock.jobs.triggers import current_run
+from django_distlock.jobs.triggers import Watch, supervising
 from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.models import Cause, Run
 from django_distlock.process import exits
+from django_distlock.process.programs import Program
 from django_distlock.runs import deaths
-from django_distlock.signals import run_finished
+from django_distlock.runs.verdicts import NotRun
 from django_distlock.utils.logs import BackgroundLogger
 from django_distlock.utils.threads import spawn
-from django_distlock.utils.unraisable import catching_unraisable
 
 logger = BackgroundLogger()
 
-_TIME_TO_UNWIND = 0.8  # seconds; a lost lock is released after one second
-_TIME_TO_RECORD = 0.4  # the last part of that time
-_TIME_FOR_THREADS = 0.2  # the rest of the time to unwind is for recording the run
-_INTERRUPTIONS = (exits.Exit, KeyboardInterrupt)
+# Seconds. Together they are under the one second after which a lost lock is released.
+_TIME_TO_UNWIND, _TIME_TO_RECORD = 0.4, 0.4
 
 
-def run_until_lost(command: Callable[[], object], lease: Lease, *, own_process: bool) -> None:
-    """Call `command`. If the lease is lost, interrupt it and raise LockLost.
+class Supervisor:
+    """Watches the runs of one job that start inside `active()`.
 
-    `own_process` is true under `manage.py`, and false under `call_command`. If it is true, the lock
-    also covers the command's threads, and a command that does not stop ends the whole process.
+    Args:
+        own_process: False under `call_command`, whose process must never be ended.
     """
-    ended, thread = threading.Event(), threading.current_thread()
-    on_main_thread = thread is threading.main_thread()
-    # Not SIGTERM, for which the command may have a handler that lets it go on.
-    alarm = getattr(signal, "SIGURG", None) if on_main_thread else None
-    will_exit = own_process and exits.is_whole_process()
-    threads = _CommandThreads() if will_exit and on_main_thread else None
 
-    run = current_run()
-    assert run
+    def __init__(self, job: str, *, own_process: bool) -> None:
+        self.job, self.own_process = job, own_process
+        self.has_begun = False
+        self._pid, self._alarm = os.getpid(), 0
+        self._current: tuple[Run, Lease] | None = None
+        self._program: Program | None = None
+        self._late_stop: SystemExit | None = None  # for the next run, since a Celery task may retry
 
-    def is_lost() -> bool:
-        return lease.lost and not held_lock(lease).is_inherited
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Take over the signals that would end this process, if this is its main thread."""
+        fatal = [number for number in exits.SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+        with ExitStack() as stack:
+            stack.enter_context(exits.handling(fatal, self._on_signal))
+            if hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread():
+                self._alarm = signal.SIGURG  # not SIGTERM, whose handler may let the job go on
+                stack.enter_context(exits.handling([self._alarm], self._on_alarm))
+            stack.callback(supervising.reset, supervising.set(self._watch_if_ours))
+            yield
 
-    def interrupt(*_: object) -> None:
-        if is_lost() and not ended.is_set():
-            raise exits.Exit(exits.LOST)
+    def run_program(self, argv: list[str]) -> None:
+        """The body of a job that is a program. Raises Exit if it fails, or LockLost."""
+        assert self._current
+        self._program = Program(self._current[1], own_process=self.own_process)
+        self._program.run(argv)
 
-    def stop(_: Lease) -> None:
-        if alarm and thread.ident and not ended.is_set():
-            signal.pthread_kill(thread.ident, alarm)
-        if own_process:
-            end_process_unless(ended.wait, lease, run)
+    # What differs between the ways in
 
-    def wait_for_threads() -> None:
-        if threads and not lease.lost:
-            threads.wait()
+    def exit_for(self, number: int) -> SystemExit:
+        """What a fatal signal raises."""
+        return exits.Exit(exits.SIGNALLED + number)
 
-    def stop_threads(code: int) -> bool:
-        """Return whether the threads end in time. If not, the process is set to end."""
-        if threads:
-            threads.wait_at_most(_TIME_FOR_THREADS)
-            if running := threads.running():
-                _end_once_recorded(lease, code, running)
-                return False
+    def must_stop(self, lease: Lease) -> bool:
+        return lease.lost and os.getpid() == self._pid
+
+    def wait_for_leftovers(self, lease: Lease) -> None:
+        """The job has returned or raised, and still has its lock."""
+
+    def stop_leftovers(self, lease: Lease, code: int) -> bool:
+        """The job has been stopped. Return whether all that it had started has ended too."""
         return True
 
-    stopped_with: int | None = None
-    try:
-        with exits.interrupting([alarm] if alarm else [], interrupt):
-            lease.on_lost(stop)
-            try:
-                command()
-            except BaseException as error:
-                if not isinstance(error, _INTERRUPTIONS):
-                    wait_for_threads()
-                raise
-            wait_for_threads()
-    except BaseException as error:
-        if isinstance(error, _INTERRUPTIONS):
-            stopped_with = exits.code_for(error)
-        if is_lost() and isinstance(error, (Exception, SystemExit)):
-            raise held_lock(lease).error() from None
-        raise
-    finally:
-        stopped_with = exits.LOST if is_lost() else stopped_with
-        if stopped_with is None or stop_threads(stopped_with):
-            ended.set()
-    if is_lost():  # the command caught the interruption
-        raise held_lock(lease).error()
-
-
-def end_process_unless(stops_within: Callable[[float], bool], lease: Lease, run: Run) -> None:
-    """Give code that has lost its lease a moment to stop. If it does not, end the process."""
-    error = held_lock(lease).error()
-
-    def record_end() -> None:
-        """Nothing is recorded after `end_now`. A command that stops after all replaces this."""
-        reason = f"{error} The command did not stop, so its process was ended."
-        with suppress(LockUnavailable):
-            deaths.record_own_death(run, Cause.LOST_LOCK, reason)
-
-    if stops_within(_TIME_TO_UNWIND - _TIME_TO_RECORD):
-        return
-    with suppress(RuntimeError):  # no thread can start
-        spawn("lost-run", record_end)
-    if not stops_within(_TIME_TO_RECORD):
-        logger.error("%s The command did not stop, so its process ends.", error)
+    def end_process(self) -> NoReturn:
         exits.end_now(exits.LOST)
 
+    @contextmanager
+    def watch(self, run: Run, lease: Lease) -> Iterator[Callable[[], None]]:
+        """Wrap a run's body and its commit. Yield what to call between the two."""
+        ended, stopped_with = threading.Event(), None
+        try:
+            try:
+                self._current, self.has_begun = (run, lease), True
+                lease.on_lost(partial(self._on_lost, run, ended))
+                if self._late_stop:
+                    raise self._late_stop
+                yield partial(self.wait_for_leftovers, lease)
+            except BaseException as error:
+                if not isinstance(error, exits.INTERRUPTIONS):
+                    self.wait_for_leftovers(lease)
+                raise
+        except BaseException as error:
+            self._current = None
+            if self.must_stop(lease) and not isinstance(error, (NotRun, KeyboardInterrupt)):
+                stopped_with = exits.LOST
+                raise held_lock(lease).error() from None
+            if isinstance(error, exits.INTERRUPTIONS):
+                stopped_with = exits.code_for(error)
+            raise
+        finally:
+            self._current = None
+            if stopped_with is None or self.stop_leftovers(lease, stopped_with):
+                ended.set()
 
-def _end_once_recorded(lease: Lease, code: int, running: list[threading.Thread]) -> None:
-    """End the process after the run is recorded, but before the lock is released.
+    def _watch_if_ours(self, run: Run, lease: Lease) -> Watch | None:
+        is_ours = run.job == self.job and self._current is None and os.getpid() == self._pid
+        return self.watch(run, lease) if is_ours else None
 
-    Only the end of the process can stop a thread. A release would let the next holder start while
-    those threads still run, so the lock is left to expire.
-    """
+    def _is_storing_its_end(self) -> bool:
+        return self._current[0].status != Run.Status.RUNNING if self._current else self.has_begun
 
-    def end(**_: object) -> None:
-        if threading.current_thread() is threading.main_thread():  # not a job in those threads
-            logger.warning(
-                "%s The process ends and leaves the lock to expire, since threads still run: %s.",
-                held_lock(lease).error() if lease.lost else exits.Exit(code),
-                ", ".join(sorted(thread.name for thread in running)),
-            )
-            exits.end_now(code)
+    def _on_signal(self, number: int, _: object) -> None:
+        if os.getpid() != self._pid:  # a worker that the job forked dies as it would without us
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif self._is_storing_its_end():
+            self._late_stop = self.exit_for(number)
+        else:
+            raise self.exit_for(number)
 
-    run_finished.connect(end, weak=False)
+    def _on_alarm(self, *_: object) -> None:
+        if self._current and self.must_stop(self._current[1]) and not self._is_storing_its_end():
+            raise exits.Exit(exits.LOST)
 
-
-class _CommandThreads:
-    """The threads started after this object. Only for the main thread of an exiting process."""
-
-    def __init__(self) -> None:
-        self._earlier, self._pid = set(threading.enumerate()), os.getpid()
-
-    def running(self) -> list[threading.Thread]:
-        if os.getpid() != self._pid:  # a child that the command forked holds no lock
-            return []
-        # Not is_alive(), which can be False for a running thread once a signal has hit its join().
-        started = set(threading.enumerate()) - self._earlier
-        return [
-            thread
-            for thread in started
-            # A "Dummy" is a thread that `threading` did not start. It stays listed after it ends.
-            if not thread.name.startswith(("distlock-", "Dummy-"))
-        ]
-
-    def wait(self) -> None:
-        """Wait for those that are not daemons, as Python does when it exits."""
-        if self._any_non_daemon():
-            _join_as_at_exit()
-        while self._any_non_daemon():
-            time.sleep(0.02)
-
-    def wait_at_most(self, seconds: float) -> None:
-        """Like wait(), but any signal that stops a command also ends the wait."""
-
-        def give_up(*_: object) -> None:
-            raise TimeoutError
-
-        if self._any_non_daemon() and hasattr(signal, "setitimer"):
-            with (
-                suppress(TimeoutError, KeyboardInterrupt, exits.Exit),
-                exits.handling([signal.SIGALRM], give_up),
-            ):
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, seconds)
-                    self.wait()
-                finally:
-                    signal.setitimer(signal.ITIMER_REAL, 0)
-
-    def _any_non_daemon(self) -> bool:
-        return any(not thread.daemon for thread in self.running())
+    def _on_lost(self, run: Run, ended: threading.Event, lease: Lease) -> None:
+        """The renewer lets this return before it releases the lost claim."""
+        if ended.is_set() or not self.must_stop(lease):
+            return
+        if self._program:
+            return self._program.kill()
+        if self._alarm:
+            signal.pthread_kill(threading.main_thread().ident or 0, self._alarm)
+        if not self.own_process or ended.wait(_TIME_TO_UNWIND):
+            return
+        with suppress(RuntimeError):  # no thread can start
+            spawn("lost-run", _record_end, run, lease)
+        if not ended.wait(_TIME_TO_RECORD):
+            logger.error("%s The job did not stop, so its process ends.", held_lock(lease).error())
+            self.end_process()
 
 
-def _join_as_at_exit() -> None:
-    """An executor's idle workers end only at this call, so a plain join() would never return."""
-    swallowed: list[BaseException] = []
-    waiting_thread = threading.get_ident()
-
-    def keep_interruption(error: BaseException) -> bool:
-        if threading.get_ident() != waiting_thread:  # the command's own, from a `__del__`
-            return False
-        if is_interruption := isinstance(error, (*_INTERRUPTIONS, TimeoutError)):
-            swallowed.append(error)
-        return is_interruption
-
-    # From Python 3.13, the call drops a signal handler's exception, and just returns.
-    with catching_unraisable(keep_interruption):
-        # It has no public form; multiprocessing ends its children with it too.
-        # tests/test_canaries.py fails if Python changes it.
-        threading._shutdown()  # type: ignore[attr-defined]
-    if swallowed:
-        raise swallowed[0]
+def _record_end(run: Run, lease: Lease) -> None:
+    """Nothing is recorded once the process has ended. A job that stops after all replaces this."""
+    held = held_lock(lease)
+    cause = Cause.MAX_HOLD if held.reached_max_hold else Cause.LOST_LOCK
+    with suppress(LockUnavailable):
+        reason = f"{held.error()} The job did not stop, so its process was ended."
+        deaths.record_own_death(run, cause, reason)

@@ -90,7 +90,7 @@ class Facts:
 
     @property
     def is_recovery(self) -> bool:
-        return bool(self.call and self.call.recover and self.call.has_begun)
+        return bool((call := self.call) and call.has_begun and (call.recover or call.handed_over))
 
     @property
     def needs_ledger(self) -> bool:

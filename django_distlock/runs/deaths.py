@@ -194,7 +194,7 @@ def _what_follows(run: Run, call: Call | None) -> str:
     who = "a scheduler or a beat"
     if call.kind == Kind.CRON_LINE:
         who = "another host's copy of the cron line, if one is waiting"
-    return f"It will be started again ({call.number - call.free} of {call.recover}) by {who}."
+    return f"It will be started again ({call.starts_spent} of {call.recover}) by {who}."
 
 
 # Runs that are alive without their lock, or are stopped on purpose

@@ -14,7 +14,7 @@ from django.db import DatabaseError, connections, transaction
 from django_distlock import conf, signals
 from django_distlock.db import compat, failures, orm
 from django_distlock.db.sql import blocks_other_connections, execute
-from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.errors import Ended, Interrupted, LockLost, LockUnavailable
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease, finish_release, held_lock
@@ -82,7 +82,7 @@ class RunEnd:
         row.status = self._status_after(self._error)
         row.finished_at = row.started_at  # in case a signal comes before the ledger's time does
         row.running_under = None
-        if row.status == Run.Status.SKIPPED:
+        if row.status == Run.Status.SKIPPED or self._is_handed_over:
             row.reason = str(error)
         elif self._error and row.status != Run.Status.SUCCEEDED:
             describe_error(row, self._error)
@@ -90,12 +90,20 @@ class RunEnd:
                 row.reason += " (its transaction was rolled back)"
         row.finished_at = now(self._facts)
 
+    @property
+    def _is_handed_over(self) -> bool:
+        return self._row.status == Run.Status.RETRIED and isinstance(self._error, Interrupted)
+
     def _status_after(self, error: BaseException | None) -> str:
         """A run has "succeeded" if its work stands."""
         if error is None or self._committed:
             return Run.Status.SUCCEEDED
         if isinstance(error, NotRun):
             return Run.Status.SKIPPED
+        if isinstance(error, Ended):
+            return Run.Status.CRASHED
+        if isinstance(error, Interrupted) and self._facts.call:
+            return Run.Status.RETRIED
         if status := self._facts.trigger.status_after(error):
             return Run.Status(status)
         lost, exited_cleanly = self._lease.lost, isinstance(error, SystemExit) and not error.code
@@ -127,6 +135,7 @@ class RunEnd:
         may_recover = call and call.recover and not held_lock(self._lease).reached_max_hold
         has_crashed = row.status == Run.Status.CRASHED or (rolled_back and may_recover)
         ending = Ending.CRASHED if has_crashed else Ending.FINISHED
+        ending = Ending.HANDED_OVER if self._is_handed_over else ending
         self.is_refused = not record.end(row, call, ending)
 
     def withdraw(self, *, keep_row: bool, patient: bool = True) -> bool:

@@ -152,6 +152,13 @@ def wait_for_ends(*, for_ever: bool = False) -> None:
         time.sleep(0.05)
 
 
+def wait_for_runs() -> None:
+    """Wait until this process's runs have ended and stored that, or for a lease."""
+    since = monotonic()
+    while any(monotonic() < since + pulse.lease for pulse in _thread().due.copy()):
+        time.sleep(0.05)
+
+
 @receiver(setting_changed)
 def _forget(setting: str, **kwargs: object) -> None:
     if setting in ("DISTLOCK", "DISTLOCK_DATABASE"):  # a test's ledger has gone

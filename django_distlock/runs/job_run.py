@@ -24,7 +24,7 @@ from django_distlock.db import orm, testcases
 from django_distlock.db.failures import BadValue, NotApplied
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
 from django_distlock.jobs.spec import JobSpec
-from django_distlock.jobs.triggers import Trigger, localise_tick, running
+from django_distlock.jobs.triggers import Trigger, job_leases, localise_tick, running, supervising
 from django_distlock.locks import transactions
 from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acquire, holder_of
 from django_distlock.locks.lease import Lease, durable_atomic, held_lock
@@ -86,7 +86,7 @@ class JobRun:
         self.end: RunEnd | None = None  # once it tries to start
         self._lease, self._outer_runs = lease, running.get()
         holder = spec.lock_options.holder or this_process(trigger.task_id)
-        row.machine = holder.machine
+        row.machine, row.child = holder.machine, trigger.child
         self._lock_options = spec.lock_options._replace(
             holder=holder._replace(origin=trigger.origin),
             wait_after_pause=_LATE_TICK_WAIT if spec.once_per else 0,
@@ -341,6 +341,8 @@ class JobRun:
         end, using = self.end, conf.ledger_database()
         assert end
         with ExitStack() as stack:
+            watch = (supervisor := supervising.get()) and supervisor(self.row, lease)
+            has_returned = stack.enter_context(watch) if watch else None
             try:
                 lease.check()
                 if self.spec.atomic:
@@ -354,7 +356,10 @@ class JobRun:
                 raise
             end.began, end.may_release = True, may_release
             stack.callback(running.reset, running.set((*self._outer_runs, self.row)))
+            stack.callback(job_leases.reset, job_leases.set((*job_leases.get(), lease)))
             yield
+            if has_returned:
+                has_returned()
             if self.spec.atomic and not self._in_memory:
                 end.store_in_transaction()
             elif lease.lost and not (held := held_lock(lease)).is_inherited:

@@ -2,7 +2,7 @@
 
     waiting --> running    a run starts, and `number` rises
     running --> done       it succeeded, raised, or was stopped on purpose
-    running --> waiting    it crashed within its budget, or withdrew before its body
+    running --> waiting    it crashed within its budget, stopped at a checkpoint, or withdrew
     running --> failing    it crashed, and the budget is spent
     running --> failed     it crashed, has no `recover`, and no broker will deliver it again
     waiting --> done       it is skipped, or the real end of a run that was taken for dead arrives
@@ -10,9 +10,9 @@
     failing --> failed     the winner of this step reports it
 
 Each step is one UPDATE that names the state and the number that it leaves, so it has one winner.
-A step is given here as the columns that it sets. Three counters go with the state: `number` counts
-starts, `free` counts those that were withdrawn, and `ended` is the number of the last run whose own
-end was accepted. A waiting call with no `due_at` is one that only its broker can start.
+A step is given here as the columns that it sets. `number` counts starts. Those that `free` and
+`handed_over` count cost no budget. `ended` is the number of the last run whose own end was
+accepted. A waiting call with no `due_at` is one that only its broker can start.
 """
 
 from enum import Enum, auto
@@ -32,6 +32,7 @@ class Ending(Enum):
 
     FINISHED = auto()  # it succeeded, raised, or was stopped on purpose
     CRASHED = auto()  # or it was atomic, lost its lease and rolled back
+    HANDED_OVER = auto()  # at a checkpoint
     WITHDREW = auto()  # before its body
 
 
@@ -53,6 +54,9 @@ def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:
             return step
         expires_at = call.expires_at or last_alive + RECOVERY_LIFE
         return step | due(now + _AFTER_A_WITHDRAWAL, expires_at)
+    if ending is Ending.HANDED_OVER:
+        step = {"state": Call.State.WAITING, "handed_over": call.handed_over + 1}
+        return step | due(now, now + RECOVERY_LIFE)
     if not call.recover:
         left_to_broker = {"state": Call.State.WAITING, "due_at": None, "expires_at": None}
         return left_to_broker if call.is_redelivered else closed(Call.State.FAILED)
@@ -65,7 +69,7 @@ def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:
 
 def is_spent(call: Call, *, of_sends: bool = False) -> bool:
     """Whether `recover` allows no more starts, or no more sends that leave no trace."""
-    return (call.sends if of_sends else call.number - call.free) > call.recover
+    return (call.sends if of_sends else call.starts_spent) > call.recover
 
 
 def due(at: int, expires_at: int | None) -> Step:

@@ -3,9 +3,7 @@
 import argparse
 import getpass
 import json
-import logging
 import os
-import sys
 from collections import Counter
 from typing import Any
 
@@ -23,26 +21,22 @@ from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import registry
 from django_distlock.locks.semaphore import permit_of
-from django_distlock.management import reports
+from django_distlock.management import reports, scheduler
 from django_distlock.operations import actions, backfill, by_hand, jobs, locks, nodes, pruning
 from django_distlock.operations.reading import ledger_is_down
 from django_distlock.operations.status import current_status
 from django_distlock.process import exits
-from django_distlock.process.foreground import ForegroundRun
+from django_distlock.process.foreground import run_in_foreground
 from django_distlock.runs import ledger
-from django_distlock.scheduler import children
-from django_distlock.scheduler.daemon import SchedulerProcess
-from django_distlock.utils.durations import brief
+from django_distlock.scheduler.imports import load_jobs
+from django_distlock.utils.durations import brief, optional_seconds
 from django_distlock.utils.text import (
     checked_name,
-    describe,
     local_time,
     printable,
     suggestion,
     whole_number,
 )
-
-logger = logging.getLogger("django_distlock")
 
 _ACTIONS = (
     "list",
@@ -106,15 +100,17 @@ class Command(BaseCommand):
         parsers["run"].add_argument(
             "--tick", metavar="TIME", help="Backfill the tick of this date or time, in its zone."
         )
-        parsers["scheduler"].add_argument(
-            "--concurrency", default=8, metavar="N", help="The most jobs at once. Default: 8."
-        )
+        add = parsers["scheduler"].add_argument
+        add("--concurrency", default=8, metavar="N", help="The most jobs at once. Default: 8.")
+        add("--grace", metavar="DURATION", help="End the runs this long after SIGTERM.")
+        add("--once", action="store_true", help="Start what is due, wait for it, and exit.")
+        add("--spawn", action="store_true", help="Start Django anew for each run.")
 
     def handle(self, action: str, **options: Any) -> None:
         self._options = options
         try:
             getattr(self, f"_{action}")()
-        except (LookupError, ValueError, conf.SettingError) as error:
+        except (LookupError, ValueError, ChildProcessError, conf.SettingError) as error:
             raise CommandError(printable(error)) from None
         except LockUnavailable as error:
             raise CommandError(printable(error), returncode=exits.UNAVAILABLE) from None
@@ -243,16 +239,17 @@ class Command(BaseCommand):
         typed, tick = self._options["job"], self._options["tick"]
         own_process = compat.called_from_command_line(self)
         try:
-            call = ForegroundRun(typed, own_process=own_process)
+            job = _find_declared(typed)
         except LookupError:
             self.check()  # which imports the URLs, and so the jobs that views declare
-            call = ForegroundRun(typed, own_process=own_process)
-        job = call.job
+            job = _find_declared(typed)
+        by_hand.check_needs_no_arguments(job.spec.name, job.required_arguments)
         try:
             instant = None if tick is None else backfill.instant_for(job.spec, tick, ledger.now())
         except ValueError as error:
             raise CommandError(printable(f"--tick: {error}"), returncode=exits.USAGE) from None
-        run = call.run(by_hand.begin(job, instant, **self._who_and_why()), self.stderr.write)
+        trigger = by_hand.begin(job, instant, **self._who_and_why())
+        run = run_in_foreground(job, trigger, self.stderr.write, own_process=own_process)
         row = reports.run_row(run)
         for_tick = f", for the tick {local_time(row['tick'], run.tick.tzinfo)}" if run.tick else ""
         self._say(f"{run.job} succeeded in {brief(row['duration'])}{for_tick}.")
@@ -267,15 +264,15 @@ class Command(BaseCommand):
 
     def _scheduler(self) -> None:
         """Fire scheduled jobs, and recover crashed runs, until stopped. Run it on every node."""
-        failures = registry.autodiscover()
-        if assignment := children.assignment():
-            sys.exit(children.run_in_child(*assignment))
-        limit = whole_number(self._options["concurrency"], "--concurrency", 1, _MAX_CONCURRENCY)
+        scheduler.serve_if_spawned()
+        options = self._options
+        limit = whole_number(options["concurrency"], "--concurrency", 1, _MAX_CONCURRENCY)
+        grace = optional_seconds(options["grace"], "--grace")
+        load_jobs()
         self.check()  # which also imports the URLs, and so the jobs that views declare
-        for module, error in failures.items():
-            logger.error("Cannot import %s, so its jobs do not run: %s", module, describe(error))
-        from_command_line = compat.called_from_command_line(self) and "scheduler" in sys.argv
-        SchedulerProcess(self._say, limit, from_command_line).run()
+        flags = {name: options[name] for name in ("once", "spawn")}
+        own_process = compat.called_from_command_line(self)
+        scheduler.run(self._say, limit, grace, own_process=own_process, **flags)
 
     def _who_and_why(self) -> dict[str, str]:
         try:
@@ -292,3 +289,10 @@ class Command(BaseCommand):
         if self._options["verbosity"]:
             self.stdout.write(printable(line))
             self.stdout.flush()
+
+
+def _find_declared(typed: str) -> registry.DeclaredJob:
+    registry.autodiscover()  # first, since only a `tasks` module may import Celery
+    tasks = scheduler.tasks_to_run_here()
+    job = by_hand.find_declared(typed)
+    return tasks.get(job.spec.name, job)

@@ -26,14 +26,12 @@ from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.acquisition import LockOptions
-from django_distlock.locks.lease import Lease
 from django_distlock.management.host_zone import zone_warning
 from django_distlock.models import Kind
 from django_distlock.process import bootstrap, exits
-from django_distlock.process.cron_line import Call, GuardExit
-from django_distlock.process.programs import ProcessGroup, check_program
+from django_distlock.process.cron_line import CronLine
+from django_distlock.process.programs import check_program
 from django_distlock.process.standby import Standby
-from django_distlock.process.supervisor import run_until_lost
 from django_distlock.process.takeover import run_or_follow
 from django_distlock.runs.calls import id_of
 from django_distlock.runs.verdicts import Skipped
@@ -81,14 +79,12 @@ class Command(BaseCommand):
     def handle(self, *args: str, **options: Any) -> None:
         # Under call_command the process is the caller's, and we must never end it.
         self._own_process = compat.called_from_command_line(self)
-        self._whole_process = self._own_process and exits.is_whole_process()
-        guard_exit = exits.BlockedExitGuard().after if self._whole_process else nullcontext
-        with guard_exit():
-            self._handle(args, options, guard_exit)
+        is_whole_process = self._own_process and exits.is_whole_process()
+        self._exit_timer = exits.ExitTimer().after if is_whole_process else None
+        with (self._exit_timer or nullcontext)():
+            self._handle(args, options)
 
-    def _handle(
-        self, args: tuple[str, ...], options: dict[str, Any], guard_exit: GuardExit
-    ) -> None:
+    def _handle(self, args: tuple[str, ...], options: dict[str, Any]) -> None:
         argv = list(args[1:] if args[:1] == ("--",) else args)
         options = third_party.for_run_locked(argv, options)
         origin = origins.of_command(argv[1:]) if options["name"] is None else ""
@@ -104,17 +100,23 @@ class Command(BaseCommand):
         except (TypeError, ValueError) as error:
             raise CommandError(error, returncode=exits.USAGE) from None
         self._migrate_options: dict[str, Any] | None = None
-        body = self._program(argv) if options["exec"] else self._management_command(argv)
+        if options["exec"]:
+            check_program(argv[0])
+        command = argv if options["exec"] else self._management_command(argv)
         if warning := zone_warning(spec.once_per):
             self.stderr.write(warning)
-        standby = options["standby"]
-        call = Call(spec, body, guard_exit, whole_process=self._whole_process, standby=standby)
+        call = CronLine(
+            spec,
+            command,
+            self._exit_timer,
+            own_process=self._own_process,
+            standby=options["standby"],
+        )
         try:
-            with call.handling_signals():
-                if self._migrate_options is None:
-                    result = _run(spec, trigger, call, standby=standby)
-                else:
-                    result = self._migrate(spec, trigger, call, standby=standby)
+            with call.active():
+                result = (_run if self._migrate_options is None else self._migrate)(
+                    spec, trigger, call
+                )
         except KeyboardInterrupt:
             if not self._own_process:
                 raise
@@ -124,7 +126,7 @@ class Command(BaseCommand):
         except LockLost as error:
             raise CommandError(error, returncode=exits.LOST) from None
         except LockError as error:
-            if call.began():
+            if call.has_begun:
                 raise
             raise CommandError(printable(error)) from None  # different work has its lock or tick
         if isinstance(result, Skipped):
@@ -137,12 +139,10 @@ class Command(BaseCommand):
             if options["skip_exit_code"]:
                 sys.exit(options["skip_exit_code"])
 
-    def _migrate(
-        self, spec: JobSpec, trigger: Trigger, call: Call, *, standby: bool
-    ) -> Skipped | None:
+    def _migrate(self, spec: JobSpec, trigger: Trigger, call: CronLine) -> Skipped | None:
         """Like `_run`, but first create the tables that the lock and the ledger need."""
         options, wait = self._migrate_options or {}, spec.lock_options.wait
-        give_up_at = math.inf if standby or wait is None else monotonic() + wait
+        give_up_at = math.inf if call.is_standby or wait is None else monotonic() + wait
         missing = bootstrap.databases_without_tables(spec.lock_options.backend)
         if missing and (options.get("plan") or options.get("check_unapplied")):
             self._execute()  # it only reads, so it needs no lock
@@ -158,13 +158,13 @@ class Command(BaseCommand):
             if give_up_at < math.inf:
                 call.wait = max(give_up_at - monotonic(), 0)
             try:
-                return _run(spec, trigger, call, standby=standby)
+                return _run(spec, trigger, call)
             except SQLiteLocked:  # as it is throughout another process's migration
-                if call.began() or monotonic() >= give_up_at:
+                if call.has_begun or monotonic() >= give_up_at:
                     raise
                 time.sleep(0.2)
 
-    def _management_command(self, argv: list[str]) -> Callable[[Lease], None]:
+    def _management_command(self, argv: list[str]) -> Callable[[], object]:
         """Return the job's body. A bad name or argument fails here, before a tick is claimed."""
         name, commands = argv[0].strip(), compat.command_names()
         if name not in commands:
@@ -178,18 +178,14 @@ class Command(BaseCommand):
         if name == "migrate":
             self._migrate_options = options
         self._execute: Callable[[], object] = lambda: command.execute(*args, **options)
-        return lambda lease: run_until_lost(self._execute, lease, own_process=self._own_process)
-
-    def _program(self, argv: list[str]) -> Callable[[Lease], None]:
-        check_program(argv[0])
-        return lambda lease: ProcessGroup(lease, own_process=self._own_process).run(argv)
+        return self._execute
 
 
-def _run(spec: JobSpec, trigger: Trigger, call: Call, *, standby: bool) -> Skipped | None:
+def _run(spec: JobSpec, trigger: Trigger, call: CronLine) -> Skipped | None:
     if memory.blocks:
         spec = spec.unrecorded()
-    if standby:
-        Standby(spec, trigger).run(call, call.began)
+    if call.is_standby:
+        Standby(spec, trigger).run(call, lambda: call.has_begun)
         return None
     return run_or_follow(spec, trigger, call) if spec.recover else call(trigger)
 
