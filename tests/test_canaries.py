@@ -17,13 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 executor = ThreadPoolExecutor()
 worker = executor.submit(threading.current_thread).result()
 print(worker.is_alive())
-threading._shutdown()
+for hook in threading._threading_atexits:
+    hook()
 print(worker.is_alive())
 """
 
 
-def test_threading_shutdown_ends_an_executors_idle_workers_and_returns():
-    """management/program/in_process.py waits for a command's threads with it."""
+def test_threadings_exit_hooks_end_an_executors_idle_workers():
+    """process/job_threads.py waits for a job's threads with them."""
     result = subprocess.run(
         [sys.executable, "-c", SHUTDOWN], capture_output=True, text=True, timeout=TIMEOUT
     )

@@ -134,7 +134,8 @@ class Supervisor:
         if ended.is_set() or not self.must_stop(lease):
             return
         if self._program:
-            return self._program.kill()
+            self._program.kill()
+            return
         if self._alarm:
             signal.pthread_kill(threading.main_thread().ident or 0, self._alarm)
         if not self.own_process or ended.wait(_TIME_TO_UNWIND):

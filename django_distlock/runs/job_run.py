@@ -341,10 +341,10 @@ class JobRun:
         end, using = self.end, conf.ledger_database()
         assert end
         with ExitStack() as stack:
-            watch = (supervisor := supervising.get()) and supervisor(self.row, lease)
-            has_returned = stack.enter_context(watch) if watch else None
             try:
                 lease.check()
+                watch = (supervisor := supervising.get()) and supervisor(self.row, lease)
+                has_returned = stack.enter_context(watch) if watch else None
                 if self.spec.atomic:
                     stack.enter_context(durable_atomic(lease, using, _ROW_LOCK_WAIT))
                     # A test may count the hooks, or have no database.

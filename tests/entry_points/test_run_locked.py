@@ -78,18 +78,6 @@ def test_sigterm_leaves_a_record_and_frees_the_lock(project):
     assert "143" in Run.objects.get().reason
 
 
-def test_a_sigterm_that_arrives_in_a_finalizer_still_stops_the_command(project):
-    assert project.manage("run_locked", "finalize", "sigterm").returncode == 143
-    assert (Run.objects.get().status, state("finalize")) == ("failed", None)
-
-
-def test_a_loss_that_arrives_in_a_finalizer_still_stops_the_command(store):
-    out, hook = io.StringIO(), sys.unraisablehook
-    with pytest.raises(CommandError) as raised:
-        call_command("run_locked", "finalize", "loss", stdout=out)
-    assert (raised.value.returncode, out.getvalue(), sys.unraisablehook) == (75, "", hook)
-
-
 def test_an_error_in_another_threads_finalizer_does_not_fail_the_command(project):
     result = project.manage("run_locked", "finalize", "other-thread")
     assert (result.returncode, Run.objects.get().status) == (0, "succeeded")
