@@ -1,10 +1,9 @@
 import io
 import signal
-import sys
 
 import psutil
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import call_command
 from django.db import connection
 
 from django_distlock import Lock

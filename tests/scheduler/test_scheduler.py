@@ -14,7 +14,7 @@ from django_distlock import Lock, single_instance
 from django_distlock.jobs.spec import Controls
 from django_distlock.models import BeatEntry, Run, SchedulerRow
 from django_distlock.runs import calls, ledger, steps
-from django_distlock.scheduler.daemon import SchedulerProcess
+from django_distlock.scheduler.children import Children
 from tests.docs.pages import blocks
 from tests.scheduler.conftest import open_calls
 from tests.support.locks import lease_rows
