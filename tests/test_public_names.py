@@ -26,7 +26,9 @@ SIGNATURES = {
     "transaction_lock": "(name, *, using=None, wait=60)",
     "single_instance": "(function=None, /, *, name=None, key=None, wait=0, on_busy=None, "
     "once_per=None, min_interval=None, atomic=False, nodes=None, audit=True, lease=None, "
-    "max_hold=None, backend='default', schedule=None, recover=0, limit=None, keys=None)",
+    "max_hold=None, backend='default', schedule=None, recover=0, limit=None, keys=None, "
+    "keep_output=False)",
+    "checkpoint": "()",
     "Semaphore": "(name, limit, *, wait=60, lease=None, max_hold=None, backend='default')",
     "MultiLock": "(names, *, wait=60, lease=None, max_hold=None, backend='default')",
     "send_once": "(signature, *, countdown=0)",
@@ -43,7 +45,7 @@ def public(namespace):
 def test_the_names():
     errors = {"LockError", "LockBusy", "LockLost", "LockUnavailable"}
     others = {"Lock", "Lease", "current_lease", "single_instance", "transaction_lock"}
-    others |= {"current_run", "Semaphore", "MultiLock", "send_once"}
+    others |= {"current_run", "Semaphore", "MultiLock", "send_once", "checkpoint", "Interrupted"}
     assert set(django_distlock.__all__) == errors | others
     assert all(issubclass(getattr(django_distlock, name), LockError) for name in errors)
     assert testing.__all__ == ["held", "in_memory"]
@@ -93,7 +95,7 @@ def test_the_backends(path, options):
     [
         (
             Run,
-            "job key tick status reason node pid task_id retries token error "
+            "job key tick status reason node pid task_id retries token error output "
             "started_at finished_at",
         ),
         (Job, "name paused nodes"),
@@ -128,5 +130,5 @@ def test_the_commands():
         "pin": {"--reason"},
         "run": {"--tick", "--reason"},
         "prune": set(),
-        "scheduler": {"--concurrency"},
+        "scheduler": {"--concurrency", "--grace", "--once", "--spawn"},
     }

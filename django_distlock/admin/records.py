@@ -186,7 +186,10 @@ class RunAdmin(_RecordAdmin):
         f"{SEARCHED:,} runs that the filters leave."
     )
     fieldsets = [
-        (None, {"fields": ["job_page", "lock", "outcome", "why", "recovery", "traceback"]}),
+        (
+            None,
+            {"fields": ["job_page", "lock", "outcome", "why", "recovery", "traceback", "printed"]},
+        ),
         ("When", {"fields": ["for_tick", "started", "finished", "took"]}),
         ("Where", {"fields": ["node", "pid", "task_id", "retries", "token"]}),
     ]
@@ -247,6 +250,12 @@ class RunAdmin(_RecordAdmin):
 
     def traceback(self, run: Run) -> str:
         return format_html('<pre class="distlock-error">{}</pre>', run.error) if run.error else "-"
+
+    @admin.display(description="output")
+    def printed(self, run: Run) -> str:
+        return (
+            format_html('<pre class="distlock-error">{}</pre>', run.output) if run.output else "-"
+        )
 
 
 class EventAdmin(_RecordAdmin):
