@@ -5,6 +5,7 @@ import os
 import platform
 from contextlib import closing
 from importlib import import_module
+from pathlib import Path
 
 import django
 
@@ -14,6 +15,7 @@ _MODULES = {
     "jobs": "overhead",
     **dict.fromkeys(("held", "growth", "names"), "scale"),
     "scrape": "scrape",
+    **dict.fromkeys(("burst", "idle", "memory"), "scheduler"),
 }
 PARTS = tuple(_MODULES)
 
@@ -30,10 +32,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=7, help="for each figure (7)")
     parser.add_argument("--seconds", type=float, default=1, help="in each round (1)")
     parser.add_argument("--only", default="", help="only the stores with this in their name")
+    parser.add_argument("--runs", type=int, default=10_000, help="in `memory` (10000)")
     args = parser.parse_args()
-    if args.rounds < 1 or not args.seconds > 0:
-        parser.error("--rounds and --seconds must be above 0")
+    if args.rounds < 1 or args.runs < 1 or not args.seconds > 0:
+        parser.error("--rounds, --runs and --seconds must be above 0")
     os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.settings"
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]  # for the scheduler
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     django.setup()
     from .rig import Rig
 
@@ -41,7 +46,7 @@ def main():
         f"Python {platform.python_version()}, Django {django.__version__}, {os.cpu_count()} cores."
     )
     print(f"Medians of {args.rounds} alternating rounds, with the lowest and highest in brackets.")
-    with closing(Rig(args.rounds, args.seconds, args.only.strip().lower())) as rig:
+    with closing(Rig(args.rounds, args.seconds, args.only.strip().lower(), args.runs)) as rig:
         for name in args.parts or PARTS:
             getattr(import_module(f"benchmarks.{_MODULES[name]}"), name)(rig)
 

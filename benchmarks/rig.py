@@ -12,8 +12,8 @@ from tests.support.stores import STORES, Store, use_settings
 
 
 class Rig:
-    def __init__(self, rounds, seconds, only):
-        self.rounds, self.seconds, self._only = rounds, seconds, only
+    def __init__(self, rounds, seconds, only, runs):
+        self.rounds, self.seconds, self._only, self.runs = rounds, seconds, only, runs
         self._servers = Servers(durable=True)
 
     def close(self):
@@ -29,8 +29,8 @@ class Rig:
                 yield name
 
     def server(self, name):
-        """The lock server of a store."""
-        return self._servers.get(STORES[name].lock_server)
+        """The server that has a store's locks."""
+        return self._servers.get(STORES[name].lock_server or STORES[name].database)
 
     @contextmanager
     def nodes(self, name, count, **keys):
