@@ -1,6 +1,8 @@
 """The `BeatEntry` rows that schedulers share. Each function may raise LockUnavailable."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import TypeVar
 
 from django.db.models import Q, QuerySet
@@ -32,12 +34,15 @@ def create(new: Sequence[BeatEntry]) -> None:
 def compare_and_set(row: BeatEntry, **values: object) -> bool:
     """Store `values`, unless a tick was claimed or cleared since `row` was read."""
     unchanged = Q(id=row.id, tick=row.tick, pending_since=row.pending_since)
-    return _set(row, unchanged, values)
+    if changed := _rows(lambda rows: rows.filter(unchanged).update(**values)):
+        vars(row).update(values)
+    return bool(changed)
 
 
-def clear_pending(row: BeatEntry) -> None:
-    """Mark `row.tick` as sent, even if another node has taken it over."""
-    _set(row, Q(id=row.id, tick=row.tick), {"pending_since": None})
+def clear_pending(*sent: BeatEntry) -> None:
+    """Mark each row's tick as sent, even if another node has taken it over."""
+    claimed = reduce(or_, (Q(id=row.id, tick=row.tick) for row in sent))
+    _rows(lambda rows: rows.filter(claimed).update(pending_since=None))
 
 
 def mark_seen(ids: Sequence[str], now: int, unless_since: int) -> None:
@@ -52,13 +57,6 @@ def mark_disabled(ids: Sequence[str]) -> None:
     for batch in batches(ids, 900):
         unmarked = Q(id__in=batch) & ~Q(signature=DISABLED)
         _rows(lambda rows, q=unmarked: rows.filter(q).update(signature=DISABLED, next_due=None))  # type: ignore[misc]
-
-
-def _set(row: BeatEntry, condition: Q, values: dict[str, object]) -> bool:
-    changed = _rows(lambda rows: rows.filter(condition).update(**values))
-    if changed:
-        vars(row).update(values)
-    return bool(changed)
 
 
 def _rows(work: Callable[[QuerySet[BeatEntry]], T]) -> T:

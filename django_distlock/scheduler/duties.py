@@ -9,21 +9,23 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
-from django_distlock.models import BeatEntry, Housekeeping, Job, Kind, SchedulerRow
+from django_distlock.models import BeatEntry, Call, Housekeeping, Job, Kind, SchedulerRow
 from django_distlock.operations.declared import live_schedulers
 from django_distlock.operations.reading import read
 from django_distlock.runs import calls, deaths, ledger, steps
 from django_distlock.scheduler import beat_entries, housekeeping, overdue
 from django_distlock.scheduler.loop import Due, Entry, Loop
 from django_distlock.scheduler.sweep import Starter, Sweep
+from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros, monotonic
 from django_distlock.utils.loops import FailureLog, Repeater
 from django_distlock.utils.text import digest, local_time, printable
@@ -34,7 +36,7 @@ logger = logging.getLogger("django_distlock")
 SWEEP_INTERVAL = 0.5
 RETIRE_AFTER = 120.0  # seconds for which no process has declared a schedule
 _DAY = micros(86400)
-_BATCH = 4  # ticks in one pass, so that a burst's first jobs start before its last are fired
+_BATCH = 8  # ticks in one pass, so that a burst's first jobs start before its last are fired
 
 
 def schedule_id(job: str) -> str:
@@ -45,10 +47,10 @@ def schedule_id(job: str) -> str:
 class JobEntry(Entry):
     """A job's `schedule`, as the loop sees it."""
 
-    def __init__(self, job: DeclaredJob) -> None:
+    def __init__(self, job: DeclaredJob, outbox: list[tuple[Call, BeatEntry]]) -> None:
         super().__init__(schedule_id(job.spec.name), job.spec.name)
         assert job.spec.once_per
-        self._job, self._ticks = job, job.spec.once_per
+        self._job, self._ticks, self._outbox = job, job.spec.once_per, outbox
         self.signature = digest(str(timezone.get_default_timezone()))
         self.has_stored_schedule = False
         self._expected: datetime | None = None  # the tick that follows the last one that was fired
@@ -99,11 +101,17 @@ class JobEntry(Entry):
     def send(self, tick: datetime, task_id: str) -> None:
         job, start, end = self._job, to_micros(tick), to_micros(self._tick_at(tick).end)
         values = {"key": job.key, "recover": job.spec.recover, "tick": start, "tick_end": end}
-        calls.add(Kind.TICK, job.spec.name, task_id, tick, **values, **steps.due(start, end))
+        values |= {"task_id": task_id, "fired_at": start, "changed_at": ledger.now_in_micros()}
+        values |= steps.due(start, end)
+        self._call = Call(id=calls.id_of(task_id), kind=Kind.TICK, job=self.name, **values)
         if self._expected and self._expected < tick:
             message = "%s missed its ticks from %s, since no scheduler fired them. Only %s runs."
             logger.warning(message, printable(self.name), *map(local_time, (self._expected, tick)))
         self._expected = None
+
+    def finish(self, row: BeatEntry) -> None:
+        """Leave the tick pending until it is stored with its batch."""
+        self._outbox.append((self._call, row))
 
     def _tick_at(self, instant: datetime) -> Tick:
         return self._ticks.tick_at(instant, timezone.get_default_timezone())
@@ -117,7 +125,9 @@ class JobScheduler:
     """
 
     def __init__(self, starter: Starter, kind: str) -> None:
-        scheduled = (JobEntry(job) for job in starter.jobs.values() if job.spec.is_scheduled)
+        self._outbox: list[tuple[Call, BeatEntry]] = []
+        jobs = starter.jobs.values()
+        scheduled = (JobEntry(job, self._outbox) for job in jobs if job.spec.is_scheduled)
         self._entries = {entry.id: entry for entry in scheduled}
         self._loop, self._fire_at = Loop(lambda: self._entries), 0.0
         self._sweep, self._failures = Sweep(starter), FailureLog("The scheduler")
@@ -132,7 +142,9 @@ class JobScheduler:
         """Give a sign of life, and fire every tick that is due. Raises LockUnavailable."""
         self._heartbeat()
         # An entry may take a pass each to store its schedule, to finish a tick, and to fire one.
-        any(self._loop.send_due_ticks() for _ in range(4))
+        for _ in range(4):
+            self._loop.send_due_ticks()
+            self._store_ticks()
 
     def sweep(self) -> bool:
         """Start calls. Return whether more may be due. Raises LockUnavailable and CannotSend."""
@@ -143,8 +155,11 @@ class JobScheduler:
         if monotonic() >= self._fire_at:
             delay = 1.0  # after a failure
             with self._failures.logged():
-                # Twice, since an entry that was fired asks to be read again at once.
-                delay = self._loop.send_due_ticks(_BATCH) or self._loop.send_due_ticks(_BATCH)
+                wait = self._loop.send_due_ticks(_BATCH)
+                if not (self._store_ticks() or wait):  # an entry asks to be read again at once
+                    wait = self._loop.send_due_ticks(_BATCH)
+                    self._store_ticks()
+                delay = wait
             self._fire_at = monotonic() + min(delay, 5)
         with self._failures.logged():
             if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
@@ -158,6 +173,15 @@ class JobScheduler:
         mine = Q(pk=self._row.pk) & ~Q(kind=SchedulerRow.Kind.ONCE)
         with suppress(LockUnavailable):  # the row then grows stale by itself
             ledger.query(lambda using: SchedulerRow.objects.using(using).filter(mine).delete())
+
+    def _store_ticks(self) -> bool:
+        """Store the claimed ticks as calls. After a failure they are pending, and fired again."""
+        claimed, self._outbox[:] = self._outbox.copy(), []
+        for batch in batches(claimed, 100):
+            new = sorted((call for call, _ in batch), key=lambda call: call.id)  # or a deadlock
+            calls.rows(partial(QuerySet.bulk_create, objs=new, ignore_conflicts=True))
+            beat_entries.clear_pending(*(row for _, row in batch))
+        return bool(claimed)
 
     def _heartbeat(self) -> None:
         now, row = to_micros(ledger.now()), self._row

@@ -83,6 +83,10 @@ class Entry(ABC):
     def send(self, tick: datetime, task_id: str) -> None:
         """Send a claimed tick. If this raises, the tick stays pending and is sent again."""
 
+    def finish(self, row: BeatEntry) -> None:
+        """Clear the pending mark of a tick that has been sent."""
+        beat_entries.clear_pending(row)
+
     def was_sent(self, tick: datetime) -> bool:
         """Whether the entry has its own record that a pending tick was sent."""
         return False
@@ -205,7 +209,7 @@ def _claim_and_send(entry: Entry, row: BeatEntry, tick: int) -> None:
         row, tick=tick, fired=True, pending_since=_now(), next_due=next_due
     ):
         entry.send(from_micros(tick), entry.task_id(tick))
-        beat_entries.clear_pending(row)
+        entry.finish(row)
 
 
 def _new_row(entry: Entry, now: int) -> BeatEntry:

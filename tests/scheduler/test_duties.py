@@ -2,15 +2,18 @@
 
 import sys
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 
+from django_distlock import LockUnavailable
 from django_distlock.jobs import registry
 from django_distlock.models import BeatEntry, Call, Housekeeping, SchedulerRow
 from django_distlock.operations.declared import declarations
 from django_distlock.operations.status import current_status
 from django_distlock.prometheus import exposition
-from django_distlock.scheduler import duties
+from django_distlock.runs import calls
+from django_distlock.scheduler import beat_entries, duties
 from django_distlock.scheduler.imports import load_jobs
 from tests.admin.conftest import _own_jobs, admin_site, operator  # noqa: F401
 from tests.admin.pages import JOBS, text
@@ -182,3 +185,19 @@ def test_only_a_library_may_need_a_missing_queue(
             load_jobs()
     assert Housekeeping.objects.exclude(import_errors="").exists() != is_tolerated
     assert len(current_status().problems) == (not is_tolerated)
+
+
+@pytest.mark.parametrize(
+    "step", [(calls, "rows"), (beat_entries, "clear_pending")], ids=lambda step: step[1]
+)
+def test_a_batch_that_fails_after_its_claim_runs_once(cluster, declare, monkeypatch, step):
+    declare(ticks := [])
+    declare(ticks, name="other")
+    cluster.at(NOON, scheduler := cluster.start("job", "other"))
+    with monkeypatch.context() as patch:
+        patch.setattr(*step, Mock(side_effect=LockUnavailable("down")))
+        cluster.at(NOON + HOUR, scheduler)
+    for seconds in (2, 6, 12):
+        cluster.at(NOON + HOUR + seconds * SECOND, scheduler)
+    assert ticks == [NOON + HOUR] * 2
+    assert not BeatEntry.objects.filter(pending_since__isnull=False).exists()
