@@ -12,6 +12,7 @@ scheduler = site.scheduler("node-1")
 import contextlib
 import json
 import os
+import re
 import signal
 import textwrap
 from types import SimpleNamespace
@@ -20,23 +21,23 @@ import psutil
 import pytest
 
 from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import BeatEntry, Call
+from django_distlock.models import BeatEntry, Call, Run
 from django_distlock.runs import ledger
 from django_distlock.scheduler.duties import schedule_id
 from tests.support.waiting import wait_until
 
 PRELUDE = """
-import json, os, signal, sys, time
+import json, os, signal, subprocess, sys, time
 from pathlib import Path
 from django.conf import settings
-from django_distlock import Lock, current_lease, current_run, single_instance
+from django_distlock import Lock, checkpoint, current_lease, current_run, single_instance
 from tests.support.app.models import Counter
 
-def note(what):
+def note(what, **more):
     run = current_run()
     line = dict(what=what, pid=os.getpid(), node=run.node, tick=str(run.tick), job=run.job)
     with open("notes", "a") as file:
-        file.write(json.dumps(line) + "\\n")
+        file.write(json.dumps(line | more) + "\\n")
 
 def wait_for(flag):
     while not Path(flag).exists():
@@ -59,6 +60,34 @@ if not os.environ.get("SAME_HOST"):
     import django_distlock.backends.holder
     django_distlock.backends.holder.MACHINE = ""
 """
+# Its one tick lasts for years, so that no test meets the next.
+DUE = """
+def due(**options):
+    return lambda job: single_instance(name=job.__name__, schedule="3650d", **options)(job)
+"""
+ONE_TICK = """
+@due({options})
+def {name}():
+    note("began")
+    {body}
+"""
+
+
+def one_tick(site, **jobs):
+    """Declare jobs, each with a body and perhaps options, whose tick is due."""
+    parts = {name: (*value, "")[:2] for name, value in jobs.items()}
+    site.due("".join(ONE_TICK.format(name=n, body=b, options=o) for n, (b, o) in parts.items()))
+
+
+def statuses(job):
+    return list(Run.objects.filter(job=job).order_by("pk").values_list("status", flat=True))
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def open_calls():
@@ -79,18 +108,29 @@ class Site:
     def jobs(self, source):
         (self.folder / "site_app" / "tasks.py").write_text(PRELUDE + textwrap.dedent(source))
 
-    def manage(self, *args, node="node-1", same_host=False):
+    def manage(self, *args, node="node-1", same_host=False, **options):
         """Start a command. Its output, and its children's, goes to `output()`."""
         env = {"DJANGO_SETTINGS_MODULE": "site_settings", "NODE": node}
         env |= {"SAME_HOST": "1"} if same_host else {}
         with open(self.folder / "output", "a") as output:
-            return self.project.start("django", *args, env=env, stdout=output, stderr=output)
+            options = {"stdout": output, "stderr": output} | options
+            return self.project.start("django", *args, env=env, **options)
 
     def scheduler(self, node="node-1", *args, **options):
         process = self.manage("distlock", "scheduler", *args, node=node, **options)
         wait_until(lambda: f"on {node} has" in self.output() or process.poll() is not None)
         assert process.returncode is None, self.output()
         return process
+
+    def due(self, source):
+        """Declare jobs with `@due(**options)`. Each has one tick, which has come."""
+        self.jobs(DUE + textwrap.dedent(source))
+        for name in re.findall(r"@due\(.*\n *(?:async )?def (\w+)", source):
+            self.miss_ticks(name, days=11000)
+
+    def once(self, *args, **options):
+        process = self.manage("distlock", "scheduler", "--once", *args, **options)
+        assert process.wait(60) == 0
 
     def miss_ticks(self, job, days=3):
         """Make it look as if no scheduler has run for some days. Call it before they start."""

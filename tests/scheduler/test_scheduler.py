@@ -5,46 +5,24 @@ import re
 import signal
 from datetime import time
 
-import psutil
 import pytest
 from django.core.management import CommandError, call_command
 from django.utils import timezone
 
 from django_distlock import Lock, single_instance
+from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.spec import Controls
 from django_distlock.models import BeatEntry, Run, SchedulerRow
 from django_distlock.runs import calls, ledger, steps
 from django_distlock.scheduler.children import Children
+from django_distlock.scheduler.daemon import Daemon
+from django_distlock.scheduler.launchers import Spawner
 from tests.docs.pages import blocks
-from tests.scheduler.conftest import open_calls
+from tests.scheduler.conftest import is_gone, one_tick, open_calls, statuses
 from tests.support.locks import lease_rows
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
-
-# Its one tick lasts for years, so that no test meets the next.
-ONE_TICK = """
-@single_instance(name="{name}", schedule="3650d", {options})
-def {name}():
-    note("began")
-    {body}
-"""
-
-
-def one_tick(site, **jobs):
-    """Declare jobs, each with a body and perhaps options, whose tick is due."""
-    parts = {name: (*value, "")[:2] for name, value in jobs.items()}
-    site.jobs("".join(ONE_TICK.format(name=n, body=b, options=o) for n, (b, o) in parts.items()))
-    for name in jobs:
-        site.miss_ticks(name, days=11000)
-
-
-def statuses(job):
-    return list(Run.objects.filter(job=job).order_by("pk").values_list("status", flat=True))
-
-
-def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 def test_schedulers_share_the_ticks_and_sit_out_an_outage(site, store):
@@ -108,8 +86,8 @@ def test_a_bad_job_delays_no_other_and_max_hold_ends_it(site):
 def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
     site.jobs("""
         import threading
-        from django_distlock.scheduler import children
-        children._TIME_TO_EXIT = 0.5
+        from django_distlock.scheduler import child
+        child._TIME_TO_EXIT = 0.5
 
         @single_instance(name="job", schedule="3650d")
         def job():
@@ -118,17 +96,27 @@ def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
     site.miss_ticks("job", days=11000)
     site.scheduler()
     wait_until(lambda: "job: succeeded" in site.output())  # printed when the child has gone
-    assert "WARNING job has ended, but its process did not exit" in site.output()
+    assert "WARNING job has ended, but left a thread running" in site.output()
 
 
 HANGS_ON_NODE_1 = """
+import functools
 from django_distlock.scheduler import children
 children._FIRST_WAIT = children._TIME_TO_HANG = 1
-if "_DISTLOCK_CHILD" in os.environ and settings.DISTLOCK_NODE == "node-1":
-    Path("hangs").write_text(str(os.getpid()))
-    time.sleep(900)
 
-job = single_instance(name="job", schedule="3650d")(lambda: None)
+def hangs(function):
+    @functools.wraps(function)
+    def wrapper():
+        if settings.DISTLOCK_NODE == "node-1":
+            Path("hangs").write_text(str(os.getpid()))
+            time.sleep(900)
+        return function()
+    return wrapper
+
+@hangs
+@single_instance(name="job", schedule="3650d")
+def job():
+    pass
 """
 
 
@@ -143,10 +131,10 @@ def test_a_call_whose_process_hangs_before_its_run_is_started_elsewhere(site):
 
 
 def test_with_no_other_node_that_call_expires_aloud_and_its_process_is_killed(site):
-    site.jobs(HANGS_ON_NODE_1)
-    soon = ledger.now_in_micros() + 6 * 10**6
-    calls.add("tick", "job", "id", ledger.now(), key="job", **steps.due(0, soon))
+    site.jobs(HANGS_ON_NODE_1 + "children.Children.least_life = 1")
     site.scheduler("node-1")
+    soon = ledger.now_in_micros() + 4 * 10**6
+    calls.add("tick", "job", "id", ledger.now(), key="job", **steps.due(0, soon))
     wait_until(lambda: "job: did not start. Killed by signal 9" in site.output())
     assert is_gone(int((site.folder / "hangs").read_text()))
     assert "WARNING Skipped job (key 'job'): The next tick came" in site.output()
@@ -156,8 +144,9 @@ def test_with_no_other_node_that_call_expires_aloud_and_its_process_is_killed(si
 
 def test_a_scheduler_that_is_signalled_in_a_sweep_starts_nothing_more(store):
     job = single_instance(name="job", schedule="1h")(lambda: None)
-    scheduler = SchedulerProcess(print, 1, from_command_line=True)
-    children, declared = scheduler._children, scheduler._children.jobs["job"]
+    declared = declared_jobs()["job"]
+    children = Children({"job": declared}, 1, Spawner(from_command_line=True))
+    scheduler = Daemon(children, None, print, print, grace=None, own_process=False)
     assert declared.function is job
     assert children.room_for(declared, Controls()) == 1
     scheduler._on_stop()
@@ -253,3 +242,9 @@ def test_the_manuals_example(site, page, job):
 def test_a_bad_concurrency_is_refused(value):
     with pytest.raises(CommandError, match="--concurrency must be a whole number from 1 to 256"):
         call_command("distlock", "scheduler", f"--concurrency={value}")
+
+
+@pytest.mark.parametrize("value", ["-1", "soon", "nan", "5 parsecs", ""])
+def test_a_bad_grace_is_refused(value):
+    with pytest.raises(CommandError, match="--grace"):
+        call_command("distlock", "scheduler", "--once", f"--grace={value}")
