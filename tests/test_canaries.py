@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 
+import pytest
 from celery import Celery, Task, _state
 from celery.app.registry import TaskRegistry
 from kombu import Connection, Consumer, Queue
@@ -17,16 +18,21 @@ from concurrent.futures import ThreadPoolExecutor
 executor = ThreadPoolExecutor()
 worker = executor.submit(threading.current_thread).result()
 print(worker.is_alive())
-for hook in threading._threading_atexits:
-    hook()
+{call}
 print(worker.is_alive())
 """
 
 
-def test_threadings_exit_hooks_end_an_executors_idle_workers():
+@pytest.mark.parametrize(
+    "call", ["threading._shutdown()", "for hook in threading._threading_atexits: hook()"]
+)
+def test_threadings_exit_ends_an_executors_idle_workers(call):
     """process/job_threads.py waits for a job's threads with them."""
     result = subprocess.run(
-        [sys.executable, "-c", SHUTDOWN], capture_output=True, text=True, timeout=TIMEOUT
+        [sys.executable, "-c", SHUTDOWN.format(call=call)],
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
     )
     assert (result.stdout.split(), result.stderr, result.returncode) == (["True", "False"], "", 0)
 

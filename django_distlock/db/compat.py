@@ -41,7 +41,6 @@ def thread_connections() -> list[Connection]:
     return [each for alias in connections.settings if (each := getattr(local, alias, None))]
 
 
-@cache  # a signal in an import can leave its lock held, and so block the renewer
 def close_connections_and_pools() -> None:
     """Close this thread's connections, and psycopg's pools, whose threads a fork would lose."""
     for connection in thread_connections():
@@ -50,6 +49,7 @@ def close_connections_and_pools() -> None:
             connection.close_pool()
 
 
+@cache  # a signal in an import can leave its lock held, and so block the renewer
 def connection_class(engine: str) -> type[Connection]:
     """The `DatabaseWrapper` class of an ENGINE."""
     return load_backend(engine).DatabaseWrapper  # type: ignore[no-any-return]

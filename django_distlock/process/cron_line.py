@@ -94,7 +94,7 @@ class CronLine(Supervisor):
 
     def wait_for_leftovers(self, lease: Lease) -> None:
         if self._threads and not lease.lost:
-            self._threads.wait()
+            self._threads.join()
 
     def stop_leftovers(self, lease: Lease, code: int) -> bool:
         """Only the end of the process stops a thread. A release would let the next holder join it.

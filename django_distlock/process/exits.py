@@ -85,11 +85,13 @@ def end_now(code: int) -> NoReturn:
         os._exit(code)
 
 
-def end_after(seconds: float, code: int) -> None:
+def end_after(seconds: float, code: int, warning: str = "") -> None:
     """End the process then, unless it has exited by itself."""
 
     def end() -> None:
         time.sleep(seconds)
+        if warning:
+            logs.BackgroundLogger().warning("%s", warning)
         end_now(code)
 
     with suppress(RuntimeError):  # no thread can start

@@ -1,12 +1,18 @@
-"""The threads that a job has started, in a process that ends with that job."""
+"""The threads that a job has started, in a process that ends with that job.
+
+An executor's idle workers end only at Python's exit, for which there is no public call.
+tests/test_canaries.py watches the private ones.
+"""
 
 import math
 import os
 import threading
 import time
 
+from django_distlock.process import exits
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.threads import spawn
+from django_distlock.utils.unraisable import catching_unraisable
 
 
 class JobThreads:
@@ -23,12 +29,27 @@ class JobThreads:
         # A "Dummy" is a thread that `threading` did not start. It stays listed after it ends.
         return [thread for thread in started if not thread.name.startswith(("distlock-", "Dummy-"))]
 
-    def wait(self, seconds: float = math.inf) -> bool:
-        """Wait for those that are not daemons, as Python does at exit. Return whether they end."""
+    def join(self) -> None:
+        """Wait for those that are not daemons, as Python does at exit."""
+        dropped: list[BaseException] = []
+
+        def keep(error: BaseException) -> bool:
+            if is_stop := isinstance(error, exits.INTERRUPTIONS):
+                dropped.append(error)
+            return is_stop
+
+        if self._any_non_daemon():
+            # From Python 3.13, this call drops what a signal's handler raises, and returns.
+            with catching_unraisable(keep):
+                threading._shutdown()  # type: ignore[attr-defined]
+        if dropped:
+            raise dropped[0]
+        self.wait(math.inf)
+
+    def wait(self, seconds: float) -> bool:
+        """Like `join`, but the main thread stays alive. Return whether they end in time."""
         until = monotonic() + seconds
         if self._any_non_daemon():
-            # An executor's idle workers end only at these hooks, which no public call runs.
-            # tests/test_canaries.py fails if Python changes that.
             for hook in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
                 spawn("executors", hook)
         while self._any_non_daemon():

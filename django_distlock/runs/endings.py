@@ -137,6 +137,10 @@ class RunEnd:
         ending = Ending.CRASHED if has_crashed else Ending.FINISHED
         ending = Ending.HANDED_OVER if self._is_handed_over else ending
         self.is_refused = not record.end(row, call, ending)
+        if self.is_refused and self._is_handed_over and call and call.number == row.number:
+            # Its call was given up, so "retried" would promise a start that never comes.
+            row.status, row.reason = Run.Status.LOST, "It was taken for dead before its checkpoint."
+            record.end(row, None, Ending.FINISHED)
 
     def withdraw(self, *, keep_row: bool, patient: bool = True) -> bool:
         """Take back a start whose body never began. Return whether the ledger has that."""

@@ -33,7 +33,11 @@ from django_distlock.utils.threads import spawn
 logger = logging.getLogger("django_distlock")
 
 STOP, END = b"s", b"e"  # the orders: stop at a checkpoint, and end now
-_TIME_TO_EXIT = 30.0  # for the threads that a job has left behind, and again for `atexit`
+_TIME_FOR_THREADS = 1.0  # of a stopped job. At max_hold, the supervisor records its end sooner.
+_TIME_TO_EXIT = 30.0  # for the threads that a job has left behind, and for `atexit`
+_LEFT_A_THREAD = (
+    "%s has ended, but its process did not exit, so it is ended. Did it leave a thread?"
+)
 
 
 def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
@@ -47,9 +51,8 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
         except Exception:
             logger.exception("%s failed.", name)
         heartbeat.wait_for_ends(for_ever=True)
-        if not threads.wait(_TIME_TO_EXIT):
-            logger.warning("%s has ended, but left a thread running, so its process ends.", name)
-        exits.end_after(_TIME_TO_EXIT, code)
+        exits.end_after(_TIME_TO_EXIT, code, _LEFT_A_THREAD % name)
+        threads.join()
         atexit._run_exitfuncs()  # where an error tracker sends its events, and logs are flushed
         sys.stdout.flush()
     finally:
@@ -59,7 +62,7 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
 def _call(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
     with suppress(AttributeError):  # a kill must lose no line
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    orders, supervisor = os.dup(0), _ChildSupervisor(task["job"], own_process=True)
+    orders, supervisor = os.dup(0), _ChildSupervisor(task["job"])
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     if not (call := calls.find(task["call"])):
@@ -85,7 +88,9 @@ def _call(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
 
 
 class _ChildSupervisor(Supervisor):
-    _is_ended = False
+    def __init__(self, job: str) -> None:
+        super().__init__(job, own_process=True)
+        self._is_ended, self._threads = False, JobThreads()
 
     def obey(self, orders: int) -> None:
         while order := os.read(orders, 1):
@@ -93,7 +98,9 @@ class _ChildSupervisor(Supervisor):
             if order == END:
                 self._is_ended = True  # first, since the job may have a handler that returns
                 if os.name == "posix":
-                    os.killpg(os.getpid(), signal.SIGTERM)
+                    has_left = os.getpgrp() != os.getpid()  # see `_end_programs`
+                    with suppress(ProcessLookupError):
+                        os.killpg(os.getpid(), signal.SIGKILL if has_left else signal.SIGTERM)
                 else:
                     signal.raise_signal(signal.SIGTERM)
 
@@ -106,12 +113,16 @@ class _ChildSupervisor(Supervisor):
         return super().must_stop(lease) and held_lock(lease).reached_max_hold
 
     def wait_for_leftovers(self, lease: Lease) -> None:
-        _end_programs(lease, self._pid)
         if self._is_ended:
             raise Ended(exits.SIGNALLED + signal.SIGTERM)
+        if isinstance(sys.exc_info()[1], Interrupted):
+            self._threads.join()  # or they would work on beside the next run
+        _end_programs(lease, self._pid)
 
     def stop_leftovers(self, lease: Lease, code: int) -> bool:
         _end_programs(lease, self._pid)
+        if not self._threads.wait(_TIME_FOR_THREADS):
+            self.end_process()  # nothing else stops them. The scheduler records the crash.
         return True
 
     def end_process(self) -> NoReturn:
@@ -128,6 +139,7 @@ def _end_programs(lease: Lease, group: int) -> None:
     with suppress(PermissionError):  # its parent has been killed
         try:
             os.setpgid(0, os.getpgid(os.getppid()))
-            end_group(group, lease, lambda: list(reap(-group)))
+            if os.getpgrp() != group:  # a group outside our PID namespace cannot be joined
+                end_group(group, lease, lambda: list(reap(-group)))
         finally:
             os.setpgid(0, 0)

@@ -9,11 +9,12 @@ import socket
 import stat
 import subprocess
 import sys
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from logging.handlers import QueueHandler
+from logging.handlers import QueueHandler, SysLogHandler, TimedRotatingFileHandler
 from typing import Any, NoReturn
 
 from django.conf import settings
@@ -52,11 +53,28 @@ class Launcher(ABC):
 
 
 def can_fork() -> bool:
-    """macOS's own libraries do not survive a fork, and nor does the thread behind a log queue."""
+    """macOS's own libraries do not survive a fork. Nor do a log queue's thread and TCP syslog."""
+    for handler in _log_handlers():
+        is_syslog = isinstance(handler, SysLogHandler) and handler.socktype == socket.SOCK_STREAM
+        if is_syslog or isinstance(handler, QueueHandler):
+            return False
+    return hasattr(os, "fork") and sys.platform != "darwin"
+
+
+def _log_handlers() -> set[logging.Handler]:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    handlers = (handler for each in loggers for handler in getattr(each, "handlers", ()))
-    has_queue = any(isinstance(handler, QueueHandler) for handler in handlers)
-    return hasattr(os, "fork") and sys.platform != "darwin" and not has_queue
+    return {handler for each in loggers for handler in getattr(each, "handlers", ())}
+
+
+def _reopen_log_files() -> None:
+    """They may have been rotated since the project was loaded."""
+    for handler in _log_handlers():
+        with suppress(OSError):
+            if isinstance(handler, logging.FileHandler) and handler.mode == "a":
+                handler.close()  # its next record opens it
+            if isinstance(handler, TimedRotatingFileHandler):
+                written_at = os.path.getmtime(handler.baseFilename)
+                handler.rolloverAt = handler.computeRollover(int(written_at))
 
 
 class Spawner(Launcher):
@@ -120,6 +138,8 @@ class Forker(Launcher):
                 os._exit(0)
         requests.close()
         news.close()
+        for ours in (self._requests, self._news):
+            ours.settimeout(None)  # the project may have set a default
         self._codes: dict[int, int] = {}
         spawn("children", self._listen)
 
@@ -158,6 +178,9 @@ class _Template:
         _disconnect_sockets()
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False  # or the first child to exit removes a shared temporary folder
+        for each in gc.get_objects():
+            if type(each) is threading.Condition:  # or notify() wakes a thread that the fork lost
+                each._waiters.clear()  # type: ignore[attr-defined]
         gc.freeze()  # so that a collection in a child copies none of these pages
 
     def serve(self, main: Callable[[Task], NoReturn]) -> None:
@@ -194,6 +217,7 @@ class _Template:
         self._news.close()
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _reopen_log_files()
         main(task)
 
     def _report_exits(self, *_: object) -> None:

@@ -11,7 +11,7 @@ from django_distlock.db.failures import BadValue
 from django_distlock.errors import CannotSend
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
-from django_distlock.models import Call, Kind
+from django_distlock.models import Call, Kind, Run
 from django_distlock.runs import calls, deaths, ledger, record, steps
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import describe
@@ -19,6 +19,7 @@ from django_distlock.utils.text import describe
 logger = logging.getLogger("django_distlock")
 
 BATCH = 100  # of one job's calls in one sweep, so that other jobs get their turn
+_READ_AHEAD = 8  # jobs with one due call each, which share their queries in a burst
 TIME_TO_START = micros(5)  # for which a call is left to the sweep that has picked it
 _WHILE_BUSY = micros(0.4)
 _AFTER_A_PAUSE = micros(3600)  # the least time to start in, once its job is resumed
@@ -58,13 +59,17 @@ class Sweep:
     def __init__(self, starter: Starter) -> None:
         self._starter = starter
         self._has_more = False
+        self._singles: list[str] = []  # our jobs that have one due call, in this sweep's order
+        self._ahead: dict[str, tuple[list[Call], list[Run]]] = {}  # calls, and runs in their way
 
     def run_once(self) -> bool:
         """Return whether more calls may be due at once. Raises LockUnavailable and CannotSend."""
         now, failure, self._has_more = ledger.now_in_micros(), None, False
         by_job = calls.rows(lambda rows: list(_summary(rows, now)))
         controls = ledger.controls_of([job for job, *_ in by_job]) if by_job else {}
-        for job, expires_at, failing, ticks in by_job:
+        self._singles = [job for job, *_, n in by_job if n == 1 and job in self._starter.jobs]
+        self._ahead = {}
+        for job, expires_at, failing, ticks, _ in by_job:
             due, too_late = Q(job=job, due_at__lte=now), _FAILING | Q(expires_at__lte=now)
             if is_paused := controls[job].paused:
                 too_late = _FAILING
@@ -77,7 +82,7 @@ class Sweep:
                     self._end(call, now)
             if not is_paused and job in self._starter.jobs:
                 try:
-                    self._start_some(self._starter.jobs[job], controls[job], due & ~too_late)
+                    self._start_some(self._starter.jobs[job], controls[job], now)
                 except CannotSend as error:  # the other jobs' calls may still need to expire
                     failure = error
         if failure:
@@ -101,18 +106,35 @@ class Sweep:
                 if payload and has_task:
                     self._starter.fail(call, payload)
 
-    def _start_some(self, job: DeclaredJob, controls: Controls, due: Q) -> None:
+    def _start_some(self, job: DeclaredJob, controls: Controls, now: int) -> None:
         if not (room := min(self._starter.room_for(job, controls), BATCH)):
             return
-        found = self._read(due & Q(kind__in=self._starter.kinds), room)
+        if job.spec.name not in self._ahead:
+            self._read_ahead(job.spec.name, room, now)
+        found, runs = self._ahead[job.spec.name]
+        found = found[:room]
         try:
-            for call in _unless_busy(job, found):
+            for call in _unless_busy(job, found, runs):
                 self._starter.prepare()
                 self._start(call)
                 self._has_more = self._has_more or len(found) == BATCH
         except CannotSend as error:  # they stay due, since another node's broker may work
             _note([call.pk for call in found], str(error))
             raise
+
+    def _read_ahead(self, name: str, room: int, now: int) -> None:
+        names = [name]
+        if name in self._singles:
+            names, room = self._singles[self._singles.index(name) :][:_READ_AHEAD], BATCH
+        due = Q(job__in=names, due_at__lte=now, kind__in=self._starter.kinds)
+        found = self._read(due & ~(_FAILING | Q(expires_at__lte=now)), room)
+        locks = [
+            record.lock_index(spec.lock_options.backend, [call.key])
+            for call in found
+            if call.key and not ((spec := self._starter.jobs[call.job].spec).limit or spec.has_keys)
+        ]
+        runs = record.unfinished(Q(running_under__in=locks)) if locks else []
+        self._ahead |= {job: ([c for c in found if c.job == job], runs) for job in names}
 
     def _start(self, call: Call) -> None:
         now = ledger.now_in_micros()
@@ -136,12 +158,12 @@ class Sweep:
         calls.move(call, steps.due(again, call.expires_at) | {"sends": call.sends})
 
 
-def _summary(rows: QuerySet[Call], now: int) -> "QuerySet[Call, tuple[str, int, int, int]]":
-    """For each job with calls that are due: their first expiry, and two counts. Oldest first."""
+def _summary(rows: QuerySet[Call], now: int) -> "QuerySet[Call, tuple[str, int, int, int, int]]":
+    """For each job with calls that are due: their first expiry, and three counts. Oldest first."""
     counts = Count("job", filter=_FAILING), Count("job", filter=_FRESH_TICK)
     by_job = rows.filter(due_at__lte=now).values_list("job")
     found = by_job.annotate(first=Min("expires_at"), failing=counts[0], ticks=counts[1])
-    return found.alias(oldest=Min("due_at")).order_by("oldest")
+    return found.annotate(calls=Count("job")).alias(oldest=Min("due_at")).order_by("oldest")
 
 
 def _note(ids: list[str], reason: str) -> None:
@@ -157,14 +179,11 @@ def _hold(job: str, now: int) -> None:
     )
 
 
-def _unless_busy(job: DeclaredJob, found: list[Call]) -> list[Call]:
+def _unless_busy(job: DeclaredJob, found: list[Call], runs: list[Run]) -> list[Call]:
     """Leave out the calls whose lock a run has, since starting them would only cost time."""
     spec, alias = job.spec, job.spec.lock_options.backend
-    if spec.limit or spec.has_keys or not any(call.key for call in found):
+    if spec.limit or spec.has_keys:
         return found
-    runs = record.unfinished(
-        Q(running_under__in=[record.lock_index(alias, [c.key]) for c in found])
-    )
     free = []
     for call in found:
         if not (holders := deaths.in_the_way(runs, alias, [call.key])):

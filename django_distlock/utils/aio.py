@@ -35,8 +35,8 @@ async def in_thread(call: Callable[..., T], *args: object, executor: str = "hold
     work = partial(call_and_close_connections, context.run, call, *args)
     try:
         future = pool.submit(work)
-    except RuntimeError:
-        if main_thread().is_alive():
+    except RuntimeError as error:
+        if main_thread().is_alive() and "shutdown" not in str(error):
             raise
         future = _without_executor(work)
     return await _finish_despite_cancel(asyncio.wrap_future(future))
