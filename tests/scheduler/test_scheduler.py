@@ -96,7 +96,7 @@ def test_a_thread_that_a_job_leaves_behind_does_not_keep_its_process(site):
     site.miss_ticks("job", days=11000)
     site.scheduler()
     wait_until(lambda: "job: succeeded" in site.output())  # printed when the child has gone
-    assert "WARNING job has ended, but left a thread running" in site.output()
+    assert "WARNING job has ended, but its process did not exit" in site.output()
 
 
 HANGS_ON_NODE_1 = """
