@@ -158,7 +158,7 @@ def test_each_tick_runs_once_when_beats_freeze_and_die_between_claim_and_publish
     wait_until(lambda: runs()[-1] > dropped)
 
     frozen.send_signal(signal.SIGCONT)  # it now publishes the tick that it claimed
-    wait_until(lambda: "It is a copy of a message" in worker.log.read_text())
+    wait_until(lambda: "a copy of it has been handled" in worker.log.read_text())
     last = runs()[-1]
     wait_until(lambda: runs()[-1] > last)
     ticks = [tick for tick in runs() if tick >= held]
