@@ -78,7 +78,7 @@ def test_sigterm_leaves_a_record_and_frees_the_lock(project):
 
 
 def test_an_error_in_another_threads_finalizer_does_not_fail_the_command(project):
-    result = project.manage("run_locked", "finalize", "other-thread")
+    result = project.manage("run_locked", "finalize")
     assert (result.returncode, Run.objects.get().status) == (0, "succeeded")
     assert "TimeoutError" in result.stderr
 

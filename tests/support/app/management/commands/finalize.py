@@ -1,23 +1,6 @@
-import signal
 import threading
-import time
 
 from django.core.management.base import BaseCommand
-
-from django_distlock import current_lease
-from django_distlock.locks.lease import held_lock
-from tests.support.waiting import wait_until
-
-
-class SendsSigterm:
-    def __del__(self):
-        signal.raise_signal(signal.SIGTERM)
-
-
-class LosesLease:
-    def __del__(self):
-        held_lock(current_lease()).limit_hold(0)
-        time.sleep(60)
 
 
 class TimesOut:
@@ -25,21 +8,13 @@ class TimesOut:
         raise TimeoutError
 
 
-def time_out_during_the_wait_for_threads():
-    wait_until(lambda: threading._SHUTTING_DOWN)
+def work_until_the_exit():
+    threading.main_thread().join()
     TimesOut()
 
 
 class Command(BaseCommand):
-    """Has an exception raised inside a `__del__`, where Python drops it."""
+    """Leaves a thread that awaits the main one, and then raises inside a `__del__`."""
 
-    def add_arguments(self, parser):
-        parser.add_argument("by", choices=["sigterm", "loss", "other-thread"])
-
-    def handle(self, by, **options):
-        if by == "other-thread":
-            threading.Thread(target=time_out_during_the_wait_for_threads).start()
-            return
-        {"sigterm": SendsSigterm, "loss": LosesLease}[by]()
-        time.sleep(60)
-        self.stdout.write("It went on.")
+    def handle(self, **options):
+        threading.Thread(target=work_until_the_exit).start()
