@@ -45,6 +45,7 @@ from .notes import (
     GATE,
     LEASE,
     LIMIT,
+    MAILING,
     SCHEDULES,
     TICKLESS_JOBS,
     Mishap,
@@ -60,7 +61,7 @@ SHOWS = ("matinee", "evening")
 SPARE_LOCK = "spare"  # which the sellers leave alone
 # Each run of these writes a row whose name ends with its claim.
 ATOMIC_JOBS = ("tick", "report", "invoice", "digest")
-JOBS = ("cron", "export", *TICKLESS_JOBS, *ATOMIC_JOBS)
+JOBS = ("cron", "export", MAILING, *TICKLESS_JOBS, *ATOMIC_JOBS)
 TRANSFER_WAIT = 3 * LEASE
 
 app = Celery("torture", set_as_current=False)

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import os
 import signal
 import threading
 import time
@@ -25,18 +26,36 @@ class TortureConfig(AppConfig):
         atexit.register(this.history.note, "exiting")
         faulthandler.register(signal.SIGUSR2)
         holder.MACHINE = settings.DISTLOCK_NODE
-        threading.Thread(target=_follow_clock, args=[Path("clock")], daemon=True).start()
+        _Clock(Path("clock"))
 
 
-def _follow_clock(file):
-    """Keep the wall clock wrong by the seconds that the file states."""
-    offset, travel = "", None
-    while True:
-        if (wanted := file.read_text()) not in ("", offset):
+class _Clock:
+    """Keeps the wall clock wrong by the seconds that a file states."""
+
+    def __init__(self, file):
+        self._file, self._offset, self._travel, self._forks = file, "", None, 0
+        self._adjust()  # here, so that no fork copies half an import
+        self._follow()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self):
+        self._forks += 1
+        if self._forks == 2:  # a child. The first copy is the template, which has no threads.
+            self._follow()
+
+    def _follow(self):
+        def follow():
+            while True:
+                self._adjust()
+                time.sleep(0.2)
+
+        threading.Thread(target=follow, daemon=True).start()
+
+    def _adjust(self):
+        if (wanted := self._file.read_text()) not in ("", self._offset):
             import time_machine  # only now, since it is slow to import
 
-            if travel:
-                travel.stop()
-            offset, travel = wanted, time_machine.travel(time.time() + float(wanted))
-            travel.start()
-        time.sleep(0.2)
+            if self._travel:
+                self._travel.stop()
+            self._offset, self._travel = wanted, time_machine.travel(time.time() + float(wanted))
+            self._travel.start()

@@ -13,8 +13,8 @@ from .notes import ACCOUNTS, STANDBY
 from .recovery_checker import RecoveryRules
 
 # A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
-# A scheduler has a child for each of two jobs.
-MOST_SESSIONS = 4 * (sum(ROLES.values()) + 2 * ROLES["scheduler"])
+# A scheduler has a child for each of three jobs.
+MOST_SESSIONS = 4 * (sum(ROLES.values()) + 3 * ROLES["scheduler"])
 _PUBLISH_TIMEOUT = 5  # a beat's, as docs/beat.md states it
 
 
@@ -56,6 +56,7 @@ class Verdict(RecoveryRules, KindsRules):
         self._every_run_ends()
         self._every_tick_is_accounted_for()
         self._ticks_commit_once()
+        self._runs_stop_at_a_checkpoint()
         self._no_second_copy()
         self._no_start_after_an_end()
         self._one_holder(STANDBY)

@@ -12,6 +12,7 @@ import psutil
 from tests.support.nodes import Node
 from tests.support.project import Project
 from tests.support.relay import Relay, Relays
+from tests.support.waiting import wait_until
 
 from . import actors
 from .notes import STANDBY
@@ -88,12 +89,15 @@ class Program(Member):
         self._project = Project(setup.folder / name, self._settings | {"INSTALLED_APPS": apps})
         self._log, self._clock = setup.folder / f"{name}.log", setup.folder / name / "clock"
         self._clock.touch()
+        self._log_start = 0  # of the latest process
         self._mutex, self._is_wanted = threading.RLock(), False
-        self._children = set()  # also those that have outlived their scheduler
-        self.process = None
+        # Also those that have outlived their scheduler. Its template process forks its children.
+        self._templates, self._children = set(), set()
+        self.process, self.replaced = None, []
 
     def start(self):
         with self._mutex, self._log.open("a") as log:
+            self._log_start = log.tell()
             self.process = self._project.start(
                 "django", *COMMANDS[self.role], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
@@ -112,6 +116,23 @@ class Program(Member):
             self._is_wanted = False
             self.process.terminate()
 
+    def restart(self, seconds):
+        """SIGTERM, and a new scheduler once it has exited. After `seconds`, the two overlap."""
+        with self._mutex:
+            self._find_children()
+            ours = [
+                kid.pid for each in _children_of(self.process.pid) for kid in _children_of(each.pid)
+            ]
+            self.stop()
+            self._history.note("terminated", node=self.name, children=ours)
+            self.replaced.append(self.process)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        self.start()
+
+    def wait_until_ready(self):
+        wait_until(lambda: b"scheduled job(s)" in self._log.read_bytes()[self._log_start :], 90)
+
     def kill(self):
         """Its children live on."""
         with self._mutex:
@@ -129,13 +150,13 @@ class Program(Member):
 
     def freeze(self):
         with self._mutex:
-            for child in self._pause_and_find_children():
-                _send(child, signal.SIGSTOP)
+            for process in (*self._pause_and_find_children(), *self._templates):
+                _send(process, signal.SIGSTOP)
 
     def thaw(self):
         with self._mutex:
-            for child in self._children:
-                _send(child, signal.SIGCONT)
+            for process in (*self._children, *self._templates):
+                _send(process, signal.SIGCONT)
             self.process.send_signal(signal.SIGCONT)
 
     def set_clock(self, offset):
@@ -143,9 +164,15 @@ class Program(Member):
 
     def _pause_and_find_children(self):
         self.process.send_signal(signal.SIGSTOP)  # or it could start another meanwhile
+        return self._find_children()
+
+    def _find_children(self):
         if self.process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                self._children.update(psutil.Process(self.process.pid).children())
+            found = self._templates if self.role == "scheduler" else self._children
+            found.update(_children_of(self.process.pid))
+        self._templates = {template for template in self._templates if template.is_running()}
+        for template in self._templates:
+            self._children.update(_children_of(template.pid))
         self._children = {child for child in self._children if child.is_running()}
         return self._children
 
@@ -153,8 +180,16 @@ class Program(Member):
         if self.process:
             self.kill()
             self.kill_children()
+        for template in self._templates:
+            _send(template, signal.SIGKILL)
         self._project.close()
         super().close()
+
+
+def _children_of(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).children()
+    return []
 
 
 def _send(child, number):

@@ -25,7 +25,7 @@ from tests.support.waiting import wait_until
 
 from . import actors
 from .cluster import COMMANDS
-from .notes import LEASE, SCHEDULES
+from .notes import LEASE, MAILING, RESTART, SCHEDULES
 
 _MEAN_GAP = 0.5
 
@@ -36,6 +36,7 @@ class Fault(NamedTuple):
     weight: float
     strike: Callable[[float], object]  # given how long to last
     loses_data: bool = False  # a part of it, as in a failover: only that excuses an overlap
+    then: "Fault | None" = None  # follows when this one is mended
 
 
 def schedule(faults, dice, count):
@@ -60,6 +61,7 @@ def aim(faults, dice, body):
     odds = {"kill": 2, "kill children": 2, "kill machine": 1, "freeze": 1, "cut locks": 1}
     odds |= {"read-only database": 1, "long outage": 1}
     odds["flush"] = 5 if body.job == "export" else 0.5
+    odds[RESTART] = 8 if body.job == MAILING else 1
     targets = (body.node, "locks", "database")
     fitting = [fault for fault in faults if fault.kind in odds and fault.target in targets]
     fault = dice.choices([None, *fitting], [4, *(odds[fault.kind] for fault in fitting)])[0]
@@ -80,6 +82,9 @@ def inflict(plan, aim_at, history, deadline):
             history.note("fault", loses_data=fault.loses_data, **facts)
             turns[fault.target].release()
             connection.close()
+        if fault.then and not over.is_set():
+            turns[fault.then.target].acquire()
+            strike(fault.then, seconds)
 
     def strike_bodies():
         for body in history.follow("body began", over):
@@ -93,6 +98,7 @@ def inflict(plan, aim_at, history, deadline):
                 time.sleep(gap)
                 turns[fault.target].acquire()
                 if monotonic() > deadline:
+                    turns[fault.target].release()
                     break
                 struck.append(threads.submit(strike, fault, seconds))
                 count += 1
@@ -106,6 +112,8 @@ def inflict(plan, aim_at, history, deadline):
 
 def all_faults(setup, members):
     faults = [fault for member in members for fault in _member_faults(member)]
+    schedulers = [member for member in members if member.role == "scheduler"]
+    faults += _rolling_restarts(schedulers)
     if broker := setup.broker:
         faults += [
             # Seldom, since it takes many seconds to start, and no tick is sent meanwhile.
@@ -198,6 +206,24 @@ def _member_faults(member):
                 weight / 2,
                 partial(_harm, member.lock_links, harm, False),
             )
+
+
+def _rolling_restarts(schedulers):
+    """One that begins with each scheduler. As in a deploy, only one is away at a time."""
+    turn = threading.Lock()
+
+    def restart(scheduler, seconds):
+        with turn:
+            for each in schedulers:
+                each.wait_until_ready()
+            scheduler.restart(1 + seconds / 4)
+            scheduler.wait_until_ready()
+
+    for order in itertools.permutations(schedulers) if schedulers else ():
+        fault = None
+        for scheduler in reversed(order):
+            fault = Fault(RESTART, scheduler.name, 1.5, partial(restart, scheduler), then=fault)
+        yield fault
 
 
 def _server_faults(server, target, weight):

@@ -16,10 +16,12 @@ from tests.support.app.models import Counter
 from .history import History
 
 LEASE = 2
-# The scheduled jobs, and the seconds between their ticks. Each has `recover=BUDGET`.
+# The scheduled jobs, and the seconds between their ticks. All but one have `recover=BUDGET`.
 # A tick must leave time for a death to be noticed, and for another child to start.
-SCHEDULES = {"invoice": 12, "export": 20, "digest": 10}
+SCHEDULES = {"invoice": 12, "export": 20, "digest": 10, "mailing": 8}
 BUDGET = 2
+MAILING = "mailing"  # that one, which calls `checkpoint()`
+RESTART = "rolling restart"  # the one fault that must cost no tick
 STANDBY = "consume"  # the standbys' command, job and lock
 GATE, LIMIT = "gate", 2  # a semaphore, with fewer permits than there are sellers
 ACCOUNTS = ("alice", "bob", "carol")  # each is a lock, and a row that begins at 0

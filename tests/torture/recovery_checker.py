@@ -1,16 +1,16 @@
-"""The checker's rules for scheduled jobs with `recover`, and for standbys."""
+"""The checker's rules for scheduled jobs with `recover` or `checkpoint()`, and for standbys."""
 
 import math
 from collections import defaultdict
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, product
 
 from .actors import ATOMIC_JOBS
 from .cluster import ROLES
-from .notes import BUDGET, LEASE, SCHEDULES, STANDBY
+from .notes import BUDGET, LEASE, MAILING, RESTART, SCHEDULES, STANDBY
 
 _SILENCE = 2 * LEASE  # how long before a verdict of death a fault can have caused it
 _CLOCK_ERROR = 0.5  # a node's reading of the ledger's clock, over a slow link
-_TIME_TO_STOP = 1  # for `run_locked` to interrupt its command
+_TIME_TO_STOP = 1  # for `run_locked` to interrupt its command, or a scheduler its child
 _TIME_TO_TAKE_OVER = 4 * LEASE  # a dead holder, a dead waiter, and the start of a process
 
 
@@ -37,15 +37,43 @@ class RecoveryRules:
         for tick in {tick for tick in written if written.count(tick) > 1}:
             self.fail("a scheduled tick committed twice", tick)
         starts = [(r.job, r.tick) for r in self._runs if r.job in SCHEDULES and r.is_start]
-        for tick in {tick for tick in starts if starts.count(tick) > BUDGET + 1}:
+        for tick in {t for t in starts if t[0] != MAILING and starts.count(t) > BUDGET + 1}:
             self.fail("a tick was started beyond its budget", tick)
+        for first, second in self._restarts():
+            if first.job != MAILING:
+                continue
+            if stop := self._note_of(first, "interrupted"):
+                self.counts["hand-overs"] += 1
+                self.counts["hand-overs within 2 s"] += second.began < stop.at + 2
+            else:
+                self.fail("a tick was started again with no hand-over", f"{first} and {second}")
+
+    def _runs_stop_at_a_checkpoint(self):
+        alive = {note.claim: note.at for note in self._events["alive"]}
+        for stop, run in product(self._events["terminated"], self._runs):
+            is_told = run.job == MAILING and run.pid in stop.children and run.began < stop.at
+            if is_told and (last := alive.get(run.claim, 0)) > stop.at + _TIME_TO_STOP:
+                faults = self._faults(stop.at, last)
+                if not any(fault.kind in ("freeze", "stall") for fault in faults):
+                    self.fail("a run went past a checkpoint", f"{run}, from {stop.at:.2f}")
 
     def _fate_of_tick(self, job, tick, due, runs):
         """What became of it. None unless that is allowed, and was reported truthfully."""
         started, end = [run for run in runs if run.is_start], due + SCHEDULES[job]
         if self._is_done(job, tick, started):
-            return "done" if len(started) == 1 else "recovered"
-        if len(started) > BUDGET and started[-1].status in ("crashed", "lost"):
+            again = "handed over" if job == MAILING else "recovered"
+            return "done" if len(started) == 1 else again
+        if job == MAILING and started:
+            last = started[-1]
+            if last.status in ("crashed", "lost"):
+                ended = self._note_of(last, "body ended")
+                harm = self._harm(last.began - LEASE, ended.at + LEASE if ended else math.inf)
+                return "ended with no recover" if harm else None
+            # Only a fault can keep it waiting until the next tick, unless that was close.
+            stop = self._note_of(last, "interrupted")
+            if stop and stop.at < end - _TIME_TO_TAKE_OVER / 2 and not self._harm(due - LEASE, end):
+                return None
+        elif len(started) > BUDGET and started[-1].status in ("crashed", "lost"):
             return "out of budget" if self._logged("ERROR", job, "used up", due) else None
         if started and started[-1].status == "failed":
             return "recorded as failed" if self._had_cause_to_fail(started[-1]) else None
@@ -56,13 +84,13 @@ class RecoveryRules:
                 return "replaced by a later tick"
             return None
         if self._was_reported(skips, job, "is dropped", end):
-            return "dropped with a warning" if self._faults(due - SCHEDULES[job], end) else None
-        if not runs and self._nobody_could_fire(job, due, end):
+            return "dropped with a warning" if self._harm(due - SCHEDULES[job], end) else None
+        if not runs and self._harm(due - 2 * LEASE, end) and self._nobody_could_fire(job, due, end):
             return "missed in an outage" if self._logged("WARNING", job, "missed", end) else None
         return None
 
     def _is_done(self, job, tick, started):
-        if job == "export":  # it is not atomic, so it is done once a body has run to its end
+        if job not in ATOMIC_JOBS:  # it is done once a body has run to its end
             ends = (self._note_of(run, "body ended") for run in started)
             return any(end and end.done for end in ends)
         return any(name.startswith(f"{job} {tick} ") for name in self._rows)
@@ -139,12 +167,14 @@ class RecoveryRules:
     def _no_start_after_an_end(self):
         """A run whose process lived to store its end is not started again, unless it rolled back.
 
-        `_true_crashes` judges whether the process of a `crashed` run lived.
+        A stop at a checkpoint is no end. `_true_crashes` judges whether the process of a `crashed`
+        run lived.
         """
         for first, second in self._restarts():
             ended = self._note_of(first, "body ended")
             rolled_back = first.status == "lost" and first.job in ATOMIC_JOBS
-            if not ended or ended.at > second.began or rolled_back or first.status == "crashed":
+            is_unfinished = rolled_back or self._note_of(first, "interrupted")
+            if not ended or ended.at > second.began or is_unfinished or first.status == "crashed":
                 continue
             if self._was_rightly_taken_for_dead(first, second):
                 self.counts["ends that came too late from a run that was frozen or cut off"] += 1
@@ -209,6 +239,10 @@ class RecoveryRules:
             for stall in self._events["stall"]
         )
         return [f for f in (*self._events["fault"], *stalls) if f.began < end and start < f.at]
+
+    def _harm(self, start, end):
+        """The faults that may cost a tick."""
+        return [fault for fault in self._faults(start, end) if fault.kind != RESTART]
 
     def _stalled(self, start, end):
         return any(fault.target == "machine" for fault in self._faults(start, end))

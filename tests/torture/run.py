@@ -211,6 +211,11 @@ def _calm_down(setup, members, history):
             lambda p=program: p.process.poll() is not None,
             f"a process hangs: {program.name}, after SIGTERM",
         )
+    for old_one in (process for scheduler in schedulers for process in scheduler.replaced):
+        yield from unless(
+            lambda p=old_one: p.poll() == 0,
+            lambda p=old_one: f"a restart was not clean: pid {p.pid} has exit code {p.poll()}",
+        )
     with suppress(AssertionError):  # the checker names them
         wait_until(lambda: every_tick_is_done() and every_call_is_answered(), 45 * LEASE)
     yield from unless(lambda: not held(), lambda: f"a lock is stuck: {held()}")

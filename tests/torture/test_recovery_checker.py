@@ -2,7 +2,7 @@
 
 import pytest
 
-from .notes import BUDGET, SCHEDULES, STANDBY
+from .notes import BUDGET, MAILING, RESTART, SCHEDULES, STANDBY
 from .test_checker import KILLED, assert_verdict, body, fault, killed, lasting, run
 
 # The one tick of "invoice" that is judged runs from 6 to 12.
@@ -15,6 +15,7 @@ DROPPED, REPLACED = "so it is dropped", "a later tick has started"
 def _short_ticks(monkeypatch):
     monkeypatch.setitem(SCHEDULES, "invoice", 6)
     monkeypatch.setitem(SCHEDULES, "export", 15)
+    monkeypatch.setitem(SCHEDULES, MAILING, 20)
 
 
 def attempt(status, claim="c", tick=6, **others):
@@ -138,6 +139,41 @@ def test_only_a_run_that_cannot_reach_the_ledger_gets_a_second_copy(events, is_a
 def test_a_run_that_lived_to_store_its_end_is_not_started_again(job, status, events, is_allowed):
     runs = [run(status, job, tick=0), run("failed", job, "d", tick=0, pid=2, began=20)]
     assert_verdict([*body(), *events], {}, runs, None if is_allowed else "a run that had ended")
+
+
+def mailing(status, claim="c", **others):
+    return run(status, MAILING, claim, tick=0, **others)
+
+
+ROLL = lasting("scheduler-1", 10.5, 14, RESTART)
+STOPS = [*body(done=False), ("interrupted", {"claim": "c", "at": 11})]
+GOES_ON = [mailing("retried"), mailing("succeeded", "d", pid=2, began=11.5)]
+GIVES_WAY = [
+    mailing("retried"),
+    run("failed", MAILING, "n", tick=20, began=20),
+    mailing("skipped", "skip", is_start=False, error=REPLACED, began=20),
+]
+SAYS_SO = logged("WARNING", f"{MAILING} {REPLACED}", at=20)
+TERM = "terminated", {"children": [1], "at": 10.5}
+TWICE = "a tick was started again with no hand-over"
+
+
+@pytest.mark.parametrize(
+    ("events", "runs", "found"),
+    [
+        ([*STOPS, *body("d"), TERM, alive("c", 10.9)], GOES_ON, None),
+        (STOPS, GOES_ON[:1], LOST),
+        ([*STOPS, SAYS_SO], GIVES_WAY, LOST),
+        ([*STOPS, SAYS_SO, lasting("database", 11, 19)], GIVES_WAY, None),
+        ([*STOPS, *body("d")], [*GOES_ON, mailing("failed", "e", began=10.8)], TWICE),
+        (body(done=False), [mailing("lost")], LOST),
+        ([*body(done=False), fault(10, "locks")], [mailing("lost")], None),
+        ([*body(), TERM, alive("c", 13)], [mailing("succeeded")], "a run went past a checkpoint"),
+    ],
+)
+def test_a_restart_hands_a_tick_over_exactly_once(events, runs, found):
+    expected = "ticks expected", {"job": MAILING, "since": 0, "until": 20, "offset": 0}
+    assert_verdict([expected, ROLL, *events], {}, runs, found)
 
 
 def turn(node, start, end):
