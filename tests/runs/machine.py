@@ -32,6 +32,7 @@ class Machine:
     def __init__(self, world, seed):
         self.world, self.dice, self.seed = world, world.dice, seed
         self.calls, self.heard, self.changes = {}, set(), 0
+        self.handed_over = set()  # the numbers of the runs whose hand-over their call accepted
 
     def play(self):
         world, dice = self.world, self.dice
@@ -56,7 +57,8 @@ class Machine:
         met = Counter(Run.objects.values_list("status", flat=True))
         met.update(Call.objects.values_list("state", flat=True))
         met["recovered"] = sum(row.number > 1 for row in world.bodies)
-        return met
+        met["handed over"] = len(self.handed_over)
+        return +met
 
     # Rules
 
@@ -225,7 +227,7 @@ class Machine:
         world, sqlite = self.world, connection.connection
         self.require(len(world.commits) <= 1, "two commits")
         self.require(len({row.task_id for row in world.bodies}) <= 1, "two calls had one tick")
-        starts = Counter(row.call_id for row in world.bodies)
+        starts = Counter(row.call_id for row in world.bodies if row.number not in self.handed_over)
         self.require(max(starts.values(), default=0) <= world.spec.recover + 1, "over budget")
         self.require(len(set(world.outcomes)) == len(world.outcomes), "two outcomes")
         if self.changes != sqlite.total_changes:
@@ -234,11 +236,11 @@ class Machine:
         self.heard = set(world.outcomes)
 
     def _check_steps(self, sqlite):
-        columns = "id, task_id, retries, state, number, free, ended, outcome"
-        for pk, task_id, retries, *now in sqlite.execute(
+        columns = "id, task_id, retries, state, number, free, ended, outcome, handed_over, reason"
+        for pk, task_id, retries, *now, reason in sqlite.execute(
             f"SELECT {columns} FROM {Call._meta.db_table}"
         ).fetchall():
-            before, self.calls[pk] = self.calls.get(pk, ["waiting", 0, 0, 0, ""]), now
+            before, self.calls[pk] = self.calls.get(pk, ["waiting", 0, 0, 0, "", 0]), now
             if now == before:
                 continue
             self.world.note(f"    call {task_id}, retry {retries}: {now}")
@@ -248,9 +250,22 @@ class Machine:
                 self.require((before[0], now[0]) == ("failing", "failed"), "an ended call moved")
             if now[0] == "running":
                 self.require(task_id not in self.heard, "a start after the outcome")
+            self._check_hand_over(task_id, before, now, reason)
         claims = f"SELECT 1 FROM {Run._meta.db_table} WHERE tick_claim IS NOT NULL"
         has_tick = sqlite.execute(claims).fetchall()
         self.require(has_tick or not self.world.bodies, "a tick was freed after a run began")
+
+    def _check_hand_over(self, task_id, before, now, reason):
+        state, number, free, ended, _, count = now
+        stops = [(row.task_id, row.number) for row in self.world.interrupted]
+        is_handed_over = ended != before[3] and (task_id, ended) in stops
+        self.require(count == before[5] + is_handed_over, "a hand-over was miscounted")
+        if is_handed_over:
+            self.handed_over.add(ended)
+            self.require(state == "waiting", "a hand-over ended its call")
+        if state == "failing" and "used up" in reason and not self.world.has_broker:
+            spent = number - free - count
+            self.require(spent > self.world.spec.recover, "a hand-over used up recover")
 
     def _left_over(self):
         sql = f"""SELECT state FROM {Call._meta.db_table}
@@ -270,6 +285,9 @@ class Machine:
             self.require(succeeded == world.commits, "a success is not a commit")
         if any(process.is_dead for process in world.processes):
             return
+        for row in world.interrupted:
+            goes_on = Call.objects.get(pk=row.call_id).number > row.number
+            self.require(goes_on or runs[row.nonce].status != "retried", "a hand-over led nowhere")
         for row in world.bodies:
             self.require(runs[row.nonce].status == row.status, "a guess outlived a real end")
         if world.bodies and world.has_broker and world.spec.recover:

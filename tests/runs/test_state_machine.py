@@ -13,7 +13,8 @@ from .machine import Broken, explore
 pytestmark = pytest.mark.stores("sqlite")
 
 # The first few, and one that wakes between the two halves of an end, which few histories do.
-SEEDS = [*range(80), 1645]
+# In 360, a run reaches a checkpoint after it was taken for dead.
+SEEDS = [*range(80), 360, 1645]
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +26,7 @@ def _quick_commits(store, caplog):
 def test_no_history_breaks_a_promise(store):
     met = sum(map(explore, SEEDS), Counter())
     assert {"recovered", "crashed", "lost", "retried", "succeeded", "failed"} <= set(met)
+    assert met["handed over"] > 5
 
 
 def test_it_fails_if_an_end_does_not_check_its_number(store, monkeypatch):

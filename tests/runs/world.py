@@ -6,6 +6,7 @@ broker, the heartbeat's thread and the lock server are made up, and that server 
 """
 
 import math
+import os
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from types import SimpleNamespace
@@ -16,13 +17,21 @@ from django.db import OperationalError, connection, transaction
 from django.db.models import Q
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from django_distlock import LockBusy, LockError, LockUnavailable, current_run
+from django_distlock import (
+    Interrupted,
+    LockBusy,
+    LockError,
+    LockUnavailable,
+    checkpoint,
+    current_run,
+)
 from django_distlock.backends.base import Grant
 from django_distlock.backends.holder import write_label
 from django_distlock.backends.memory import MemoryBackend
 from django_distlock.celery import execution, outcomes
 from django_distlock.db import sql
 from django_distlock.db.private import PrivateDatabase
+from django_distlock.jobs import checkpoints
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC, to_micros
@@ -82,6 +91,8 @@ class World(Starter):
             atomic=dice.random() < 0.5,
         )
         self.acks_late = bool(self.spec.recover) and dice.random() < 0.5
+        # How many more children find that their scheduler is stopping, and the runs that did.
+        self.deploys, self.interrupted = 0 if self.has_broker else dice.randrange(4), []
         self.jobs = {JOB: DeclaredJob(self.spec, self._body, SimpleNamespace(constant=JOB))}
         self.locks = MemoryBackend("default")
         self._install(patch)
@@ -103,6 +114,7 @@ class World(Starter):
         patch(deaths, "_contact", lambda: contact)
         patch(deaths, "TIME_TO_REPORT", 0)  # so that a live run is often taken for dead
         patch(deaths, "get_backend", lambda alias: self.locks)
+        patch(checkpoints, "stopping", set())
         patch(job_run, "acquire", self._acquire)
         patch(job_run, "Pulse", lambda *args: Pulse(self, *args))
         patch(job_run, "durable_atomic", self._atomic)
@@ -221,6 +233,8 @@ class World(Starter):
         thread.row, roll = row, self.dice.random()
         for _ in range(3):
             self.pause()
+        if self.deploys and roll > 0.3:
+            self._meet_a_deploy(row)
         if roll < 0.15:
             raise Mishap
         if roll < 0.35 and self.has_broker and not row.retries:
@@ -229,6 +243,18 @@ class World(Starter):
             raise Retry
         if self.spec.atomic:
             thread.transaction.enter_context(transaction.atomic())
+
+    def _meet_a_deploy(self, row):
+        self.deploys -= 1
+        checkpoints.stopping.add(os.getpid())
+        try:
+            checkpoint()
+        except Interrupted:
+            self.note("STOPS at a checkpoint")
+            self.interrupted.append(row)
+            raise
+        finally:
+            checkpoints.stopping.clear()  # every child here has the same pid
 
     def _hear(self, task_id, outcome):
         self.note(f"CELERY HEARS that {task_id} has {outcome}")
@@ -298,7 +324,7 @@ class World(Starter):
 
     def start(self, call):
         def child():
-            with suppress(NotRun, Mishap, LockError):
+            with suppress(NotRun, Mishap, LockError, Interrupted):
                 job_run.JobRun(self.spec, JOB, calls.trigger_of(call)).run(self._body)
 
         if self.has_broker:
