@@ -62,6 +62,7 @@ def run(
     if spawn or not jobs or not launchers.can_fork():
         launcher = launchers.Spawner(from_command_line=own_process and "scheduler" in sys.argv)
     else:
+        child.warm_up()
         launcher = launchers.Forker(partial(child.main, jobs))
     rows = _job_rows(jobs, "a child process") + _job_rows(queue.jobs if queue else {}, "Celery")
 

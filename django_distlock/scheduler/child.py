@@ -15,10 +15,15 @@ from dataclasses import replace
 from importlib import import_module
 from typing import NoReturn
 
+from django.db import DatabaseError
+
+from django_distlock import conf
+from django_distlock.backends import get_backend
 from django_distlock.errors import Ended, Interrupted, LockUnavailable
 from django_distlock.jobs import checkpoints
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.models import Call, Job, Run
 from django_distlock.process import exits
 from django_distlock.process.job_threads import JobThreads
 from django_distlock.process.programs import end_group, reap
@@ -38,6 +43,18 @@ _TIME_TO_EXIT = 30.0  # for the threads that a job has left behind, and for `ate
 _LEFT_A_THREAD = (
     "%s has ended, but its process did not exit, so it is ended. Did it leave a thread?"
 )
+
+
+def warm_up() -> None:
+    """Before the fork, do once what Python and the ORM would do anew in every child."""
+    import_module("django_distlock.runs.job_run")
+    for alias in conf.aliases():
+        get_backend(alias)
+    with suppress(DatabaseError):  # MySQL's compiler asks for the server's version
+        for model in (Call, Job, Run) * 10:  # Python optimizes code that it has seen a few times
+            rows = model.objects.filter(pk=1).order_by("pk")[:1]
+            rows.query.get_compiler(conf.ledger_database()).as_sql()
+            model()
 
 
 def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
