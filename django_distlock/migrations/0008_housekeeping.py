@@ -6,7 +6,7 @@ from django.db import migrations, models
 
 def note_the_upgrade(apps: Any, editor: Any) -> None:
     rows = apps.get_model("django_distlock", "Housekeeping").objects.using(editor.connection.alias)
-    rows.create(id=1, since=time.time_ns() // 1000)
+    rows.get_or_create(id=1, defaults={"since": time.time_ns() // 1000})  # MySQL may repeat this
 
 
 class Migration(migrations.Migration):

@@ -129,7 +129,7 @@ class Forker(Launcher):
         sys.stderr.flush()
         self._requests, requests = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._news, news = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        if not os.fork():
+        if not (template := os.fork()):
             try:
                 self._requests.close()
                 self._news.close()
@@ -141,7 +141,7 @@ class Forker(Launcher):
         for ours in (self._requests, self._news):
             ours.settimeout(None)  # the project may have set a default
         self._codes: dict[int, int] = {}
-        spawn("children", self._listen)
+        spawn("children", self._listen, template)
 
     def launch(self, task: Task, stdin: int, output: int | None = None) -> int:
         given = [stdin] if output is None else [stdin, output, output]
@@ -157,13 +157,15 @@ class Forker(Launcher):
     def close(self) -> None:
         self._requests.close()
 
-    def _listen(self) -> None:
+    def _listen(self, template: int) -> None:
         with self._news:
             while message := self._news.recv(_LONGEST_MESSAGE):
                 self._codes.update([json.loads(message)])
                 self.on_exit()
         self.is_broken = True
         self.on_exit()
+        with suppress(ChildProcessError):  # the daemon may have reaped it
+            os.waitpid(template, 0)
 
 
 class _Template:
