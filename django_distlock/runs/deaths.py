@@ -72,14 +72,17 @@ def look(condition: Q | None = None, *, patient: bool = False) -> list[Run]:
 def _find_dead(runs: list[Run]) -> tuple[dict[int, int], bool]:
     """The last sign of life of each dead run by its id, and whether any has yet to report."""
     contact, now = _contact(), ledger.now_in_micros()
+    if monotonic() - contact.until >= _LONGEST_GAP:
+        contact.since = math.inf  # `look` may extend a stretch, but must not revive one
     last = heartbeat.last_signs(runs)
     dead = [run for run in runs if _process_of(run).is_dead]
     # Half a lease early, so that a watcher has known the ledger to work when the lease is over.
     if late := [run for run in runs if now - last[run.pk] > run.lease / 2 and run not in dead]:
         until, contact.until = contact.until, -math.inf
         heartbeat.write(["0"])  # not a read, which a standby answers too
-        is_unbroken = monotonic() - until < _LONGEST_GAP
-        contact.since, contact.until = contact.since if is_unbroken else monotonic(), monotonic()
+        contact.until = monotonic()
+        is_unbroken = contact.since < math.inf and contact.until - until < _LONGEST_GAP
+        contact.since = contact.since if is_unbroken else contact.until
     silent = [run for run in late if now - last[run.pk] >= run.lease]
     known_for = monotonic() - contact.since
     overdue = [run for run in silent if known_for >= min(TIME_TO_REPORT, run.lease / 1e6)]

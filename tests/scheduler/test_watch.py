@@ -7,6 +7,7 @@ import pytest
 from django.db.backends.utils import CursorWrapper
 
 from django_distlock import LockUnavailable, single_instance
+from django_distlock.backends.holder import MACHINE
 from django_distlock.db import orm
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.models import Call, Job, Run
@@ -100,6 +101,22 @@ def test_a_new_watcher_first_gives_live_runs_time_to_report(watch):
     heartbeat.write([alive.claim])
     assert watch(1) == 1
     assert Run.objects.get(status="crashed") == dead
+
+
+@pytest.mark.parametrize("has_watched_before", [False, True])
+def test_a_death_on_this_host_neither_hides_nor_hastens_the_next(watch, has_watched_before):
+    if has_watched_before:
+        add_silent_runs("earlier", range(1))
+        watch(deaths.TIME_TO_REPORT + 1)
+        watch(10)
+    (exited,) = add_silent_runs("exited", range(1))
+    Run.objects.filter(pk=exited.pk).update(machine=MACHINE, pid=2**22 + 1)  # above Linux's limit
+    crashes = watch(deaths.INTERVAL)
+    assert crashes == 1 + has_watched_before
+
+    add_silent_runs("silent", range(1))
+    assert watch(deaths.TIME_TO_REPORT) == crashes
+    assert watch(1) == crashes + 1
 
 
 @pytest.mark.parametrize("outage", ["refuses", "stalls"])
