@@ -1,6 +1,7 @@
 """`checkpoint()` away from a scheduler. tests/scheduler/test_deploys.py has the hand-over."""
 
 import os
+from contextvars import Context
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.support.locks import lease_rows, renew_now
 
 def test_it_does_nothing_outside_a_job_even_while_a_scheduler_stops(monkeypatch):
     monkeypatch.setattr(checkpoints, "stopping", {os.getpid()})
-    assert checkpoint() is None
+    assert Context().run(checkpoint) is None  # without the leases that other tests have left
 
 
 @pytest.mark.stores("sqlite")
