@@ -37,6 +37,35 @@ def test_threadings_exit_ends_an_executors_idle_workers(call):
     assert (result.stdout.split(), result.stderr, result.returncode) == (["True", "False"], "", 0)
 
 
+EXIT = """
+import atexit, os, threading, time, weakref
+
+condition = threading.Condition()
+kept, dropped = (weakref.finalize(condition, print, word) for word in ("kept", "dropped"))
+atexit.register(print, "handler")
+print(list(weakref.finalize._registry)[-2:] == [kept, dropped])
+dropped.atexit = False
+
+def wait():
+    with condition:
+        condition.wait()
+
+threading.Thread(target=wait, daemon=True).start()
+while not condition._waiters:
+    time.sleep(0.01)
+atexit._run_exitfuncs()
+os._exit(0)
+"""
+
+
+def test_a_forked_child_can_choose_what_runs_at_its_exit():
+    """scheduler/launchers.py and scheduler/child.py rely on these private parts of Python."""
+    result = subprocess.run(
+        [sys.executable, "-uc", EXIT], capture_output=True, text=True, timeout=TIMEOUT
+    )
+    assert (sorted(result.stdout.split()), result.stderr) == (["True", "handler", "kept"], "")
+
+
 def test_celery_state_get_active_apps_lists_an_app_that_is_not_current():
     """checks.py finds each app's time zone with it, and celery/starter.py the project's app."""
     with Celery("canary", set_as_current=False) as app:

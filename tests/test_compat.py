@@ -97,6 +97,15 @@ def test_thread_connections(connection):
     assert on_another_thread(compat.thread_connections) == []
 
 
+@pytest.mark.stores("postgres")
+@canary("close_pool()", compat.close_connections_and_pools)
+def test_closing_connections_and_pools(connection):
+    connection.ensure_connection()
+    with mock.patch.object(connection, "close_pool") as close_pool:
+        compat.close_connections_and_pools()
+    assert (connection.connection, close_pool.call_count) == (None, 1)
+
+
 @pytest.mark.each_vendor
 @canary(
     "load_backend() or DatabaseWrapper's constructor",
@@ -605,6 +614,7 @@ ALSO_DJANGOS = {"_state", "_out", "_connections"}
 # Of other libraries than Django and kazoo.
 OTHER_LIBRARIES = {
     *("_exit", "_shutdown", "_get_running_loop", "_set_running_loop", "_actions"),  # Python
+    *("_threading_atexits", "_run_exitfuncs", "_registry", "_waiters"),  # Python, around a fork
     *("_get_current_object", "_get_active_apps", "_tasks", "_orig_run"),  # Celery
     "_active_tags",  # kombu
     "_sock",  # PyMySQL

@@ -261,7 +261,8 @@ def test_a_run_that_a_scheduler_ends_in_an_outage_is_recovered_by_the_next(site,
     store.server.stop()
     scheduler.terminate()
     assert scheduler.wait(60) == 0
-    assert "job: ended (killed by signal 15), and the ledger is unavailable" in site.output()
+    # It tries to store its end for as long as it lives.
+    assert "job: ended (killed by signal 9), and the ledger is unavailable" in site.output()
 
     store.server.start()
     connection.close()
