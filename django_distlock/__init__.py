@@ -9,6 +9,7 @@ from django_distlock.locks.lock import Lock, current_lease
 from django_distlock.locks.multi import MultiLock
 from django_distlock.locks.row_lock import transaction_lock
 from django_distlock.locks.semaphore import Semaphore
+from django_distlock.scheduling import add_schedule, remove_schedule
 from django_distlock.sending import send_once
 
 __all__ = [
@@ -21,9 +22,11 @@ __all__ = [
     "LockUnavailable",
     "MultiLock",
     "Semaphore",
+    "add_schedule",
     "checkpoint",
     "current_lease",
     "current_run",
+    "remove_schedule",
     "send_once",
     "single_instance",
     "transaction_lock",

@@ -13,6 +13,7 @@ class DistlockConfig(AppConfig):
 
     def ready(self) -> None:
         import_module("django_distlock.checks")
+        import_module("django_distlock.operations.schedules")  # it checks each `Schedule.save()`
         if find_spec("celery"):
             # Every process that sends tasks must stamp them, not only the workers.
             import_module("django_distlock.celery")

@@ -48,13 +48,17 @@ def check_jobs(**kwargs: object) -> list[checks.CheckMessage]:
     # Importing `tasks` modules runs the project's code, so do that only if it can matter.
     if ledger != DEFAULT_DB_ALIAS:
         import_tasks_modules()  # a module that cannot be imported has no job that could run
-    with third_party.preview_of_tasks(wanted=bool(_scheduled_with_arguments())) as tasks:
+    has_retries = "celery" in sys.modules and any(job.spec.retries for job in all_jobs())
+    with third_party.preview_of_tasks(
+        wanted=has_retries or bool(_scheduled_with_arguments())
+    ) as tasks:
         return [
             *map(_as_message, third_party.mistakes(tasks)),
             *_atomic_elsewhere(ledger),
             *_rival_schedules(),
             *_merged_schedules(),
             *_uncallable_schedules(tasks),
+            *(_double_retries(tasks) if has_retries else ()),
         ]
 
 
@@ -157,12 +161,23 @@ def _uncallable_schedules(tasks: Mapping[str, Any]) -> Iterator[checks.CheckMess
     bodies = (vars(task).get("_orig_run", task.run) for task in tasks.values())  # under autoretry
     bound = [getattr(body, "_distlock_job", None) for body in bodies if inspect.ismethod(body)]
     for job in _scheduled_with_arguments():
-        if job not in bound:
+        if job not in bound and not getattr(job.published, "takes_context", False):
             yield checks.Warning(
                 f"A schedule calls {job.spec.name} with no arguments, but it needs "
                 f"{', '.join(job.required_arguments)}, and is not a bound Celery task.",
                 "Add bind=True to its task, or schedule a function that calls it.",
                 id="django_distlock.W011",
+            )
+
+
+def _double_retries(tasks: Mapping[str, Any]) -> Iterator[checks.CheckMessage]:
+    for name, task in sorted(tasks.items()):
+        job = getattr(vars(task).get("_orig_run"), "_distlock_job", None)
+        if job and job.spec.retries:
+            yield checks.Error(
+                f"{name} has both autoretry_for and retries=, which would multiply.",
+                "Keep one of them. Until then, each of its messages fails.",
+                id="django_distlock.E017",
             )
 
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial, wraps
@@ -14,7 +15,14 @@ from django_distlock.jobs.keys import Key, Keys
 from django_distlock.jobs.registry import DeclaredJob, register
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC
-from django_distlock.jobs.triggers import Trigger, expected_call
+from django_distlock.jobs.triggers import (
+    ENQUEUED,
+    DirectCall,
+    Trigger,
+    expected_call,
+    expecting,
+    from_queue,
+)
 from django_distlock.jobs.wrappers import (
     check_finished,
     check_not_awaited,
@@ -24,7 +32,7 @@ from django_distlock.jobs.wrappers import (
     signature_of,
 )
 from django_distlock.locks.acquisition import LockOptions
-from django_distlock.runs.verdicts import Skipped
+from django_distlock.runs.verdicts import NotRun, Skipped
 from django_distlock.utils.durations import Duration
 from django_distlock.utils.text import true_or_false
 
@@ -34,6 +42,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_DJANGO_TASKS = {"django.tasks", "django_tasks"}
 _import_once = cache(import_module)  # a signal in an import can leave Python's import lock held
 
 
@@ -76,6 +85,9 @@ def single_instance(
     limit: int | None = ...,
     keys: Iterable[str] | Callable[..., object] | None = ...,
     keep_output: bool = ...,
+    retries: int = ...,
+    retry_delay: Duration = ...,
+    expires: Duration | None = ...,
 ) -> _Decorator: ...
 
 
@@ -100,6 +112,9 @@ def single_instance(
     limit: int | None = None,
     keys: Iterable[str] | Callable[..., object] | None = None,
     keep_output: bool = False,
+    retries: int = 0,
+    retry_delay: Duration = 10,
+    expires: Duration | None = None,
 ) -> Any:
     """Make a function a job, which runs on one node at a time.
 
@@ -121,7 +136,8 @@ def single_instance(
             one call wait to run next, and skips the others. You must choose one if ``key``
             depends on the arguments, since a skip then drops work.
         once_per: A duration or a cron line, which divides time into ticks. The job starts once
-            in each tick for each key, even if that run fails. A cron line is read in
+            in each tick for each key, even if that run fails, unless it has ``retries``.
+            A cron line is read in
             ``TIME_ZONE``, unless it starts with a zone, as in ``"CRON_TZ=UTC 0 6 * * *"``.
             Durations count from the Unix epoch, so ``"1d"`` ends at midnight UTC.
         min_interval: Skip the call if the job last started, with this key, less than this long
@@ -133,7 +149,8 @@ def single_instance(
             match. Other nodes skip the call, after requeueing a Celery message for about a
             minute. An operator's pin overrides this.
         audit: ``False`` records no runs. The job then cannot use ``once_per``, ``schedule``,
-            ``min_interval``, ``recover`` or ``keep_output``, and cannot be paused or pinned.
+            ``min_interval``, ``recover``, ``retries``, ``expires`` or ``keep_output``, and cannot
+            be paused or pinned.
         lease: How long the lock outlives a holder that has died. The default is the backend's
             ``LEASE``. The lease is renewed while the job runs, so the job may take longer.
         max_hold: Give up the lock after this long, even if the function is still running. The
@@ -154,6 +171,12 @@ def single_instance(
             returns names.
         keep_output: Store the last 20,000 characters that a run prints in ``Run.output``, with
             passwords blanked. It applies to the runs in a scheduler's child processes.
+        retries: How often a run that raises is started again on the same tick, from 0 to 100. It
+            applies to Celery tasks and scheduled jobs, and needs a live scheduler or beat. A direct
+            call raises to its caller, which may then call again in that tick, this many times.
+        retry_delay: The wait before the first retry. It doubles each time, up to an hour.
+        expires: Drop a scheduled call or a Celery message that has not started this long after it
+            was due. A tick also ends when the next one is due.
 
     Returns:
         The decorated function. It returns the function's result, or ``None`` if it was skipped.
@@ -191,7 +214,7 @@ def single_instance(
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        _check_target(function)
+        check_target(function)
         if key is not None and keys is not None:
             raise TypeError("Give key or keys, not both. Put every lock's name in keys.")
         spec = JobSpec.parse(
@@ -208,12 +231,17 @@ def single_instance(
             limit=limit,
             has_keys=keys is not None,
             keep_output=true_or_false(keep_output, "keep_output"),
+            retries=retries,
+            retry_delay=retry_delay,
+            expires=expires,
+            is_program=hasattr(function, "_distlock_program"),
         )
         signature = _signature(function)
         required = required_arguments(signature)
         # Celery's bind=True supplies the first argument, but is applied after this decorator.
         may_be_bound = required in (("self",), ("task",)) and sys.modules.get("celery")
-        if spec.is_scheduled and required and not may_be_bound:
+        may_get_context = required == ("context",) and _DJANGO_TASKS & sys.modules.keys()
+        if spec.is_scheduled and required and not (may_be_bound or may_get_context):
             raise TypeError(
                 f"A schedule calls {spec.name} with no arguments, but it needs "
                 f"{', '.join(required)}. Give defaults, or schedule a function that calls it."
@@ -267,10 +295,18 @@ def _wrap(
         return job_run(args, kwargs, Trigger(datetime.now(UTC)))
 
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        if enqueued := kwargs.pop(ENQUEUED, None):
+            with suppress(NotRun), expecting(DirectCall(spec, from_queue(enqueued))):
+                return await async_wrapper(*args, **kwargs)
+            return None
         result = await direct_run(args, kwargs).arun(partial(acall, args, kwargs))
         return None if isinstance(result, Skipped) else result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if enqueued := kwargs.pop(ENQUEUED, None):  # a sweep sends it again if it cannot run now
+            with suppress(NotRun), expecting(DirectCall(spec, from_queue(enqueued))):
+                return wrapper(*args, **kwargs)
+            return None
         check_not_awaited(spec.name, function)
         celery = _celery_support()
         task = celery and celery.task_of(wrapper)
@@ -293,7 +329,7 @@ def _celery_support() -> Any:
     return sys.modules.get("celery") and _import_once("django_distlock.celery")
 
 
-def _check_target(function: Any) -> None:
+def check_target(function: Any) -> None:
     if _is_task(inspect.unwrap(function, stop=_is_task)):
         raise TypeError(
             "Put @single_instance below @shared_task or @task, next to the function. "

@@ -6,6 +6,7 @@ from typing import Any
 
 from django_distlock.conf import SettingError
 from django_distlock.decorator import single_instance
+from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.utils.text import scrub
 
@@ -17,10 +18,13 @@ class Entry:
     name: str
     task: str = ""
     command: tuple[str, ...] = ()
+    program: tuple[str, ...] = ()
+    function: str = ""  # a dotted path
+    arguments: Arguments = field(default_factory=Arguments)  # the function's
     options: dict[str, Any] = field(default_factory=dict)
     error: SettingError | None = None  # a mistake that shows without the task or the command
-    job: DeclaredJob | None = None  # a command's; the registry's own reference is weak
-    is_checked: bool = False  # whether its command has been loaded, and accepts its words
+    job: DeclaredJob | None = None  # unless it is a task's; the registry's own reference is weak
+    is_checked: bool = False  # whether its command or function has been loaded, and fits
 
     def __str__(self) -> str:
         return f"DISTLOCK_JOBS[{self.name!r}]" if self.name else "DISTLOCK_JOBS"

@@ -1,10 +1,14 @@
-"""The ledger (`Run`, `Job`, `Event`), which is public, and the locks' own tables, which are not."""
+"""The public models (`Run`, `Job`, `Schedule`, `Event`), and the tables that are internal."""
 
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from django.db import models
+from django.db.models.signals import pre_save
 
+from django_distlock import conf
 from django_distlock.db.fields import ExactCharField
 
 if TYPE_CHECKING:  # type checkers know the values of Django's own fields
@@ -19,6 +23,7 @@ class Kind(models.TextChoices):
     DIRECT = "direct"
     MESSAGE = "message"
     TICK = "tick"
+    ONE_OFF = "one-off"  # a `Schedule` for one time
     BY_HAND = "by hand"
     BACKFILL = "backfill"
     CRON_LINE = "cron line"  # with --recover
@@ -40,14 +45,14 @@ class Run(models.Model):
     Attributes:
         job: The job's name.
         key: The name of the lock or the semaphore that the call needed. With `keys`, a JSON list.
-        tick: The start of the `once_per` period that the run belongs to, or None.
+        tick: The start of its `once_per` period, or when its `Schedule` was due, or None.
         status: One of `Run.Status`.
         reason: Why the call was skipped, or why the run failed.
         node: The node that the call was made on.
         pid: The id of the process on that node.
         task_id: The id of the Celery task, or "". A scheduled tick, a run by hand and a cron line
             with `--recover` get an id too. A recovered run has the id of the one that crashed.
-        retries: How often Celery had retried the task before this run.
+        retries: How often the call had been retried before this run, by `retries` or by Celery.
         token: The lease's fencing token, or None if the run did not start.
         started_at: When it started, on the database's clock.
         finished_at: When it ended, or was found dead. None until then, even if its lock is lost.
@@ -68,7 +73,8 @@ class Run(models.Model):
             RUNNING: It has started, and has recorded no end.
             SUCCEEDED: The function returned.
             FAILED: The function raised an exception, or an error kept it from starting.
-            RETRIED: The Celery task called `retry()`, or `checkpoint()` handed the run over.
+            RETRIED: It raised within `retries`, its Celery task called `retry()`, or
+                `checkpoint()` handed it over. Another run follows.
             SKIPPED: The call was skipped, and `reason` says why.
             LOST: Its lease was lost. `reason` says whether its code may still be running.
             CRASHED: Its process ended, or fell silent, before it recorded an end.
@@ -106,6 +112,8 @@ class Run(models.Model):
     call_id = CharField(max_length=40, null=True, editable=False)
     number = models.IntegerField(null=True, editable=False)  # which start of that call it is
     child = CharField(max_length=16, default="", editable=False)  # how its scheduler finds it
+    schedule = ExactCharField(max_length=255, default="", editable=False)  # a `Schedule`'s name
+    zone = CharField(max_length=64, default="", editable=False)  # and its time zone
     began = models.BooleanField(default=False, editable=False)  # whether its body may have run
     dropped = models.BooleanField(default=False, editable=False)  # whether a skip lost work
 
@@ -176,13 +184,17 @@ class Call(models.Model):
     tick = models.BigIntegerField(null=True)
     tick_end = models.BigIntegerField(null=True)
     payload = TextField()  # a message with its arguments, until the call ends. Never show it.
-    # Until it ends, what others find it by: a burst of `send_once`, or the copies of a cron line.
+    arguments = TextField(default="")  # JSON, for a start that has no message. The same holds.
+    # Until it ends, what finds it: a burst of `send_once`, a cron line's copies or its `Schedule`.
     handle = CharField(max_length=40, null=True)
+    schedule = ExactCharField(max_length=255, default="")  # these two are as in `Run`
+    zone = CharField(max_length=64, default="")
 
     state = CharField(max_length=10, choices=State.choices, default=State.WAITING)
     number = models.IntegerField(default=0)  # of its latest start
     free = models.IntegerField(default=0)  # how many of those starts were withdrawn
     handed_over = models.IntegerField(default=0)  # how many began, and stopped at a checkpoint
+    failures = models.IntegerField(default=0)  # how many raised, and were retried
     ended = models.IntegerField(default=0)  # the number of the last run whose own end was accepted
     outcome = CharField(max_length=10)  # that run's status, or "" if it withdrew
     recover = models.IntegerField(default=0)
@@ -225,7 +237,13 @@ class Call(models.Model):
     @property
     def starts_spent(self) -> int:
         """How many of its starts count against `recover`."""
-        return self.number - self.free - self.handed_over
+        return self.number - self.free - self.handed_over - self.failures
+
+    @property
+    def awaits_retry(self) -> bool:
+        """Whether its last run raised, within `retries`."""
+        is_last = self.ended == self.number and self.outcome == Run.Status.RETRIED
+        return is_last and self.failures > 0
 
     @property
     def is_fresh_tick(self) -> bool:
@@ -282,12 +300,79 @@ class Job(models.Model):
         return self.name
 
 
+class _Schedules(models.QuerySet["Schedule"]):
+    def bulk_create(self, objs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        rows = list(objs)
+        for row in rows:  # or none would get a `next_run`
+            pre_save.send(Schedule, instance=row, raw=False, using=self.db, update_fields=None)
+        return super().bulk_create(rows, *args, **kwargs)
+
+
+class _OnTheLedger(models.Manager["Schedule"]):
+    def get_queryset(self) -> _Schedules:
+        return _Schedules(self.model, using=self._db or conf.ledger_database())
+
+
+class Schedule(models.Model):
+    """When to call a job with certain arguments. `add_schedule` and the admin write it.
+
+    It is on `DISTLOCK_DATABASE` with no `using()`. Saving it checks the fields and works out
+    `next_run`, but a queryset's `update()` does neither.
+
+    Attributes:
+        name: What `add_schedule` and `remove_schedule` know it by.
+        job: The job's name.
+        when: A cron line, a duration or, for one call, a time in ISO 8601.
+        args: The job's positional arguments.
+        kwargs: Its keyword arguments.
+        timezone: The zone of `when` and of the ticks. Left empty, it is filled in as it is saved.
+        enabled: Whether it is fired. A time that comes while this is false is passed over, except
+            for that of a one-off.
+        next_run: When it is next due. None for a one-off that has been fired.
+
+    Example:
+        Switch a customer's report off::
+
+            schedule = Schedule.objects.get(name="report:42")
+            schedule.enabled = False
+            schedule.save()
+    """
+
+    name = ExactCharField(max_length=255, unique=True)
+    job = ExactCharField(max_length=255)
+    when = CharField(max_length=1100)
+    args = models.JSONField(default=list, blank=True)
+    kwargs = models.JSONField(default=dict, blank=True)
+    timezone = CharField(max_length=64, blank=True)
+    enabled = models.BooleanField(default=True)
+    next_run = models.DateTimeField(null=True, editable=False)
+
+    # The other fields are internal.
+    handle = models.UUIDField(default=uuid4, editable=False)  # a new one disowns unstarted calls
+    shape = TextField(default="", editable=False)  # see jobs/arguments.py
+    ended_at = models.BigIntegerField(null=True, editable=False)  # when a one-off was fired
+
+    objects = _OnTheLedger()
+
+    class Meta:
+        indexes = [models.Index(fields=["enabled", "next_run"], name="distlock_schedule_due")]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def save(self, *, using: str | None = None, update_fields: Any = None, **kwargs: Any) -> None:
+        """Raises TypeError or ValueError, as `add_schedule` does."""
+        derived = ("timezone", "next_run", "handle", "shape", "ended_at")
+        fields = update_fields and {*update_fields, *derived}
+        super().save(using=using or conf.ledger_database(), update_fields=fields, **kwargs)
+
+
 class Event(models.Model):
     """An operator's action, or a switch to or from a fallback.
 
     Attributes:
         kind: One of `Event.Kind`.
-        subject: The name of the lock, the job or the alias.
+        subject: The name of the lock, the job, the schedule or the alias.
         detail: What changed.
         actor: The user who acted, or the node that made the switch.
         reason: Why.
@@ -301,7 +386,7 @@ class Event(models.Model):
     """
 
     class Kind(models.TextChoices):
-        """What happened: a forced release, a change to a job, a run by hand, or a switch."""
+        """What happened: a forced release, a change to a job or a schedule, a run, or a switch."""
 
         RELEASED = "released"
         PAUSED = "paused"
@@ -309,6 +394,9 @@ class Event(models.Model):
         PINNED = "pinned"
         SWITCHED = "switched"
         STARTED = "started"
+        ADDED = "added"
+        CHANGED = "changed"
+        REMOVED = "removed"
 
     kind = CharField(max_length=10, choices=Kind.choices)
     subject = TextField()

@@ -22,8 +22,8 @@ def send_once(signature: Any, *, countdown: Duration = 0) -> Any:
 
     Raises:
         TypeError: ``signature`` is not the signature of a job, or lacks an argument for its key.
-        ValueError: The job has ``once_per``, ``schedule``, ``min_interval`` or ``audit=False``,
-            or ``countdown`` is not a valid duration.
+        ValueError: The job has ``once_per``, ``schedule``, ``min_interval``, ``expires`` or
+            ``audit=False``, or ``countdown`` is not a valid duration.
 
     Example:
         Reindex a product once, however often it is saved within five seconds::

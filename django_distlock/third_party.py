@@ -1,15 +1,17 @@
-"""DISTLOCK_JOBS: jobs made of tasks and commands that the project cannot edit.
+"""DISTLOCK_JOBS: jobs made of tasks, commands, functions and programs that stay as they are.
 
-Each entry goes through `@single_instance`. A command is declared at start-up, and a task when
-Celery registers it (see celery/third_party.py). A mistake is kept with its entry, and not raised at
-start-up, so that the system checks can report them all.
+Each entry goes through `@single_instance`. A command or a program is declared at start-up, a
+function when jobs are looked for, and a task when Celery registers it (see celery/third_party.py).
+A mistake is kept with its entry, so that the system checks can report them all.
 """
 
 import argparse
 import io
+import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike
@@ -20,14 +22,18 @@ from django.core.management import CommandError, call_command
 from django.core.signals import setting_changed
 from django.db import DatabaseError
 from django.dispatch import receiver
+from django.utils.module_loading import import_string
 
 from django_distlock import conf
 from django_distlock.conf import SettingError
 from django_distlock.db import compat
-from django_distlock.decorator import single_instance
+from django_distlock.decorator import check_target, single_instance
 from django_distlock.job_entries import Entry
 from django_distlock.jobs import registry
+from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.wrappers import signature_of
+from django_distlock.process import supervisor
+from django_distlock.process.programs import check_program
 from django_distlock.utils.text import checked_name, describe, suggestion
 
 _OPTIONS = [
@@ -35,7 +41,9 @@ _OPTIONS = [
     for name, parameter in signature_of(single_instance).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "name"
 ]
-_KEYS = ("task", "command", *_OPTIONS)
+_TARGETS = ("task", "command", "function", "program")
+_KEYS = (*_TARGETS, "args", "kwargs", *_OPTIONS)
+_SHELL_WORDS = {"|", "||", "&&", ";", "<", ">", ">>", "2>&1"}
 _EXAMPLE = "For example: DISTLOCK_JOBS = {'sessions': {'command': 'clearsessions'}}."
 
 
@@ -65,8 +73,9 @@ def _has_tasks() -> bool:
 
 def for_run_locked(words: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
     """`run_locked`'s options, filled in from the first entry with exactly this command line."""
-    entry = next((each for each in _entries if each.command == tuple(words) and each.job), None)
-    if not (entry and entry.job) or options["name"] is not None or options["exec"]:
+    target = "program" if options["exec"] else "command"
+    entry = next((e for e in _entries if getattr(e, target) == tuple(words) and e.job), None)
+    if not (entry and entry.job) or options["name"] is not None:
         return options
     backend = entry.job.spec.lock_options.backend
     # `run_locked` has one name for its job and its lock. If the entry has two, the lock's matters.
@@ -128,8 +137,8 @@ def _check(entry: Entry, tasks: Mapping[str, Any]) -> None:
         raise SettingError(*entry.error.args)
     if entry.task:
         _celery_support().check(entry, tasks)
-    elif not entry.is_checked:
-        _check_command(entry)
+    elif not (entry.is_checked or entry.program):  # only some nodes may have a program
+        _check_command(entry) if entry.command else _declare_function(entry)
         entry.is_checked = True
 
 
@@ -158,7 +167,9 @@ def _parse(setting: object) -> Iterator[Entry]:
                 raise entry.mistake("E013", f"has the same task as {first}.", "Keep one of them.")
             if entry.command:
                 entry.job = entry.decorate(_body_of(entry.command))._distlock_job
-            else:
+            elif entry.program:
+                entry.job = entry.decorate(_body_of_program(entry.program))._distlock_job
+            elif entry.task:
                 with conf.needs_extra("celery"):
                     import_module("celery")
         except SettingError as error:
@@ -171,7 +182,7 @@ def _read(entry: Entry, name: object, typed: object) -> None:
     if not isinstance(typed, Mapping):
         raise entry.mistake("E013", "is not a dict.", _EXAMPLE)
     values = {str(key).strip().lower(): value for key, value in typed.items()}
-    task, command = values.get("task"), values.get("command")
+    task = values.get("task")
     entry.task = task.strip() if isinstance(task, str) else ""
     try:
         checked_name(entry.name if isinstance(name, str) else name, "A job's name", 255)
@@ -184,30 +195,83 @@ def _read(entry: Entry, name: object, typed: object) -> None:
     if unknown := [key for key in values if key not in _KEYS]:
         problem = f"has an unknown key: {', '.join(map(repr, unknown))}."
         raise entry.mistake("E013", problem, suggestion(unknown[0], _KEYS, list_all=True))
-    if (task is None) == (command is None):
-        problem = "has neither 'task' nor" if task is None else "has both 'task' and"
-        raise entry.mistake("E013", f"{problem} 'command'.", "Give one of the two.")
-    if command is not None:
-        entry.command = _words(entry, command)
+    if len(given := [key for key in _TARGETS if values.get(key) is not None]) != 1:
+        problem = f"has both {given[0]!r} and {given[1]!r}." if given else "has nothing to run."
+        raise entry.mistake(
+            "E013", problem, "Give one of 'task', 'command', 'function' or 'program'."
+        )
+    if given != ["function"] and values.keys() & {"args", "kwargs"}:
+        hint = "A command's or a program's arguments go among its words."
+        raise entry.mistake("E013", "has 'args' or 'kwargs', which are for a 'function'.", hint)
+    if given == ["function"]:
+        _read_function(entry, values)
+    elif given != ["task"]:
+        setattr(entry, given[0], _words(entry, given[0], values[given[0]]))
     elif not entry.task:
         hint = "Give its name as text, such as 'celery.backend_cleanup'."
         raise entry.mistake("E013", "has a 'task' that is not a task's name.", hint)
+    if entry.program and os.name != "posix":
+        raise entry.mistake("E013", "has a 'program', which needs POSIX.", "Use 'function'.")
     entry.options = {key: value for key, value in values.items() if key in _OPTIONS}
 
 
-def _words(entry: Entry, command: object) -> tuple[str, ...]:
+def _read_function(entry: Entry, values: Mapping[str, Any]) -> None:
+    path, args, kwargs = values["function"], values.get("args") or (), values.get("kwargs") or {}
+    if not (isinstance(path, str) and path.strip()):
+        hint = "Give its dotted path as text, such as 'shop.feeds.refresh'."
+        raise entry.mistake("E013", "has a 'function' that is not a path.", hint)
+    if not (isinstance(args, (list, tuple)) and isinstance(kwargs, Mapping)):
+        hint = "For example: 'args': ['eu'], 'kwargs': {'full': True}."
+        raise entry.mistake("E013", "needs a list for 'args', and a dict for 'kwargs'.", hint)
+    entry.function, entry.arguments = path.strip(), Arguments(args, kwargs)
+
+
+def _words(entry: Entry, key: str, typed: object) -> tuple[str, ...]:
     hint = "Give a name or a list of words, such as ['dbbackup', '--clean']."
     try:
-        words = shlex.split(command) if isinstance(command, str) else command
+        words = shlex.split(typed) if isinstance(typed, str) else typed
     except ValueError as error:
-        raise entry.mistake("E013", f"has a bad 'command': {error}.", hint) from None
+        raise entry.mistake("E013", f"has a bad {key!r}: {error}.", hint) from None
     if not (words and isinstance(words, (list, tuple))):
-        raise entry.mistake("E013", "has a 'command' that is empty, or not a list.", hint)
+        raise entry.mistake("E013", f"has a {key!r} that is empty, or not a list.", hint)
     for word in words:
         if isinstance(word, bool) or not isinstance(word, (str, int, float, PathLike)):
-            problem = f"has a {type(word).__name__} among the words of its 'command'."
+            problem = f"has a {type(word).__name__} among the words of its {key!r}."
             raise entry.mistake("E013", problem, hint)
+    if key == "program" and isinstance(typed, str) and _SHELL_WORDS.intersection(words):
+        hint = "No shell reads it. Write ['sh', '-c', '...'] to use one."
+        raise entry.mistake("E013", "has a 'program' with a pipe or a redirection.", hint)
     return (str(words[0]).strip(), *map(str, words[1:]))
+
+
+def _declare_function(entry: Entry) -> None:
+    hint = "Give the dotted path of a plain function, and arguments that it takes."
+    try:
+        function = import_string(entry.function)
+    except Exception as error:
+        problem = f"cannot import {entry.function}: {describe(error)}"
+        raise entry.mistake("E014", problem, hint) from None
+    if hasattr(function, "_distlock_job") or hasattr(function, "apply_async"):
+        problem = f"has a 'function' that is a job or a task already, {entry.function}."
+        raise entry.mistake("E014", problem, "Use 'task' for a task, or add_schedule() for a job.")
+    try:
+        check_target(function)
+        signature_of(function).bind_partial(*entry.arguments.args, **entry.arguments.kwargs)
+    except (TypeError, ValueError) as error:
+        raise entry.mistake("E014", f"cannot call {entry.function}: {error}", hint) from None
+    body = partial(function, *entry.arguments.args, **entry.arguments.kwargs)
+    entry.job = entry.decorate(body)._distlock_job
+
+
+def _body_of_program(words: Sequence[str]) -> Callable[[], None]:
+    def run_program() -> None:
+        check_program(words[0])
+        if not (current := supervisor.current.get()):
+            raise RuntimeError("Only a scheduler and `distlock run` can run a 'program'.")
+        current.run_program(list(words))
+
+    vars(run_program)["_distlock_program"] = True
+    return run_program
 
 
 def _body_of(words: Sequence[str]) -> Callable[[], None]:

@@ -33,6 +33,7 @@ LAYERS = [
         "urls",
         "views",
         "sending",
+        "scheduling",
         "tasks",
         "testing",
         "third_party",

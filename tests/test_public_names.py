@@ -10,7 +10,7 @@ import django_distlock
 from django_distlock import Lease, Lock, LockError, conf, signals, testing, urls
 from django_distlock.backends.base import Backend
 from django_distlock.management.commands import distlock, run_locked
-from django_distlock.models import Event, Job, Run
+from django_distlock.models import Event, Job, Run, Schedule
 
 SIGNATURES = {
     "Lock": "(name, *, wait=60, lease=None, max_hold=None, backend='default')",
@@ -27,7 +27,9 @@ SIGNATURES = {
     "single_instance": "(function=None, /, *, name=None, key=None, wait=0, on_busy=None, "
     "once_per=None, min_interval=None, atomic=False, nodes=None, audit=True, lease=None, "
     "max_hold=None, backend='default', schedule=None, recover=0, limit=None, keys=None, "
-    "keep_output=False)",
+    "keep_output=False, retries=0, retry_delay=10, expires=None)",
+    "add_schedule": "(name, job, when, *, args=(), kwargs=None, timezone=None)",
+    "remove_schedule": "(name)",
     "checkpoint": "()",
     "Semaphore": "(name, limit, *, wait=60, lease=None, max_hold=None, backend='default')",
     "MultiLock": "(names, *, wait=60, lease=None, max_hold=None, backend='default')",
@@ -46,6 +48,7 @@ def test_the_names():
     errors = {"LockError", "LockBusy", "LockLost", "LockUnavailable"}
     others = {"Lock", "Lease", "current_lease", "single_instance", "transaction_lock"}
     others |= {"current_run", "Semaphore", "MultiLock", "send_once", "checkpoint", "Interrupted"}
+    others |= {"add_schedule", "remove_schedule"}
     assert set(django_distlock.__all__) == errors | others
     assert all(issubclass(getattr(django_distlock, name), LockError) for name in errors)
     assert testing.__all__ == ["held", "in_memory"]
@@ -99,6 +102,7 @@ def test_the_backends(path, options):
             "started_at finished_at",
         ),
         (Job, "name paused nodes"),
+        (Schedule, "name job when args kwargs timezone enabled"),
         (Event, "kind subject detail actor reason created_at"),
     ],
 )

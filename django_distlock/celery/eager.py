@@ -7,12 +7,15 @@ from typing import Any
 from celery import current_app
 from celery.exceptions import Retry
 
-from django_distlock.celery.execution import BY_HAND, FIRED_AT, job_of
+from django_distlock.celery.execution import BY_HAND, FIRED_AT, problem_of
+from django_distlock.celery.messages import job_of
 from django_distlock.celery.starter import load_project_app
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.jobs.wrappers import signature_of
 from django_distlock.models import Kind
+
+_BY_HAND = (Kind.BY_HAND, Kind.BACKFILL)
 
 
 def jobs() -> dict[str, DeclaredJob]:
@@ -27,18 +30,21 @@ def jobs() -> dict[str, DeclaredJob]:
     return found
 
 
-def _call(task: Any, job: DeclaredJob, trigger: Trigger) -> None:
+def _call(task: Any, job: DeclaredJob, trigger: Trigger, args: Any, kwargs: Any) -> None:
     """Run the task with its request and its hooks, and raise what it raises.
 
     Celery runs its retries here too, at once. The id and the header keep them on the same tick.
     """
 
     def apply() -> Any:
-        headers = {FIRED_AT: trigger.fired_at.isoformat(), BY_HAND: trigger.kind != Kind.TICK}
-        result = task.apply(task_id=trigger.task_id, headers=headers, throw=False)
+        headers = {FIRED_AT: trigger.fired_at.isoformat(), BY_HAND: trigger.kind in _BY_HAND}
+        result = task.apply(args, kwargs, task_id=trigger.task_id, headers=headers, throw=False)
         if isinstance(result.result, BaseException) and result.failed():
             raise result.result
         return result.result
+
+    if job.spec.retries and (problem := problem_of(task)):
+        trigger = replace(trigger, error=ValueError(problem))
 
     def status_after(error: BaseException) -> str | None:
         return "retried" if isinstance(error, Retry) else trigger.status_after(error)

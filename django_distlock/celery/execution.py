@@ -10,12 +10,13 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from celery import Task, current_task
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery.local import Proxy
 from celery.signals import before_task_publish, task_received, worker_init
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from django_distlock.celery import messages
+from django_distlock.celery.messages import job_of
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import UTC
 from django_distlock.jobs.triggers import Message, Trigger
@@ -62,13 +63,13 @@ def stamp(headers: dict[str, Any] | None = None, **kwargs: object) -> None:
 
 
 def prepare_for_deaths(sender: Any, **kwargs: object) -> None:
-    """Give a Request class of ours to each of a worker's tasks that has `recover`."""
+    """Give a Request class of ours to each of a worker's tasks that has `recover` or `retries`."""
     for task in sender.app.tasks.values():
-        if (job := job_of(task)) and job.spec.recover:
+        if (job := job_of(task)) and job.spec.restarts:
             from django_distlock.celery import outcomes  # it needs the models
 
             outcomes.install(task)
-            if problem := _serializer_problem(task):
+            if problem := problem_of(task):
                 logger.error("%s Until then, each of its messages fails.", problem)
 
 
@@ -88,21 +89,25 @@ def is_task(candidate: object) -> bool:
     return issubclass(type(candidate), (Task, Proxy))
 
 
-def job_of(task: Any) -> DeclaredJob | None:
-    """The job that is the task's body, if there is one."""
-    body = inspect.unwrap(task.run, stop=lambda f: hasattr(f, "_distlock_job"))
-    return getattr(body, "_distlock_job", None)
-
-
-def _serializer_problem(task: Any) -> str:
-    """Why the task cannot have its `recover`. Empty if it can, or has none."""
+def problem_of(task: Any) -> str:
+    """Why the task cannot have its `recover` or its `retries`. Empty if it can, or has neither."""
     job = job_of(task)
-    if not (job and job.spec.recover) or task.serializer == "json":
+    if not (job and job.spec.restarts):
         return ""
+    if job.spec.retries and "_orig_run" in vars(task):  # as `autoretry_for` leaves it
+        return f"{task.name} has both autoretry_for and retries=, which would multiply. Keep one."
+    if task.serializer == "json":
+        return ""
+    option = _restarting_option(job)
     return (
-        f"{task.name} has recover={job.spec.recover}, which stores its message as JSON, but its "
-        f"serializer is {task.serializer!r}. Give the task serializer='json', or remove recover."
+        f"{task.name} has {option}={getattr(job.spec, option)}, which stores its message as JSON, "
+        f"but its serializer is {task.serializer!r}. Give the task serializer='json', or remove "
+        f"{option}."
     )
+
+
+def _restarting_option(job: DeclaredJob) -> str:
+    return "recover" if job.spec.recover else "retries"
 
 
 def task_of(wrapper: Callable[..., Any]) -> Any:
@@ -135,6 +140,8 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
         """Celery gets one outcome for a call. `Ignore` stores no result, and calls no callback."""
         if not (run.end and (call := run.facts.call) and run.row.status != "crashed"):
             return
+        if run.end.is_retried:
+            raise Ignore from None
         is_replaced = run.end.is_refused and (call.recover or call.number != run.row.number)
         is_last = call.state == "failing" and not is_replaced and outcomes.is_ours_to_fail(call)
         if is_replaced or (call.recover and call.state in ("waiting", "failing") and not is_last):
@@ -151,7 +158,7 @@ def run_task(task: Any, job_run: Callable[[Trigger], "JobRun"], body: Callable[[
         if outcome is Outcome.LATER and not not_run.is_put_off:
             _requeue(task, trigger, not_run)
         elif outcome is Outcome.GIVE_UP and call and outcomes.is_ours_to_fail(call) and call.number:
-            outcomes.fail(task, task.request, call.reason)
+            outcomes.fail(task, task.request, call)
         raise Ignore from None
     except Exception:
         ignore_unless_final()
@@ -176,6 +183,8 @@ def _trigger(task: Any, call_id: str) -> Trigger:
         return Trigger(datetime.now(UTC), printable(task_id), error=error, logs_errors=True)
     kind = "by hand" if headers.get(BY_HAND) else "message"
     trigger = Trigger(fired_at, task_id, retries, kind, status_after=_status_after_retry)
+    if (job := job_of(task)) and job.spec.retries and (problem := problem_of(task)):
+        trigger = replace(trigger, error=ValueError(problem))
     if request.is_eager:
         return replace(trigger, logs_errors=not task.app.conf.task_eager_propagates)
     replaces = bool(request.replaced_task_nesting)
@@ -190,25 +199,25 @@ def _trigger(task: Any, call_id: str) -> Trigger:
     )
     trigger = replace(trigger, call_id=call_id, logs_errors=True, status_after=_status_after)
     try:
-        if (job := job_of(task)) and job.spec.recover:
-            message = replace(message, payload=_as_json(task, fired_at))
+        if job and job.spec.restarts:
+            message = replace(message, payload=_as_json(task, _restarting_option(job), fired_at))
     except ValueError as error:
         trigger = replace(trigger, error=error)
     return replace(trigger, message=message)
 
 
-def _as_json(task: Any, fired_at: datetime) -> str:
-    """The message to send if this run crashes."""
-    if problem := _serializer_problem(task):
+def _as_json(task: Any, option: str, fired_at: datetime) -> str:
+    """The message to send if this run crashes, or is retried."""
+    if problem := problem_of(task):
         raise ValueError(problem)
     try:
         text = messages.Copy.of(task, {FIRED_AT: fired_at.isoformat()}).to_json()
     except ValueError as error:  # its sender chose another serializer
-        raise ValueError(f"{task.name} has recover, but {error}") from None
+        raise ValueError(f"{task.name} has {option}, but {error}") from None
     if len(text) > _LONGEST_PAYLOAD:
         raise ValueError(
-            f"{task.name} has recover, which stores a message of up to {_LONGEST_PAYLOAD:,} bytes, "
-            f"but this one has {len(text):,}. Store the data elsewhere, and pass its id."
+            f"{task.name} has {option}, which stores a message of up to {_LONGEST_PAYLOAD:,} "
+            f"bytes, but this one has {len(text):,}. Store the data elsewhere, and pass its id."
         )
     return text
 
@@ -257,6 +266,8 @@ def _status_after(error: BaseException) -> str | None:
     # The broker may deliver the message again after these, as it does after a worker's death.
     if not isinstance(error, Exception) or (isinstance(error, Reject) and error.requeue):
         return "crashed"
+    if isinstance(error, (SoftTimeLimitExceeded, Reject)):  # `retries` does not apply
+        return "failed"
     return _status_after_retry(error)
 
 

@@ -4,6 +4,7 @@ A copy does not go through `apply_async()`. The task's defaults, the routers and
 signals have had their say, and would now change it.
 """
 
+import inspect
 import os
 import re
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from kombu.serialization import registry
 from kombu.transport import native_delayed_delivery as delays
 from kombu.utils import json
 
+from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.utils.text import digest
 
 _ARRIVAL = "distlock_arrival"  # in `request.properties`
@@ -47,6 +49,12 @@ class _Arrival(NamedTuple):
     ends_with_worker: bool = False  # whether the queue does
     broker_delays: bool = False  # whether a countdown must wait in the broker
     is_for_another: bool = False
+
+
+def job_of(task: Any) -> DeclaredJob | None:
+    """The job that is the task's body, if there is one."""
+    body = inspect.unwrap(task.run, stop=lambda f: hasattr(f, "_distlock_job"))
+    return getattr(body, "_distlock_job", None)
 
 
 def note_arrival(consumer: Any, request: Any) -> None:

@@ -1,4 +1,4 @@
-"""What Celery hears of a task with `recover` whose run has died.
+"""What Celery hears of a task with `recover` whose run has died, or whose retry never comes.
 
 While its call may be started again, Celery hears nothing: errbacks would fire, and a chord would
 fail for good. Once it cannot be, the one process that moves the call to `failed` fails the task.
@@ -17,7 +17,8 @@ from celery.worker.request import Request
 from celery.worker.state import task_ready
 
 from django_distlock import conf
-from django_distlock.errors import LockUnavailable
+from django_distlock.celery.messages import job_of
+from django_distlock.errors import LockError, LockUnavailable
 from django_distlock.models import Call, Cause, Run
 from django_distlock.runs import calls, deaths, ledger
 
@@ -37,7 +38,8 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         if isinstance(error, TimeLimitExceeded) and self._was_replaced():
             return None  # `on_timeout` follows
         died = isinstance(error, (WorkerLostError, SystemExit, KeyboardInterrupt))
-        if self._is_stopped_by_celery or not (died and self._withholds_death()):
+        recovers = (job := job_of(self.task)) and job.spec.recover
+        if self._is_stopped_by_celery or not (died and recovers and self._withholds_death()):
             return super().on_failure(exc_info, *args, **kwargs)
         logger.warning("The process of %s[%s] has died: %r", self.name, self.id, error)
         task_ready(self)
@@ -99,7 +101,7 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         with suppress(LockUnavailable):
             if (run := self._own_run()) and (call := calls.find(self._call_id)):
                 is_given_up = call.state in (Call.State.FAILING, Call.State.FAILED)
-                return is_given_up or call.number != run.number
+                return bool(is_given_up and call.recover) or call.number != run.number
         return False
 
     def _withholds_death(self) -> bool:
@@ -145,11 +147,13 @@ def is_ours_to_fail(call: Call) -> bool:
         return False
 
 
-def fail(task: Any, request: Any, reason: str) -> None:
-    """Tell Celery of a death that was withheld, as its worker would have."""
+def fail(task: Any, request: Any, call: Call) -> None:
+    """Tell Celery of a death or an error that was withheld, as its worker would have."""
     try:
-        raise WorkerLostError(f"Its run died, and is not started again. {reason}")
-    except WorkerLostError as raised:
+        if call.awaits_retry:
+            raise LockError(f"Its run failed, and is not retried. {call.reason}")
+        raise WorkerLostError(f"Its run died, and is not started again. {call.reason}")
+    except (LockError, WorkerLostError) as raised:
         error, info = raised, ExceptionInfo()
     asked = vars(request).get("ignore_result")  # the message's word beats the task's
     ignored = task.ignore_result if asked is None else asked

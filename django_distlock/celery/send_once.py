@@ -4,7 +4,6 @@ A message's `Call` is stored only once the broker has it, and counts only until 
 caller that finds one can be sure that a run starts after it.
 """
 
-import inspect
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,9 +18,11 @@ from django.db import transaction
 from django.db.models import F, Q
 
 from django_distlock.backends import memory
-from django_distlock.celery.execution import SENT_ONCE, job_of
+from django_distlock.celery.execution import SENT_ONCE
+from django_distlock.celery.messages import job_of
 from django_distlock.db import testcases
 from django_distlock.errors import LockBusy, LockUnavailable
+from django_distlock.jobs.arguments import supplied_by_its_queue
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.locks.acquisition import LockOptions, acquire
@@ -38,7 +39,7 @@ _SENDER_WAIT = 2.0
 def send(signature: Any, countdown: float) -> Any:
     """`django_distlock.send_once`, with its countdown in seconds."""
     job, signature = _job_to_send(signature), signature.clone()
-    bound = (signature.type,) if _takes_the_task(signature.type, job) else ()
+    bound = supplied_by_its_queue(job, signature.type)
     key = job.key_of((*bound, *signature.args), signature.kwargs)
     send_now = partial(_send_unless_waiting, signature, job, key, countdown)
     transactions = testcases.own_transactions()
@@ -56,20 +57,14 @@ def _job_to_send(signature: Any) -> DeclaredJob:
         job = None
     if not job:
         raise TypeError(f"send_once needs a task with @single_instance. {signature.task} has none.")
-    if job.spec.needs_ledger or not job.spec.audit:
+    if job.spec.needs_ledger or job.spec.expires or not job.spec.audit:
         raise ValueError(
-            f"send_once cannot promise a run of {job.spec.name}. A job with once_per, schedule or "
-            "min_interval may skip it, and one with audit=False does not record its start."
+            f"send_once cannot promise a run of {job.spec.name}. A job with once_per, schedule, "
+            "min_interval or expires may skip it, and one with audit=False records no start."
         )
     if signature.options.get("countdown") or signature.options.get("eta"):
         raise ValueError("Give the delay to send_once as countdown=, and not to the signature.")
     return job
-
-
-def _takes_the_task(task: Any, job: DeclaredJob) -> bool:
-    """Whether the job's first argument is the task. DISTLOCK_JOBS locks a `run` that is bound."""
-    run = inspect.unwrap(task.run, stop=lambda f: inspect.ismethod(f) or f is job.function)
-    return inspect.ismethod(run)
 
 
 def _send_unless_waiting(signature: Any, job: DeclaredJob, key: str, countdown: float) -> Any:

@@ -10,23 +10,20 @@ from kombu.exceptions import OperationalError
 
 from django_distlock.celery import outcomes
 from django_distlock.celery.broker import Broker, cause_of
-from django_distlock.celery.execution import BY_HAND, FIRED_AT, job_of
-from django_distlock.celery.messages import Copy
+from django_distlock.celery.execution import BY_HAND, FIRED_AT
+from django_distlock.celery.messages import Copy, job_of
 from django_distlock.errors import CannotSend
 from django_distlock.jobs.registry import DeclaredJob
-from django_distlock.jobs.spec import Controls
 from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import Call, Kind
-from django_distlock.runs import calls, steps
-from django_distlock.scheduler.sweep import BATCH, Starter
+from django_distlock.runs import calls
+from django_distlock.scheduler.starters import Starter, why_it_is_sent
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.text import describe, printable
 from django_distlock.utils.threads import call_and_close_connections
 
 logger = logging.getLogger("django_distlock")
 
-# Seconds before a message is sent again. It may only be waiting in a long queue.
-_FIRST_WAIT, _LONGEST_WAIT = 30, 600
 _RECONNECT_AFTER = 1.0
 
 
@@ -58,9 +55,6 @@ class QueueStarter(Starter):
     def producer(self) -> Any:
         return self._app.amqp.Producer(self.connection, auto_declare=False)
 
-    def room_for(self, job: DeclaredJob, controls: Controls) -> int:
-        return BATCH
-
     def prepare(self) -> None:
         if monotonic() < self._reconnect_at:  # or each call of a sweep would wait for a timeout
             raise CannotSend(self._failure)
@@ -71,17 +65,22 @@ class QueueStarter(Starter):
             raise
 
     def start(self, call: Call) -> None:
-        stored = calls.payload_of(call) if call.recover else ""
-        if call.kind == Kind.MESSAGE and not stored:  # it has just ended
-            return
+        stored = calls.payload_of(call) if call.number else ""
+        given = None if stored or call.kind == Kind.MESSAGE else calls.arguments_of(call)
         try:
             if stored:
                 Copy.from_json(stored).send(self._app, producer=self.producer)
-            else:
+            elif given is not None:
                 headers: dict[str, object] = {FIRED_AT: from_micros(call.fired_at).isoformat()}
                 headers |= {BY_HAND: True} if call.kind == Kind.BY_HAND else {}
-                first = self._tasks[call.job].signature(task_id=call.task_id, headers=headers)
+                first = self._tasks[call.job].signature(
+                    *given, task_id=call.task_id, headers=headers
+                )
+                # Workers log these two, and monitors show them.
+                first.set(argsrepr="(...)", kwargsrepr="{...}")
                 first.apply_async(producer=self.producer, retry=False)
+            else:  # it has just ended
+                return
         except Exception as error:
             link = self.connection
             outages = (*link.recoverable_connection_errors, *link.recoverable_channel_errors)
@@ -89,21 +88,15 @@ class QueueStarter(Starter):
             if isinstance(error, (OperationalError, *outages)):
                 raise CannotSend(f"The broker: {describe(cause_of(error))}") from None
             raise
-        why = "recovery" if call.has_begun else call.kind
+        why = why_it_is_sent(call)
         self._on_sent(printable(f"Sent {call.job}[{call.task_id}] to its queue ({why})."))
-
-    def time_to_start(self, call: Call) -> float | None:
-        # A worker that does not lock the task yet runs every copy, and records none.
-        if steps.is_spent(call, of_sends=True):
-            return None
-        return float(min(_FIRST_WAIT * 2 ** min(call.sends - 1, 10), _LONGEST_WAIT))
 
     def fail(self, call: Call, payload: str) -> None:
         try:
             copy = Copy.from_json(payload)
             task = self._app.tasks.get(copy.task, self._tasks[call.job])
             # Celery calls some errbacks on this thread.
-            call_and_close_connections(outcomes.fail, task, copy.request(self._app), call.reason)
+            call_and_close_connections(outcomes.fail, task, copy.request(self._app), call)
         except Exception as error:
             problem = "Cannot mark %s[%s] as failed, so its result may stay PENDING: %s"
             logger.error(problem, printable(call.job), printable(call.task_id), describe(error))

@@ -4,12 +4,14 @@ import asyncio
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from itertools import count
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -37,38 +39,50 @@ class DeclaredJob:
     function: Callable[..., Any]
     key_of: Key | Keys  # gives the key of a call, from its arguments
     required_arguments: tuple[str, ...] = ()  # a bound Celery task's `self` is among them
-    caller: Callable[[Trigger], None] | None = None  # makes each call instead, as a task does
+    caller: Callable[..., None] | None = None  # makes each call instead, as a task does
 
     @property
     def key(self) -> str:
         """The key of every call, or "" if it depends on the arguments."""
         return self.key_of.constant or ""
 
+    @property
+    def published(self) -> Any:
+        """What its module has under its name: the function, a wrapper, a task, or None."""
+        module = sys.modules.get(self.function.__module__)
+        return getattr(module, getattr(self.function, "__qualname__", ""), None)
+
     def outermost(self) -> Callable[..., Any]:
         """The function with the decorators above ours, unless one of them makes it a task."""
-        module = sys.modules.get(self.function.__module__)
-        found = getattr(module, getattr(self.function, "__qualname__", ""), None)
+        found = self.published
         if is_queue_task(found):
             found = getattr(found, "func", None)  # as django.tasks and huey name it
         ours = self.function
         is_wrapper = (
             inspect.isfunction(found) and inspect.unwrap(found, stop=lambda f: f is ours) is ours
         )
-        return found if is_wrapper else ours  # type: ignore[return-value]
+        return found if is_wrapper else ours
 
-    def call(self, trigger: Trigger, through: Callable[[], Any] | None = None) -> None:
-        """Call the job with no arguments.
+    def call(
+        self,
+        trigger: Trigger,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] = MappingProxyType({}),
+        *,
+        through: Callable[[], Any] | None = None,
+    ) -> None:
+        """Call the job.
 
         It raises what the job raises, and NotRun if `trigger` has a message that cannot run now.
 
         Args:
-            through: Calls the job. The default is `outermost()`.
+            through: Calls the job. The default is `outermost()`, with the arguments.
         """
         if self.caller:
-            return self.caller(trigger)
+            return self.caller(trigger, args, kwargs)
         call = DirectCall(self.spec, trigger)
         with expecting(call):
-            result = (through or self.outermost())()
+            result = (through or partial(self.outermost(), *args, **kwargs))()
             if inspect.iscoroutine(result):
                 asyncio.run(result)
         if not call.has_arrived:

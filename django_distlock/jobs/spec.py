@@ -11,12 +11,12 @@ from django_distlock.jobs.ticks import Cron, Every, parse_once_per
 from django_distlock.locks.acquisition import LockOptions, Wanted
 from django_distlock.locks.multi import AllOf
 from django_distlock.locks.semaphore import Permit, checked_limit
-from django_distlock.utils.durations import Duration, optional_seconds
+from django_distlock.utils.durations import Duration, optional_seconds, seconds
 from django_distlock.utils.text import checked_name, suggestion, whole_number
 
 _ON_BUSY = ("skip", "raise", "requeue", "coalesce")
 _MAX_PATTERNS = 1000
-_MAX_RECOVER = 100
+_MAX_RESTARTS = 100
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class JobSpec:
     limit: int | None = None  # if given, the key names a semaphore
     has_keys: bool = False  # if so, the key is a JSON list of names
     keep_output: bool = False
+    retries: int = 0
+    retry_delay: float = 10
+    expires: float | None = None
+    is_program: bool = False  # if so, its body outlives a process that is killed, by a moment
 
     @classmethod
     def parse(
@@ -55,6 +59,10 @@ class JobSpec:
         limit: int | str | None = None,
         has_keys: bool = False,
         keep_output: bool = False,
+        retries: int | str = 0,
+        retry_delay: Duration = 10,
+        expires: Duration | None = None,
+        is_program: bool = False,
     ) -> "JobSpec":
         if limit is not None and has_keys:
             raise TypeError("Give limit or keys, not both: a semaphore has one name.")
@@ -74,10 +82,14 @@ class JobSpec:
             () if nodes is None else node_patterns(nodes),
             is_scheduled=schedule is not None,
             has_on_busy=on_busy is not None,
-            recover=whole_number(recover, "recover", 0, _MAX_RECOVER),
+            recover=whole_number(recover, "recover", 0, _MAX_RESTARTS),
             limit=None if limit is None else checked_limit(limit),
             has_keys=has_keys,
             keep_output=keep_output,
+            retries=whole_number(retries, "retries", 0, _MAX_RESTARTS),
+            retry_delay=seconds(retry_delay, "retry_delay"),
+            expires=optional_seconds(expires, "expires", minimum=1),
+            is_program=is_program,
         )
         if spec.min_interval and (spec.limit or 1) > 1:
             raise ValueError(
@@ -86,10 +98,10 @@ class JobSpec:
             )
         if nodes is not None and not spec.nodes:
             raise ValueError("nodes is empty. Name a node, or pass None to run on any.")
-        if (spec.needs_ledger or spec.recover or keep_output) and not audit:
+        if (spec.needs_ledger or spec.restarts or spec.expires or keep_output) and not audit:
             raise ValueError(
-                "once_per, schedule, min_interval, recover and keep_output need the ledger: "
-                "leave out audit=False."
+                "once_per, schedule, min_interval, recover, retries, expires and keep_output need "
+                "the ledger: leave out audit=False."
             )
         return spec
 
@@ -98,13 +110,18 @@ class JobSpec:
         return bool(self.once_per or self.min_interval)
 
     @property
+    def restarts(self) -> bool:
+        """Whether a call may be started again, so that its message must be stored."""
+        return bool(self.recover or self.retries)
+
+    @property
     def asks_to_skip(self) -> bool:
         return self.has_on_busy and self.on_busy == "skip"
 
     def unrecorded(self) -> "JobSpec":
         """The same job, with none of the options that need the ledger."""
         untimed = replace(self, once_per=None, is_scheduled=False, min_interval=timedelta())
-        return replace(untimed, audit=False, recover=0)
+        return replace(untimed, audit=False, recover=0, retries=0, expires=None)
 
     def lock_for(self, key: str) -> Wanted:
         """What a call with this key must acquire."""
@@ -123,10 +140,7 @@ class Controls(NamedTuple):
 def _ticks(once_per: Duration | None, schedule: Duration | None) -> Every | Cron | None:
     if schedule is None:
         return None if once_per is None else parse_once_per(once_per)
-    try:
-        return parse_once_per(schedule)
-    except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("once_per", "schedule")) from None
+    return parse_once_per(schedule, "schedule")
 
 
 def node_patterns(typed: object) -> tuple[str, ...]:

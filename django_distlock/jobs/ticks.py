@@ -156,18 +156,17 @@ def zone_of(ticks: Every | Cron, default: tzinfo) -> tzinfo:
     return default if ticks.period % _DAY else UTC
 
 
-def local_start(ticks: Every | Cron, start: datetime, default: tzinfo) -> datetime:
+def local_start(start: datetime, zone: tzinfo, end: Callable[[], datetime] | None) -> datetime:
     """A tick's start in the schedule's own zone, for a job to calculate with.
 
     Within one zone, Python compares and subtracts by the wall clock. That suits days, but would
     merge the two readings of a repeated hour, and make `tick - one hour` skip or repeat an hour.
-    Those ticks get the zone's offset in place of the zone.
+    Those ticks get the zone's offset in place of the zone. `end` gives the tick's end, if known.
     """
-    zone = zone_of(ticks, default)
     local = start.astimezone(zone)
     if _offset(start - _DAY, zone) != _offset(start + _DAY, zone):
         is_repeated = local.replace(fold=0).utcoffset() != local.replace(fold=1).utcoffset()
-        if is_repeated or ticks.tick_at(start, default).end - start < _SHORTEST_DAY:
+        if is_repeated or (end and end() - start < _SHORTEST_DAY):
             return start.astimezone(timezone(_offset(start, zone), local.tzname() or ""))
     return local
 
@@ -180,18 +179,20 @@ def from_micros(micros: int) -> datetime:
     return EPOCH + micros * MICROSECOND
 
 
-def parse_once_per(spec: object) -> Every | Cron:
+def parse_once_per(spec: object, what: str = "once_per") -> Every | Cron:
     """Parse a duration, or a cron line or shorthand that may follow "CRON_TZ=Zone"."""
     if isinstance(spec, str):
         if zoned := _ZONE_PREFIX.fullmatch(spec):
-            return _parse_cron(zoned[2], _parse_zone(zoned[1].strip("'\"")))
+            return _parse_cron(
+                zoned[2], parse_zone(zoned[1].strip("'\""), f"In {what}, CRON_TZ"), what
+            )
         is_line = len(spec.split()) > 2 and not _NUMBER_AND_UNIT.match(spec)  # not "1 h 30 min"
         if is_line or "*" in spec or "@" in spec:
-            return _parse_cron(spec, None)
-    return Every(timedelta(seconds=seconds(spec, "once_per (if not a cron line)", minimum=0.001)))
+            return _parse_cron(spec, None, what)
+    return Every(timedelta(seconds=seconds(spec, f"{what} (if not a cron line)", minimum=0.001)))
 
 
-def _parse_cron(typed: str, zone: ZoneInfo | None) -> Cron:
+def _parse_cron(typed: str, zone: ZoneInfo | None, what: str) -> Cron:
     line = " ".join(typed.split())
     try:
         # The normal form is stored and parsed again, so the limit applies to it too.
@@ -200,18 +201,19 @@ def _parse_cron(typed: str, zone: ZoneInfo | None) -> Cron:
         Cron(normal).next_after(EPOCH, UTC)
     except CronSimError as error:
         raise ValueError(
-            f"once_per={line[:50]!r} is not a valid cron line: {unsupported(line) or error}. "
+            f"{what}={line[:50]!r} is not a valid cron line: {unsupported(line) or error}. "
             "Write minute, hour, day, month and weekday, such as '59 21 * * *'."
         ) from None
     return Cron(normal, zone)
 
 
-def _parse_zone(name: str) -> ZoneInfo:
+def parse_zone(name: str, what: str) -> ZoneInfo:
+    """The zone of that name, in any case. Raises ValueError, which starts with `what`."""
     try:
         return ZoneInfo(name)
     except (LookupError, OSError, ValueError):
         known = {each.lower(): each for each in available_timezones()}
     if name.lower() not in known:
         hint = suggestion(name[:50], known.values())
-        raise ValueError(f"In once_per, CRON_TZ={name[:50]!r} is not a time zone. {hint}")
+        raise ValueError(f"{what}={name[:50]!r} is not a time zone. {hint}")
     return ZoneInfo(known[name.lower()])

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
 
 from django.conf import settings
 from django.utils.timezone import get_default_timezone
@@ -17,6 +18,8 @@ from django_distlock.locks.lease import Lease
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
     from django_distlock.models import Run
+
+ENQUEUED = "_distlock_call"  # the keyword argument that ties a `django.tasks` task to its call
 
 # The runs that this code is inside of, innermost last.
 running: ContextVar[tuple["Run", ...]] = ContextVar("distlock_runs", default=())
@@ -34,7 +37,7 @@ _expected: ContextVar["DirectCall | None"] = ContextVar("distlock_call", default
 class Message:
     """What is known about a call that can be left for later, in a queue or to a sweep."""
 
-    payload: str = ""  # for `recover`: what to send if its run crashes
+    payload: str = ""  # for `recover` and `retries`: what to send again
     is_redelivered: bool = False  # whether its broker delivers it again if its worker dies
     was_requeued: bool = False  # other than to find the right node
     may_try_another_node: bool = False
@@ -63,6 +66,22 @@ class Trigger:
     status_after: Callable[[BaseException], str | None] = lambda error: None
 
 
+def for_queue(trigger: Trigger) -> dict[str, Any]:
+    """The keyword argument from which `from_queue` makes that trigger again."""
+    return {
+        ENQUEUED: [trigger.fired_at.isoformat(), trigger.task_id, trigger.kind, trigger.call_id]
+    }
+
+
+def from_queue(value: list[str]) -> Trigger:
+    def status_after(error: BaseException) -> str | None:
+        return None if isinstance(error, Exception) else "crashed"  # its worker is being ended
+
+    fired_at, task_id, kind, call_id = value
+    due = datetime.fromisoformat(fired_at)
+    return Trigger(due, task_id, 0, kind, call_id, message=Message(), status_after=status_after)
+
+
 def current_run() -> "Run | None":
     """The `Run` of the job that this code is running in, or None outside a job.
 
@@ -89,9 +108,12 @@ def tick_zone(ticks: Every | Cron) -> tzinfo:
 def localise_tick(run: "Run", spec: JobSpec) -> None:
     """Put the tick in its schedule's zone, once `run` is stored and before the project sees it."""
     ticks, default = spec.once_per, get_default_timezone()
+    zone = ZoneInfo(run.zone) if run.zone else ticks and tick_zone(ticks)
     # A naive time is in TIME_ZONE, so only a line that names another zone needs an aware one.
-    if run.tick and ticks and (settings.USE_TZ or tick_zone(ticks) != default):
-        run.tick = local_start(ticks, orm.loaded(run.tick), default)
+    if run.tick and zone and (settings.USE_TZ or zone != default):
+        start = orm.loaded(run.tick)
+        end = (lambda: ticks.tick_at(start, default).end) if ticks else None
+        run.tick = local_start(start, zone, end)
 
 
 @dataclass

@@ -53,6 +53,10 @@ class Renewer:
         self._requests = Workers("request", 64)  # a renewal and a release for each backend
         self._announcements = Workers("loss", 16)
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._held or self._to_release)
+
     def watch(self, held: HeldLock) -> None:
         """Renew a lock until it is released or lost."""
         self._held[held.claim] = held

@@ -1,7 +1,7 @@
 """Setting `distlock scheduler` up from its arguments, and what it prints."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -11,15 +11,19 @@ from types import ModuleType
 from django.utils import timezone
 
 from django_distlock import conf
+from django_distlock.db import testcases
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs.arguments import supplied_by_its_queue
 from django_distlock.jobs.registry import DeclaredJob, autodiscover, declared_jobs
 from django_distlock.jobs.ticks import UTC
 from django_distlock.management import reports
 from django_distlock.operations.jobs import duration
 from django_distlock.runs import calls
-from django_distlock.scheduler import child, launchers
+from django_distlock.scheduler import child, in_test, launchers
 from django_distlock.scheduler.children import Child, Children
 from django_distlock.scheduler.daemon import Daemon
+from django_distlock.scheduler.starters import Starter
+from django_distlock.scheduler.task_queue import TaskQueue
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import local_time
 
@@ -49,22 +53,24 @@ def run(
     spawn: bool,
     own_process: bool,
 ) -> None:
-    queue = starter.QueueStarter(say) if (starter := celery_support("starter")) else None
-    jobs = declared_jobs()
-    if queue and queue.is_eager:
-        queue, jobs = None, jobs | tasks_to_run_here()
-    jobs = {name: job for name, job in jobs.items() if not (queue and name in queue.jobs)}
-    for name, job in jobs.items():
-        if job.spec.is_scheduled and job.required_arguments:
-            raise ValueError(f"{name} is scheduled and needs arguments, but is no Celery task.")
-    jobs = {name: job for name, job in jobs.items() if not job.required_arguments}
+    if once and testcases.current_test(conf.ledger_database()):
+        return in_test.run_what_is_due(declared_jobs() | tasks_to_run_here())
+    queues: dict[str, Starter] = {}
+    here = {}
+    if starter := celery_support("starter"):
+        queues["Celery"] = celery = starter.QueueStarter(say)
+        if celery.is_eager:
+            queues, here = {}, tasks_to_run_here()
+    queues["django.tasks"] = TaskQueue(say)
+    jobs = _for_children(declared_jobs() | here, queues.values())
     launcher: launchers.Launcher
     if spawn or not jobs or not launchers.can_fork():
         launcher = launchers.Spawner(from_command_line=own_process and "scheduler" in sys.argv)
     else:
         child.warm_up()
         launcher = launchers.Forker(partial(child.main, jobs))
-    rows = _job_rows(jobs, "a child process") + _job_rows(queue.jobs if queue else {}, "Celery")
+    rows = _job_rows(jobs, "a child process")
+    rows += [row for place, queue in queues.items() for row in _job_rows(queue.jobs, place)]
 
     def print_jobs() -> None:
         say(f"The scheduler on {conf.node()} has {len(rows)} scheduled job(s).")
@@ -75,9 +81,28 @@ def run(
         say(f"{local_time(datetime.now(UTC))}  {ended.call.job}: {_outcome(ended)}")
 
     children = Children(jobs, limit, launcher)
-    daemon = Daemon(children, queue, say, print_end, grace=grace, own_process=own_process)
+    daemon = Daemon(
+        children, [*queues.values()], say, print_end, grace=grace, own_process=own_process
+    )
     daemon.run(once=once, on_ready=print_jobs)
     say("Stopped.")
+
+
+def _for_children(
+    jobs: dict[str, DeclaredJob], queues: Iterable[Starter]
+) -> dict[str, DeclaredJob]:
+    """The jobs that no queue has, less those whose first argument nobody here could give."""
+    for name in (name for queue in queues for name in queue.jobs):
+        jobs.pop(name, None)
+    for name, job in list(jobs.items()):
+        if job.spec.is_scheduled and job.required_arguments:
+            raise ValueError(
+                f"{name} is scheduled and needs arguments, but no queue supplies them."
+            )
+        is_method = job.required_arguments[:1] in (("self",), ("cls",))
+        if is_method or (not job.caller and supplied_by_its_queue(job)):
+            del jobs[name]
+    return jobs
 
 
 def _job_rows(jobs: Mapping[str, DeclaredJob], place: str) -> list[reports.Row]:
@@ -95,6 +120,8 @@ def _job_rows(jobs: Mapping[str, DeclaredJob], place: str) -> list[reports.Row]:
 
 
 def _outcome(ended: Child) -> str:
+    if ended.took is not None:
+        return f"succeeded in {brief(ended.took)}."
     run, code = ended.run, ended.exit_code
     ending = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
     if run and run.status in ("running", "crashed"):

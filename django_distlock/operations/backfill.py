@@ -10,6 +10,7 @@ from django_distlock import conf
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import UTC, Cron, Every
 from django_distlock.jobs.triggers import tick_zone
+from django_distlock.jobs.when import localise
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import local_time
 
@@ -61,26 +62,7 @@ def _parse(typed: str, today: date, zone: tzinfo) -> date | datetime:
         zone = UTC
     elif zone_name and zone_name not in names:
         zone = timezone.get_default_timezone()  # in which `distlock history` prints times
-    return _localise(moment, zone, zone_name)
-
-
-def _localise(naive: datetime, zone: tzinfo, zone_name: str) -> datetime:
-    first, second = (naive.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
-    if first.astimezone(UTC).astimezone(zone).replace(tzinfo=None) != naive:
-        raise ValueError(f"{naive} does not exist in {zone}, since the clocks went forward.")
-    readings = {
-        each.astimezone(UTC)
-        for each in (first, second)
-        if zone is UTC or zone_name in ("", each.tzname())
-    }
-    if not readings:
-        raise ValueError(f"{zone} was not on {zone_name} then. Give an offset, such as +01:00.")
-    if len(readings) > 1:
-        raise ValueError(
-            f"{naive} came twice in {zone}, since the clocks went back. "
-            f"Write {first.isoformat()} or {second.isoformat()}."
-        )
-    return readings.pop()
+    return localise(moment, zone, zone_name)
 
 
 def _on_date(ticks: Every | Cron, day: date, zone: tzinfo) -> datetime:

@@ -9,6 +9,7 @@ from django.utils import timezone
 from django_distlock import conf
 from django_distlock.db import orm
 from django_distlock.jobs import registry
+from django_distlock.jobs.arguments import supplied_by_its_queue
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import matches_node
 from django_distlock.jobs.ticks import to_micros
@@ -74,12 +75,11 @@ def begin(job: DeclaredJob, backfill: datetime | None, *, actor: str, reason: st
 
 def check_can_request(name: str, declared: Declaration) -> None:
     """Raise ValueError unless a scheduler or a beat could start the job, now or once it is up."""
-    if declared.schedulers or declared.entry:
-        return
-    if not declared.code:
+    if job := declared.code:
+        supplied = supplied_by_its_queue(job)
+        check_needs_no_arguments(name, job.required_arguments[len(supplied) :])
+    elif not (declared.schedulers or declared.entry):
         raise ValueError(f"No live scheduler or beat has the code of {name}. {_UNDECLARED}")
-    if (required := declared.code.required_arguments) not in (("self",), ("task",)):  # bind=True
-        check_needs_no_arguments(name, required)
 
 
 def request(job: Job, declared: Declaration, *, actor: str, reason: str = "") -> Event | None:

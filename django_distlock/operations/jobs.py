@@ -15,10 +15,11 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.db import orm
+from django_distlock.jobs.arguments import misfit, why_it_takes_none
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, Call, Job, Kind, Run
 from django_distlock.operations import nodes, overdue
-from django_distlock.operations.declared import Declaration, declarations
+from django_distlock.operations.declared import Declaration, Stored, declarations
 from django_distlock.operations.reading import check_readable, read
 from django_distlock.runs import heartbeat, ledger
 from django_distlock.utils.batches import batches
@@ -148,11 +149,9 @@ def all_summaries() -> list[JobSummary]:
 def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[JobSummary]:
     """A summary of each of these jobs. Raises LockUnavailable."""
     now, zone = ledger.now(), timezone.get_default_timezone()
-    stored = [job for job in jobs if job.pk]
+    saved = [job for job in jobs if job.pk]
     by_name = {
-        each.job.name: each
-        for batch in batches(stored, 200)
-        for each in _read_summaries(batch, now)
+        each.job.name: each for batch in batches(saved, 200) for each in _read_summaries(batch, now)
     }
     found = [by_name.get(job.name) or JobSummary(job, None) for job in jobs]
     signs = heartbeat.last_signs([run for summary in found for run in summary.unfinished])
@@ -173,6 +172,11 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
         elif job.once_per:  # which is cleared when a schedule is retired
             expected = overdue.of_once_per(parse_once_per(job.once_per), calls, zone)
         summary.overdue_since = expected.at if expected and expected.is_overdue(now) else None
+        if stored := summary.declared.stored:
+            summary.next_run = first = min(each.next_run for each in stored)
+            on_a_timer = any(each.is_timer for each in summary.declared.schedulers)
+            if now > first + (overdue.MAX_GRACE if on_a_timer else overdue.MIN_GRACE):
+                summary.overdue_since = first
     unrecoverable = _without_recovery(declared)
     known = nodes.known_nodes() if any(job.nodes for job in jobs) else []
     for summary in found:
@@ -182,12 +186,13 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
 
 
 def _without_recovery(declared: Mapping[str, Declaration]) -> set[str]:
-    """The jobs with `recover` that no live scheduler or beat could start again."""
+    """The jobs whose calls may have to be started again, or still wait, and that nobody has."""
     names = {name for name, each in declared.items() if each.code and each.code.spec.recover}
     running = Run.objects.filter(running_under__gte="").values("call_id")
-    covered = Call.objects.filter(recover__gt=0).exclude(kind=Kind.CRON_LINE)
+    covered = Call.objects.filter(Q(recover__gt=0) | Q(failures__gt=0) | Q(kind=Kind.ONE_OFF))
+    jobs = covered.exclude(kind=Kind.CRON_LINE).values_list("job", flat=True).distinct()
     for is_open in (Q(due_at__gte=0), Q(pk__in=running)):  # apart, so that each uses its index
-        names.update(read(covered.filter(is_open).values_list("job", flat=True)))
+        names.update(read(jobs.filter(is_open)))
     return names - {name for name, each in declared.items() if each.schedulers}
 
 
@@ -209,10 +214,23 @@ def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[s
         return
     if summary.overdue_since:
         yield overdue.text("job", job.name, summary.overdue_since)
-    if declared.schedule and not declared.schedulers:
+    for group in declared.stored:
+        if why := _why_it_is_not_fired(group, declared):
+            which = f"{group.number:,} stored schedules, such as {group.example!r}, are"
+            which = which if group.number > 1 else f"The stored schedule {group.example!r} is"
+            yield f"{which} not fired. {why}"
+    if (declared.schedule or (declared.stored and declared.code)) and not declared.schedulers:
         yield f"The job {job.name!r} has a schedule, but no live scheduler or beat fires it."
-    elif job.name in unrecoverable:
+    elif job.name in unrecoverable and declared.code and declared.code.spec.recover:
         yield f"The job {job.name!r} has recover=, but no live scheduler or beat would recover it."
+    elif job.name in unrecoverable:
+        yield f"A call of {job.name!r} waits, but no live scheduler or beat would start it."
+
+
+def _why_it_is_not_fired(group: Stored, declared: Declaration) -> str:
+    if declared.code:
+        return why_it_takes_none(declared.code) or misfit(declared.code, group.shape)
+    return "" if declared.schedulers else f"No job named {group.job!r} is declared."
 
 
 def _warnings(summary: JobSummary, known_nodes: Collection[str]) -> Iterator[str]:

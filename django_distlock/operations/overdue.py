@@ -9,7 +9,7 @@ from django_distlock.models import BeatEntry, Kind, Run
 from django_distlock.utils.text import local_time
 
 BY_HAND = (Kind.BY_HAND, Kind.BACKFILL)
-MIN_GRACE, _MAX_GRACE = timedelta(minutes=1), timedelta(hours=1)
+MIN_GRACE, MAX_GRACE = timedelta(minutes=1), timedelta(hours=1)
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Expectation:
 
     def is_overdue(self, now: datetime) -> bool:
         """The grace is a tenth of the tick, from a minute to an hour."""
-        grace = min(max((self.tick.end - self.tick.start) / 10, MIN_GRACE), _MAX_GRACE)
+        grace = min(max((self.tick.end - self.tick.start) / 10, MIN_GRACE), MAX_GRACE)
         return now > self.at + grace
 
 

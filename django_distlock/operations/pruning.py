@@ -14,7 +14,7 @@ from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.ticks import from_micros, to_micros
-from django_distlock.models import BeatEntry, Call, Event, Guard, Run, SchedulerRow
+from django_distlock.models import BeatEntry, Call, Event, Guard, Run, Schedule, SchedulerRow
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.runs import calls, deaths, heartbeat, ledger, steps
 
@@ -46,10 +46,14 @@ def prune(since: int | None = None) -> Iterator[tuple[str, int]]:
         events = events.filter(created_at__gte=orm.stored(from_micros(start)))
         jobs = jobs.exclude(pk__in=list(jobs.values_list("pk", flat=True)))  # they may be new
     old_calls = Call.objects.using(using).filter(ended, changed_at__lt=to_micros(long_ago))
+    # A call that has yet to begin is dropped if its schedule has gone.
+    in_use = Call.objects.using(using).filter(handle__gte="").values("schedule")
+    one_offs = Schedule.objects.filter(next_run=None, ended_at__lt=to_micros(cutoff))
     parts: dict[str, Iterable[int]] = {
         "deaths": _end_what_nobody_has(using, to_micros(now)) if is_asked else (),
         "runs": _runs(runs, now, cutoff),
-        "calls": _delete(old_calls.defer("payload")),
+        "calls": _delete(old_calls.defer("payload", "arguments")),
+        "one-off schedules": _delete(one_offs.exclude(name__in=in_use)),
         "heartbeats": _heartbeats(yesterday),
         "schedulers": _unseen(schedulers.exclude(kind=SchedulerRow.Kind.ONCE), yesterday),
         "timers": _unseen(schedulers.filter(kind=SchedulerRow.Kind.ONCE), long_ago),
@@ -78,7 +82,10 @@ def _runs(runs: QuerySet[Run], now: datetime, cutoff: datetime) -> Iterator[int]
 def _end_what_nobody_has(using: str, now: int) -> Iterator[int]:
     """For a site with no scheduler: record deaths, and end expired calls, which hold arguments."""
     deaths.look(patient=True)
-    rows, paused = Call.objects.using(using).defer("payload"), all_jobs().filter(paused=True)
+    rows, paused = (
+        Call.objects.using(using).defer("payload", "arguments"),
+        all_jobs().filter(paused=True),
+    )
     # One with a message is left for a day to a scheduler or a beat, which can fail its task.
     late = Q(expires_at__lt=now - steps.RECOVERY_LIFE) | Q(payload="")
     late &= Q(due_at__lt=now, expires_at__lt=now - _LEFT_TO_THE_SWEEP)

@@ -10,7 +10,7 @@ from django_distlock.operations.reading import read
 def waiting_calls(job: str, limit: int) -> list[Call]:
     """The job's oldest calls that wait for a scheduler, a beat or a cron line."""
     rows = Call.objects.filter(job=job, state=Call.State.WAITING, due_at__gte=0)
-    return read(rows.defer("payload").order_by("fired_at")[:limit])
+    return read(rows.defer("payload", "arguments").order_by("fired_at")[:limit])
 
 
 def why_it_waits(call: Call, *, is_paused: bool, with_reason: bool) -> str:

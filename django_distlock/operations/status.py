@@ -118,4 +118,6 @@ def _any_needs_a_scheduler(jobs: Iterable[JobSummary]) -> bool:
     declared = (
         job.declared for job in jobs if not any(s.is_timer for s in job.declared.schedulers)
     )
-    return any(each.schedule or (each.code and each.code.spec.recover) for each in declared)
+    return any(
+        each.schedule or each.stored or (each.code and each.code.spec.recover) for each in declared
+    )

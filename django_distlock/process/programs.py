@@ -89,6 +89,7 @@ class Program:
         self._lease, self._id = lease, 0
         self._own_process = own_process
         self._exit_code: int | None = None
+        self.was_told_to_end = False
         self._deadline = held_lock(lease).deadline
         self._signals: SignalSafeQueue[int] = SignalSafeQueue()
 
@@ -150,6 +151,7 @@ class Program:
         """Forward a signal, reap children, and kill the group or extend its deadline."""
         with suppress(Empty):
             if (number := self._signals.get(timeout=_POLL_SECONDS)) != signal.SIGCHLD:
+                self.was_told_to_end |= number == signal.SIGTERM
                 _send(self._id, number)
         self._reap()
         held = held_lock(self._lease)

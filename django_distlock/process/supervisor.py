@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import NoReturn
 
@@ -27,6 +28,8 @@ logger = BackgroundLogger()
 
 # Seconds. Together they are under the one second after which a lost lock is released.
 _TIME_TO_UNWIND, _TIME_TO_RECORD = 0.4, 0.4
+
+current: ContextVar["Supervisor | None"] = ContextVar("distlock_current_supervisor", default=None)
 
 
 class Supervisor:
@@ -53,6 +56,7 @@ class Supervisor:
             if hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread():
                 self._alarm = signal.SIGURG  # not SIGTERM, whose handler may let the job go on
                 stack.enter_context(exits.handling([self._alarm], self._on_alarm))
+            stack.callback(current.reset, current.set(self))
             stack.callback(supervising.reset, supervising.set(self._watch_if_ours))
             yield
 

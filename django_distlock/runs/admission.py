@@ -12,8 +12,10 @@ from django_distlock.jobs.origins import Likeness, compare
 from django_distlock.jobs.spec import Controls, JobSpec, matches_node
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import Call, Kind, Run
+from django_distlock.runs.calls import DISOWNED
 from django_distlock.runs.record import Rival
 from django_distlock.runs.verdicts import Decision, NotRun, Outcome
+from django_distlock.utils.durations import brief
 from django_distlock.utils.text import local_time
 
 _MAX_CLOCK_LEAD = timedelta(minutes=5)
@@ -45,15 +47,18 @@ class Facts:
 
     call: Call | None = None
     obsolete: str = ""  # why that call can no longer start: it has expired, or is superseded
+    is_disowned: bool = False  # by its stored schedule
     first_run: Run | None = None  # for a retry or a replacement: its task's first, which it goes on
     sender: Call | None = None  # the call whose run sent that retry or replacement
     sender_is_atomic: bool = False
 
-    # once_per and min_interval. Ages are measured on the ledger's clock.
+    # once_per, min_interval and expires. Ages are measured on the ledger's clock.
     trigger_age: timedelta = timedelta()
     retention: timedelta = timedelta.max
     tick: datetime | None = None
     tick_end: datetime | None = None  # unless it needs no claim to that tick
+    waited: timedelta = timedelta()  # since it was due
+    direct_failures: int = 0  # in that tick, up to `retries`
     rival: Rival | None = None  # the run that has the tick, or else the last start
     last_start: datetime | None = None  # if that was less than `min_interval` ago
 
@@ -90,7 +95,9 @@ class Facts:
 
     @property
     def is_recovery(self) -> bool:
-        return bool((call := self.call) and call.has_begun and (call.recover or call.handed_over))
+        """Whether we start it again, and not its broker."""
+        call = self.call
+        return bool(call and call.has_begun and (call.recover or call.handed_over or call.failures))
 
     @property
     def needs_ledger(self) -> bool:
@@ -102,7 +109,8 @@ class Facts:
         relies_on_it = message and (
             message.is_sent_once or (spec.atomic and message.is_redelivered)
         )
-        return bool(spec.needs_ledger or spec.recover or relies_on_it or self.kind != Kind.MESSAGE)
+        has_rules = spec.needs_ledger or spec.restarts or spec.expires
+        return bool(has_rules or relies_on_it or self.kind != Kind.MESSAGE)
 
     @property
     def takes_its_turn(self) -> bool:
@@ -142,6 +150,10 @@ def _check_call(facts: Facts) -> Decision | None:
         return Decision(Outcome.DROP, "Its call has ended, or a copy of it has been handled.")
     if call.state == Call.State.RUNNING:
         return Decision(Outcome.LATER, "A copy of it is running.", never_expires=True)
+    if call.awaits_retry and not call.tries:
+        return Decision(Outcome.DROP, "It is a copy of a call that waits for its retry.")
+    if facts.is_disowned:
+        return Decision(Outcome.SKIP, DISOWNED)
     if facts.obsolete and not facts.controls.paused:
         return Decision(Outcome.GIVE_UP, facts.obsolete)
     if not (sender and message.sent_by):
@@ -175,7 +187,12 @@ def _check_controls(facts: Facts) -> Decision | None:
 
 
 def _check_timing(facts: Facts) -> Decision | None:
-    """Apply `once_per` and `min_interval`."""
+    """Apply `expires`, `once_per` and `min_interval`."""
+    limit = facts.spec.expires
+    if limit and facts.waited.total_seconds() > limit and not facts.has_begun:
+        due = local_time(facts.trigger.fired_at)
+        reason = f"It was due at {due}, and has expired (expires={brief(limit)})."
+        return Decision(Outcome.SKIP, reason, warns=True, drops_work=True)
     if not -_MAX_CLOCK_LEAD <= facts.trigger_age <= facts.retention:
         when = "longer ago than the ledger's retention"
         if facts.trigger_age < timedelta():

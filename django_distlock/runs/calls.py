@@ -2,34 +2,40 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TypeVar
+from uuid import uuid5
 
-from django.db.models import Max, QuerySet
+from django.db.models import Max, Q, QuerySet
 
 from django_distlock import conf, signals
 from django_distlock.db import compat, orm
+from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.registry import declared_jobs
+from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.jobs.triggers import Message, Trigger, localise_tick
-from django_distlock.models import Call, Kind, Run
+from django_distlock.models import Call, Kind, Run, Schedule
 from django_distlock.runs import ledger, steps
+from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
-from django_distlock.utils.text import digest, printable
+from django_distlock.utils.text import digest, local_time, printable
 
 logger = logging.getLogger("django_distlock")
 
 T = TypeVar("T")
 
-SUPERSEDED = "It is not recovered, since a later tick or run of the job has started."
+SUPERSEDED = "It is not started again, since a later tick or run of the job has started."
+DISOWNED = "Its schedule has been removed, replaced or switched off."
 _LONGEST_BACKOFF = 15
-_CLOCK_LEAD = timedelta(minutes=5)  # by which a tick's run may start before that tick
+CLOCK_LEAD = timedelta(minutes=5)  # by which a tick's run may start before that tick
 
 
 def rows(work: Callable[[QuerySet[Call]], T]) -> T:
-    """Call `work` with all the calls, less their payloads."""
-    return ledger.query(lambda using: work(Call.objects.using(using).defer("payload")))
+    """Call `work` with all the calls, less their arguments."""
+    return ledger.query(lambda using: work(Call.objects.using(using).defer("payload", "arguments")))
 
 
 def id_of(task_id: str, retries: int = 0, replacements: int = 0) -> str:
@@ -37,13 +43,30 @@ def id_of(task_id: str, retries: int = 0, replacements: int = 0) -> str:
     return digest(task_id[:255], retries, replacements)
 
 
+def task_id_of(schedule: Schedule, tick: datetime) -> str:
+    """The same on every node, so that a tick that is fired twice is one call."""
+    return str(uuid5(schedule.handle, str(to_micros(tick))))
+
+
 def find(call_id: str) -> Call | None:
     return rows(lambda found: next(iter(found.filter(pk=call_id)), None))
+
+
+def find_with_arguments(call_id: str) -> Call | None:
+    """None if it has ended, and so has none left."""
+    is_open = Q(pk=call_id, state__in=[Call.State.WAITING, Call.State.RUNNING])
+    return rows(lambda found: next(iter(found.defer(None).defer("payload").filter(is_open)), None))
 
 
 def payload_of(call: Call) -> str:
     """The stored message. Empty if there is none, or the call has ended."""
     return rows(lambda found: "".join(found.filter(pk=call.pk).values_list("payload", flat=True)))
+
+
+def arguments_of(call: Call) -> Arguments | None:
+    """What to start it with, if it has no message. None if it has ended."""
+    found = find_with_arguments(call.pk)
+    return Arguments.from_json(found.arguments) if found else None
 
 
 def trigger_of(call: Call) -> Trigger:
@@ -52,11 +75,36 @@ def trigger_of(call: Call) -> Trigger:
     return Trigger(fired_at, call.task_id, call.retries, call.kind, call.pk, message=Message())
 
 
-def add(kind: str, job: str, task_id: str, fired_at: datetime, **values: object) -> bool:
-    """Store a call that waits. Return False if it is stored already."""
+def new(kind: str, job: str, task_id: str, fired_at: datetime, **values: object) -> Call:
+    """A call that waits, to be stored with `add_all`."""
     call = Call(id=id_of(task_id), kind=kind, job=job, task_id=task_id, **values)
     call.fired_at, call.changed_at = to_micros(fired_at), ledger.now_in_micros()
-    return ledger.query(lambda using: orm.insert(using, call))
+    return call
+
+
+def of_tick(spec: JobSpec, task_id: str, start: datetime, end: datetime | None, key: str) -> Call:
+    """The call for a tick or, with no `end`, for a one-off."""
+    call = new(Kind.TICK if end else Kind.ONE_OFF, spec.name, task_id, start, key=key)
+    call.recover, call.tick = spec.recover, call.fired_at
+    call.tick_end = to_micros(end) if end else None
+    limits = [call.tick_end or steps.NEVER, call.fired_at + micros(spec.expires or 2**37)]
+    vars(call).update(steps.due(call.fired_at, min(limits)))
+    return call
+
+
+def warn_of_missed_ticks(what: str, first: datetime, latest: datetime) -> None:
+    line = "%s missed its ticks from %s, since no scheduler fired them. Only %s runs."
+    logger.warning(line, printable(what), local_time(first), local_time(latest))
+
+
+def add(kind: str, job: str, task_id: str, fired_at: datetime, **values: object) -> None:
+    add_all([new(kind, job, task_id, fired_at, **values)])
+
+
+def add_all(calls: Iterable[Call]) -> None:
+    """Store those that are not stored yet."""
+    for batch in batches(sorted(calls, key=lambda call: call.id), 100):  # or two would deadlock
+        rows(partial(QuerySet.bulk_create, objs=batch, ignore_conflicts=True))
 
 
 def move(call: Call, step: steps.Step) -> bool:
@@ -93,27 +141,38 @@ def put_off(call: Call, reason: str) -> bool:
 
 def is_superseded(call: Call) -> bool:
     """Whether a later tick has started, or a later run of a cron line that has no ticks."""
-    if call.kind == Kind.BY_HAND or (call.tick is None and call.kind != Kind.CRON_LINE):
+    if call.kind in (Kind.BY_HAND, Kind.ONE_OFF):
+        return False
+    if call.tick is None and call.kind != Kind.CRON_LINE:
         return False
 
     def find_later(runs: QuerySet[Run]) -> bool:
-        others = runs.filter(series=digest(call.job, call.key), began=True)
+        others = runs.filter(series=digest(call.job, call.key), schedule=call.schedule, began=True)
         if call.tick is None:
             last = runs.filter(call_id=call.pk).aggregate(pk=Max("pk"))["pk"] or 0
-            since = orm.stored(from_micros(call.fired_at) - _CLOCK_LEAD)
+            since = orm.stored(from_micros(call.fired_at) - CLOCK_LEAD)
             return others.filter(started_at__gte=since, pk__gt=last).exists()
         tick = from_micros(call.tick)
-        since = orm.stored(tick - _CLOCK_LEAD)
+        since = orm.stored(tick - CLOCK_LEAD)
         return others.filter(started_at__gte=since, tick__gt=orm.stored(tick)).exists()
 
     return ledger.runs(find_later)
 
 
+def is_disowned(call: Call) -> bool:
+    """Whether it has yet to begin, and the schedule that made it no longer wants it."""
+    if call.has_begun or not (call.schedule and call.handle):
+        return False
+    wanted = Schedule.objects.filter(name=call.schedule, handle=call.handle, enabled=True)
+    return not ledger.query(lambda using: wanted.using(using).exists())
+
+
 def why_it_expired(call: Call) -> str:
-    what = "It could not start in time."
+    what = "It could not start in time, and has expired."
     if call.has_begun:
-        what = "It was to be recovered, but could not start in time."
-    elif call.kind == Kind.TICK:
+        verb = "retried" if call.awaits_retry else "recovered"
+        what = f"It was to be {verb}, but could not start in time."
+    elif call.kind == Kind.TICK and (call.expires_at or 0) >= (call.tick_end or 0):
         what = "The next tick came before this one could start, so it is dropped."
     elif call.kind == Kind.BY_HAND:
         what = "It was asked for by hand, but could not start in time."
@@ -149,7 +208,7 @@ def report(call: Call) -> bool:
 
 
 def skip(call: Call, reason: str) -> None:
-    """Skip a waiting tick, for a routine reason."""
+    """Skip a waiting call, for a routine reason."""
     if settle(call):
         logger.info("Skipped %s (key %r): %s", printable(call.job), call.key, printable(reason))
         _record_skip(call, reason, dropped=False)
@@ -159,6 +218,7 @@ def _record_skip(call: Call, reason: str, *, dropped: bool) -> None:
     now = orm.stored(ledger.now())
     run = Run(job=call.job, key=call.key, series=digest(call.job, call.key), kind=call.kind)
     run.call_id, run.task_id, run.retries = call.pk, call.task_id, call.retries
+    run.schedule, run.zone = call.schedule, call.zone
     run.node, run.pid, run.started_at, run.finished_at = conf.node(), os.getpid(), now, now
     run.status, run.reason, run.dropped = Run.Status.SKIPPED, reason, dropped
     run.error, run.nonce = reason if dropped else "", digest("skip", call.pk)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import time
 import traceback
 from collections.abc import Callable
@@ -19,17 +20,19 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease, finish_release, held_lock
 from django_distlock.models import Run
-from django_distlock.runs import calls, deaths, ledger, record
+from django_distlock.runs import calls, deaths, ledger, record, steps
 from django_distlock.runs.admission import Facts
 from django_distlock.runs.heartbeat import Pulse
 from django_distlock.runs.steps import Ending
 from django_distlock.runs.verdicts import NotRun
 from django_distlock.utils.clock import monotonic
+from django_distlock.utils.durations import brief
 from django_distlock.utils.text import describe, printable, scrub_end
 
 logger = logging.getLogger("django_distlock")
 
 _WRITE_AGAIN_AFTER = 0.25
+_DEAD_BEFORE_CHECKPOINT = "It was taken for dead before its checkpoint."
 
 
 class RunEnd:
@@ -46,6 +49,7 @@ class RunEnd:
         self._committed = False  # whether that is known to have committed
         self._rollback: Exception | None = None  # if its body returned, but asked for one
         self._error: BaseException | None = None
+        self._retry_wait: float | None = None  # if `retries` has it started again
 
     def note_commit(self) -> None:
         self._committed = True
@@ -94,6 +98,11 @@ class RunEnd:
     def _is_handed_over(self) -> bool:
         return self._row.status == Run.Status.RETRIED and isinstance(self._error, Interrupted)
 
+    @property
+    def is_retried(self) -> bool:
+        """Whether it raised, and `retries` has its call started again."""
+        return self._row.status == Run.Status.RETRIED and self._retry_wait is not None
+
     def _status_after(self, error: BaseException | None) -> str:
         """A run has "succeeded" if its work stands."""
         if error is None or self._committed:
@@ -110,7 +119,14 @@ class RunEnd:
         if exited_cleanly and self.began and not (lost or self._facts.spec.atomic):
             return Run.Status.SUCCEEDED
         is_loss = isinstance(error, LockLost) and (lost or self._row.status == Run.Status.SUCCEEDED)
-        return Run.Status.LOST if is_loss else Run.Status.FAILED
+        if is_loss:
+            return Run.Status.LOST
+        call, spec = self._facts.call, self._facts.spec
+        is_stopped = isinstance(error, KeyboardInterrupt) or held_lock(self._lease).reached_max_hold
+        if call and self.began and call.failures < spec.retries and not is_stopped:
+            self._retry_wait = steps.retry_wait(call, spec.retry_delay, random.random())
+            return Run.Status.RETRIED
+        return Run.Status.FAILED
 
     def store(self, *, patient: bool) -> bool:
         """Store the end, before the lock's release or with it. Return whether the ledger has it."""
@@ -136,10 +152,16 @@ class RunEnd:
         has_crashed = row.status == Run.Status.CRASHED or (rolled_back and may_recover)
         ending = Ending.CRASHED if has_crashed else Ending.FINISHED
         ending = Ending.HANDED_OVER if self._is_handed_over else ending
-        self.is_refused = not record.end(row, call, ending)
-        if self.is_refused and self._is_handed_over and call and call.number == row.number:
+        ending = Ending.RAISED if self.is_retried else ending
+        self.is_refused = not record.end(row, call, ending, self._retry_wait or 0)
+        if self.is_refused and call and call.number == row.number:
             # Its call was given up, so "retried" would promise a start that never comes.
-            row.status, row.reason = Run.Status.LOST, "It was taken for dead before its checkpoint."
+            if self._is_handed_over:
+                row.status, row.reason = Run.Status.LOST, _DEAD_BEFORE_CHECKPOINT
+            elif self.is_retried:
+                row.status = Run.Status.FAILED
+            else:
+                return
             record.end(row, None, Ending.FINISHED)
 
     def withdraw(self, *, keep_row: bool, patient: bool = True) -> bool:
@@ -161,7 +183,7 @@ class RunEnd:
     def _keep_trying(self, write: Callable[[], None], patient: bool) -> bool:
         """Repeat `write` through an outage: here while the lock is held, then with the heartbeat.
 
-        A message with `recover` waits here for good, since Celery must not hear of a refused end.
+        A stored message waits here for good, since Celery must not hear of a refused end.
         """
         own, message = connections[conf.ledger_database()], self._facts.trigger.message
         since, lease = monotonic(), held_lock(self._lease).claim.lease
@@ -195,6 +217,11 @@ class RunEnd:
             logger.warning("Not in the ledger: %s (key %r). %s", row, row.key, row.reason)
         if row.status == Run.Status.CRASHED and self.began and stored:
             deaths.report_crash(row, self._facts.call)
+        elif self.is_retried:
+            line = "%s (key %r) failed, and is retried in %s (retries=%d): %s"
+            vars(self._error)["_distlock_is_retried"] = True
+            wait, most = brief(self._retry_wait), self._facts.spec.retries
+            logger.warning(line, printable(row.job), row.key, wait, most, printable(row.reason))
         elif row.status == Run.Status.FAILED or not (
             self.began or row.status == Run.Status.SKIPPED
         ):
@@ -235,6 +262,12 @@ def log_failure(row: Run, facts: Facts, error: BaseException | None, *, began: b
         what = printable(row.job), row.key, "failed" if began else "did not run", row.reason
         trace = error if began and isinstance(error, Exception) else None
         logger.log(level, "%s (key %r) %s: %s", *what, exc_info=trace)
+
+
+def log_unless_retried(job: str, error: Exception) -> None:
+    """For a caller whose trigger has `logs_errors`. A retry has had its WARNING."""
+    if not hasattr(error, "_distlock_is_retried"):
+        logger.error("%s failed.", printable(job), exc_info=error)
 
 
 def _note_rollback(row: Run, alias: str) -> None:

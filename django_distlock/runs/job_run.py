@@ -86,6 +86,8 @@ class JobRun:
         self.end: RunEnd | None = None  # once it tries to start
         self._lease, self._outer_runs = lease, running.get()
         holder = spec.lock_options.holder or this_process(trigger.task_id)
+        if spec.is_program:  # or a process on this host would take a dead holder's lock at once
+            holder = holder._replace(machine="")
         row.machine, row.child = holder.machine, trigger.child
         self._lock_options = spec.lock_options._replace(
             holder=holder._replace(origin=trigger.origin),

@@ -58,6 +58,8 @@ def _find_call(call_id: str) -> Call | None:
 def choose_tick(row: Run, facts: Facts) -> None:
     """A call keeps the tick that it was made for, whatever this process's schedule says."""
     call, ticks, fired_at = facts.call, facts.spec.once_per, facts.trigger.fired_at
+    if source := facts.first_run or call:
+        row.schedule, row.zone = source.schedule, source.zone
     if facts.first_run:
         facts.tick = facts.first_run.tick and orm.loaded(facts.first_run.tick)
     elif call and call.tick is not None:
@@ -69,12 +71,28 @@ def choose_tick(row: Run, facts: Facts) -> None:
         facts.tick, facts.tick_end = ticks.tick_at(fired_at, timezone.get_default_timezone())
     if facts.tick:
         row.tick = orm.stored(facts.tick)
+    if facts.spec.retries and tick_claim(row, facts):
+        same = Q(tick=row.tick, tick_claim__isnull=False)
+        facts.direct_failures = min(_direct_failures(row, same, facts.tick), facts.spec.retries)
+    if facts.spec.expires and facts.trigger.message:
+        facts.waited = ledger.now() - fired_at
+
+
+def _direct_failures(row: Run, condition: Q, since: datetime | None) -> int:
+    """How many runs of this job and key have failed that only their callers could retry."""
+    failed = Q(series=row.series, status=Run.Status.FAILED, began=True, call_id=None)
+    recent = Q(started_at__gte=orm.stored(since - calls.CLOCK_LEAD)) if since else Q()
+    return ledger.runs(lambda rows: rows.filter(failed, recent, condition).count())
 
 
 def tick_claim(row: Run, facts: Facts) -> str | None:
-    """The value of `Run.tick_claim`. None if the call has no tick, or has it already."""
-    if facts.tick and facts.tick_end and not facts.has_begun:
-        return digest(row.job, row.key, facts.tick.isoformat())
+    """The value of `Run.tick_claim`. None if the call has no tick, or has it already.
+
+    A stored schedule has its ticks to itself. With `retries`, each direct failure adds a claim.
+    """
+    if facts.tick and facts.tick_end and not (facts.has_begun or row.schedule):
+        turn = [facts.direct_failures] if facts.direct_failures else []
+        return digest(row.job, row.key, facts.tick.isoformat(), *turn)
     return None
 
 
@@ -82,10 +100,17 @@ def look_back(row: Run, facts: Facts, now: datetime) -> None:
     """Ask what only the lock's holder can rely on: whether another run has come in between."""
     if facts.call and facts.is_recovery and calls.is_superseded(facts.call):
         facts.obsolete = calls.SUPERSEDED
-    if facts.spec.min_interval and not facts.has_begun:
+    facts.is_disowned = bool(facts.call and calls.is_disowned(facts.call))
+    spec, since = facts.spec, now - facts.spec.min_interval
+    if spec.expires and facts.trigger.message:
+        facts.waited = now - facts.trigger.fired_at
+    if spec.min_interval and not facts.has_begun:
         last = record.last_start(row)
-        if last and now - orm.loaded(last[0]) < facts.spec.min_interval:
-            facts.last_start, facts.rival = last
+        if last and orm.loaded(last[0]) > since:
+            may_retry = spec.retries and last[1].status == Run.Status.FAILED and not last[1].call_id
+            recent = Q(started_at__gt=orm.stored(since))
+            if not (may_retry and _direct_failures(row, recent, None) <= spec.retries):
+                facts.last_start, facts.rival = last
 
 
 def describe_lease(row: Run, facts: Facts, lease: Lease) -> None:
@@ -111,6 +136,7 @@ def describe_start(row: Run, facts: Facts, lease: Lease, now: datetime) -> steps
         row.max_hold_at = to_micros(now) + micros(left)
     if call is None:
         return {}
+    row.retries = call.retries + call.failures
     return steps.started(call, to_micros(now)) | {
         "job": row.job,
         "key": row.key,

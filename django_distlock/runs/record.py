@@ -179,18 +179,20 @@ def insert(run: Run) -> None:
     _with_connection(store)
 
 
-def end(run: Run, call: Call | None, ending: Ending) -> bool:
+def end(run: Run, call: Call | None, ending: Ending, wait: float = 0) -> bool:
     """Store how `run` ended. Return False if its call refuses that end, and so is unchanged.
 
     Both are brought up to date. The call comes first, so that finished work is never repeated.
     """
     if run.pk is None:  # its INSERT had no answer, and taking the nonce keeps it from landing later
         insert(run)
-    if call and ending is Ending.CRASHED:
+    if call and ending in (Ending.CRASHED, Ending.RAISED):
         stored = ledger.runs(lambda rows: rows.filter(nonce=run.nonce).first()) or run
         run.cause, run.released_at = stored.cause, stored.released_at
-        ending = Ending.FINISHED if run.cause or run.released_at else ending
-    step = _end_step(run, call, ending) if call else {}
+        if run.cause or run.released_at:  # it was stopped on purpose
+            run.status = Run.Status.FAILED if ending is Ending.RAISED else run.status
+            ending = Ending.FINISHED
+    step = _end_step(run, call, ending, wait) if call else {}
 
     def store(connection: Connection) -> list[Any]:
         move = [f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_END}"] if call else []
@@ -285,10 +287,10 @@ def remove(run: Run) -> None:
     _with_connection(execute, f"DELETE FROM {_RUNS} WHERE {_OUR_RUN}", {"nonce": run.nonce})
 
 
-def _end_step(run: Run, call: Call, ending: Ending) -> steps.Step:
+def _end_step(run: Run, call: Call, ending: Ending, wait: float = 0) -> steps.Step:
     now = ledger.now_in_micros()
     own_end = {"ended": run.number, "outcome": run.status, "changed_at": now}
-    return steps.after(call, ending, now, now) | own_end
+    return steps.after(call, ending, now, now, wait) | own_end
 
 
 def _with_connection(work: Callable[..., T], *args: object) -> T:

@@ -1,8 +1,8 @@
 """The states of a call, and which step follows a run's end. Nothing here does any I/O.
 
     waiting --> running    a run starts, and `number` rises
-    running --> done       it succeeded, raised, or was stopped on purpose
-    running --> waiting    it crashed within its budget, stopped at a checkpoint, or withdrew
+    running --> done       it succeeded, raised with no retry left, or was stopped on purpose
+    running --> waiting    it raised or crashed within its budget, was handed over, or withdrew
     running --> failing    it crashed, and the budget is spent
     running --> failed     it crashed, has no `recover`, and no broker will deliver it again
     waiting --> done       it is skipped, or the real end of a run that was taken for dead arrives
@@ -11,8 +11,9 @@
 
 Each step is one UPDATE that names the state and the number that it leaves, so it has one winner.
 A step is given here as the columns that it sets. `number` counts starts. Those that `free` and
-`handed_over` count cost no budget. `ended` is the number of the last run whose own end was
-accepted. A waiting call with no `due_at` is one that only its broker can start.
+`handed_over` count cost no budget, and `failures` counts those that `retries` pays for. `ended` is
+the number of the last run whose own end was accepted. A waiting call with no `due_at` is one that
+only its broker can start.
 """
 
 from enum import Enum, auto
@@ -24,13 +25,16 @@ from django_distlock.utils.clock import micros
 Step = dict[str, Any]
 
 RECOVERY_LIFE = micros(86400)
+NEVER = micros(2**37)  # as an expiry. It is in the year 6325.
 _AFTER_A_WITHDRAWAL = micros(1)
+_LONGEST_RETRY_WAIT = 3600
 
 
 class Ending(Enum):
     """How a run ended, as far as its call is concerned."""
 
     FINISHED = auto()  # it succeeded, raised, or was stopped on purpose
+    RAISED = auto()  # with a retry left
     CRASHED = auto()  # or it was atomic, lost its lease and rolled back
     HANDED_OVER = auto()  # at a checkpoint
     WITHDREW = auto()  # before its body
@@ -41,16 +45,20 @@ def started(call: Call, now: int) -> Step:
     return running | {"tries": 0, "sends": 0, "reason": "", "changed_at": now}
 
 
-def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:
+def after(call: Call, ending: Ending, last_alive: int, now: int, wait: float = 0) -> Step:
     """The step that follows the end of the call's latest run.
 
-    It depends on no earlier guess about that run, so a real end can replace one.
+    It depends on no earlier guess about that run, so a real end can replace one. `wait` is the
+    seconds before a retry.
     """
     if ending is Ending.FINISHED:
         return closed(Call.State.DONE)
+    if ending is Ending.RAISED:
+        step = {"state": Call.State.WAITING, "failures": call.failures + 1}
+        return step | due(now + micros(wait), now + micros(wait) + RECOVERY_LIFE)
     if ending is Ending.WITHDREW:
         step = {"state": Call.State.WAITING, "free": call.free + 1}
-        if call.kind == Kind.MESSAGE and not call.recover:  # only its broker has the message
+        if call.kind == Kind.MESSAGE and not (call.recover or call.failures):  # its broker has it
             return step
         expires_at = call.expires_at or last_alive + RECOVERY_LIFE
         return step | due(now + _AFTER_A_WITHDRAWAL, expires_at)
@@ -65,6 +73,12 @@ def after(call: Call, ending: Ending, last_alive: int, now: int) -> Step:
     if last_alive + RECOVERY_LIFE <= now:  # as in a restored dump
         return failing("It was to be recovered, but its last sign of life is over a day old.", now)
     return {"state": Call.State.WAITING} | due(now, last_alive + RECOVERY_LIFE)
+
+
+def retry_wait(call: Call, first: float, jitter: float) -> float:
+    """The seconds before its next retry. `jitter`, from 0 to 1, adds up to a quarter."""
+    wait: float = first * 2**call.failures * (1 + jitter / 4)
+    return min(wait, max(first, _LONGEST_RETRY_WAIT))
 
 
 def is_spent(call: Call, *, of_sends: bool = False) -> bool:
@@ -83,4 +97,5 @@ def failing(reason: str, now: int) -> Step:
 
 def closed(state: Call.State) -> Step:
     """The last step, after which the call keeps no arguments."""
-    return {"state": state, "payload": "", "handle": None, "due_at": None, "expires_at": None}
+    emptied = {"payload": "", "arguments": "", "handle": None}
+    return {"state": state, "due_at": None, "expires_at": None, **emptied}

@@ -1,7 +1,7 @@
-"""What a scheduler's child does: it makes one call, and ends.
+"""What a scheduler's child does: it makes one job's calls, for as long as they succeed.
 
 It holds its own lease and records its own run, so it does not need the scheduler to stay alive. The
-scheduler's orders come on its standard input.
+scheduler's orders come on its standard input. It asks for more by writing a run's seconds there.
 """
 
 import atexit
@@ -11,33 +11,44 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
+from datetime import timedelta
 from importlib import import_module
+from queue import Empty
 from typing import NoReturn
 
-from django.db import DatabaseError
+from django.db import DatabaseError, close_old_connections
 
 from django_distlock import conf
 from django_distlock.backends import get_backend
+from django_distlock.db import orm
 from django_distlock.errors import Ended, Interrupted, LockUnavailable
 from django_distlock.jobs import checkpoints
+from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
+from django_distlock.jobs.triggers import Watch
 from django_distlock.locks.lease import Lease, held_lock
+from django_distlock.locks.renewer import renewer
 from django_distlock.models import Call, Job, Run
 from django_distlock.process import exits
 from django_distlock.process.job_threads import JobThreads
 from django_distlock.process.programs import end_group, reap
 from django_distlock.process.supervisor import Supervisor
-from django_distlock.runs import calls, heartbeat
+from django_distlock.runs import calls, endings, heartbeat
 from django_distlock.runs.verdicts import NotRun
 from django_distlock.scheduler import output
 from django_distlock.scheduler.launchers import Task
+from django_distlock.utils.clock import monotonic
+from django_distlock.utils.queues import SignalSafeQueue
 from django_distlock.utils.text import printable
 from django_distlock.utils.threads import spawn
 
 logger = logging.getLogger("django_distlock")
 
-STOP, END = b"s", b"e"  # the orders: stop at a checkpoint, and end now
+# The orders: stop at a checkpoint, end now, and make the call whose id follows.
+STOP, END, NEXT = b"s", b"e", b"n"
+_LONGEST_LIFE = 60.0  # after which it takes no more calls, so that a job's leaks stay small
 _TIME_FOR_THREADS = 1.0  # of a stopped job. At max_hold, the supervisor records its end sooner.
 _TIME_TO_EXIT = 30.0  # for the threads that a job has left behind, and for `atexit`
 _LEFT_A_THREAD = (
@@ -62,7 +73,7 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
     code, threads, name = 1, JobThreads(), printable(task["job"])
     try:
         try:
-            code = output.keep(task["call"], task["child"]) if task["keeps"] else _call(jobs, task)
+            code = output.keep(task["call"], task["child"]) if task["keeps"] else _serve(jobs, task)
         except (NotRun, LockUnavailable) as error:
             logger.warning("%s could not start, and still waits: %s", name, error)
         except Exception:
@@ -76,21 +87,32 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
         os._exit(code)
 
 
-def _call(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
+def _serve(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
     with suppress(AttributeError):  # a kill must lose no line
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    orders, supervisor = os.dup(0), _ChildSupervisor(task["job"])
+    orders, born_at, call_id = os.dup(0), monotonic(), task["call"]
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    if not (call := calls.find(task["call"])):
-        return 0
-    if not (job := jobs.get(call.job)):
+    if not (job := jobs.get(task["job"])):
         import_module(task["module"])
-        job = declared_jobs()[call.job]
+        job = declared_jobs()[task["job"]]
+    supervisor = _ChildSupervisor(task["job"], orders)
+    while call_id:
+        code = copy_context().run(_call, job, call_id, task["child"], supervisor)
+        may_stay = task["stays"] and not code and monotonic() < born_at + _LONGEST_LIFE
+        if not (may_stay and (call_id := supervisor.ask_for_more())):
+            return code
+    return 0
+
+
+def _call(job: DeclaredJob, call_id: str, child: str, supervisor: "_ChildSupervisor") -> int:
+    if not (call := calls.find_with_arguments(call_id)):
+        return 0
+    trigger = replace(calls.trigger_of(call), logs_errors=True, child=child)
     try:
         with supervisor.active():
-            spawn("orders", supervisor.obey, orders)
-            job.call(replace(calls.trigger_of(call), logs_errors=True, child=task["child"]))
+            supervisor.listen()
+            job.call(trigger, *Arguments.from_json(call.arguments))
     except NotRun as not_run:
         if not_run.decision.warns:
             raise
@@ -98,28 +120,72 @@ def _call(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
         pass
     except (SystemExit, KeyboardInterrupt) as error:  # its run has logged it
         return exits.code_for(error)
-    except Exception:
-        logger.exception("%s failed.", printable(call.job))
+    except Exception as error:
+        endings.log_unless_retried(call.job, error)
         return 1
     return 0
 
 
 class _ChildSupervisor(Supervisor):
-    def __init__(self, job: str) -> None:
+    def __init__(self, job: str, orders: int) -> None:
         super().__init__(job, own_process=True)
         self._is_ended, self._threads = False, JobThreads()
+        self._orders, self._is_listening = orders, False
+        self._next_calls: SignalSafeQueue[str] = SignalSafeQueue()
+        self._last: tuple[Run, JobThreads] | None = None
 
-    def obey(self, orders: int) -> None:
-        while order := os.read(orders, 1):
-            checkpoints.stopping.add(os.getpid())
-            if order == END:
-                self._is_ended = True  # first, since the job may have a handler that returns
-                if os.name == "posix":
-                    has_left = os.getpgrp() != os.getpid()  # see `_end_programs`
-                    with suppress(ProcessLookupError):
-                        os.killpg(os.getpid(), signal.SIGKILL if has_left else signal.SIGTERM)
+    def listen(self) -> None:
+        if not self._is_listening:
+            self._is_listening = True
+            spawn("orders", self._obey)
+
+    def ask_for_more(self) -> str:
+        """The id of its next call. Empty if there is none, or it must not go on."""
+        (run, threads), self._last, self.has_begun = self._last or (None, None), None, False
+        if not (run and threads and run.finished_at and run.status == Run.Status.SUCCEEDED):
+            return ""
+        heartbeat.wait_for_ends(for_ever=True)
+        # psycopg's pool starts its threads at the job's first query.
+        left = [each for each in threads.running() if not each.name.startswith("pool-")]
+        if left or self._late_stop or checkpoints.stopping or not renewer().is_idle:
+            return ""
+        close_old_connections()  # as after a request
+        took = max(orm.loaded(run.finished_at) - orm.loaded(run.started_at), timedelta())
+        with suppress(OSError, Empty):  # the scheduler has been killed, or is stuck
+            os.write(self._orders, f"{took.total_seconds()}\n".encode())
+            return self._next_calls.get(timeout=_LONGEST_LIFE)
+        return ""
+
+    def _obey(self) -> None:
+        with suppress(OSError), open(self._orders, "rb", 0, closefd=False) as orders:
+            while order := orders.read(1):
+                if order == NEXT:
+                    self._next_calls.put(orders.read(40).decode())
                 else:
-                    signal.raise_signal(signal.SIGTERM)
+                    self._stop(order)
+        self._next_calls.put("")
+
+    def _stop(self, order: bytes) -> None:
+        checkpoints.stopping.add(os.getpid())
+        if order == END:
+            self._is_ended = True  # first, since the job may have a handler that returns
+            if os.name == "posix":
+                has_left = os.getpgrp() != os.getpid()  # see `_end_programs`
+                with suppress(ProcessLookupError):
+                    os.killpg(os.getpid(), signal.SIGKILL if has_left else signal.SIGTERM)
+            else:
+                signal.raise_signal(signal.SIGTERM)
+
+    def watch(self, run: Run, lease: Lease) -> Watch:  # type: ignore[override]
+        self._last = run, JobThreads()
+        return super().watch(run, lease)
+
+    def run_program(self, argv: list[str]) -> None:
+        try:
+            super().run_program(argv)
+        finally:
+            if self._is_ended or (self._program and self._program.was_told_to_end):
+                raise self.exit_for(signal.SIGTERM)
 
     def exit_for(self, number: int) -> SystemExit:
         self._is_ended = True

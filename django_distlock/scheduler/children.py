@@ -1,10 +1,11 @@
-"""Starting a child process for each call, and seeing it to its end. child.py is the other side."""
+"""Giving each call to a child process, and seeing it to its end. child.py is the other side."""
 
 import logging
 import math
 import os
 import signal
-from collections.abc import Mapping
+import socket
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -14,25 +15,30 @@ from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls, matches_node
 from django_distlock.models import Call, Cause, Run
 from django_distlock.runs import calls, deaths, ledger
+from django_distlock.scheduler.child import NEXT
 from django_distlock.scheduler.launchers import Launcher
-from django_distlock.scheduler.sweep import Starter
-from django_distlock.utils.clock import monotonic
+from django_distlock.scheduler.starters import Starter
+from django_distlock.utils.clock import micros, monotonic
 from django_distlock.utils.text import printable
+from django_distlock.utils.threads import spawn
 
 logger = logging.getLogger("django_distlock")
 
 _MAX_HOLD_GRACE = 2.0  # a child ends itself at max_hold, unless one long call holds the GIL
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300  # seconds before a call that leaves no trace starts again
-_TIME_TO_HANG = 30.0  # after its call has expired
+_TIME_TO_HANG = 30.0  # after its call has expired, or after an hour
 
 
 @dataclass
 class Child:
-    call: Call
-    id: str  # its run has this too. On Windows, `pid` may be that of a launcher.
+    call: Call  # its latest
+    id: str  # its runs have this too. On Windows, `pid` may be that of a launcher.
     pid: int
-    orders: int  # a pipe
+    orders: int  # a pipe or, if it may take more calls, a socket
     check_at: float  # when to look again at whether it must be killed
+    took: float | None = None  # the seconds of a success, which it reports if it can go on
+    is_idle: bool = False  # whether we have seen that report
+    is_dismissed: bool = False
     exit_code: int = 0
     run: Run | None = None  # once it has ended
     is_known: bool = False  # whether the ledger has said what that run is
@@ -46,6 +52,12 @@ class Child:
         with suppress(OSError):  # it has just ended
             os.write(self.orders, order)
 
+    def hang_up(self) -> None:
+        """Give it no more calls, and end the thread that listens to it."""
+        self.is_dismissed = True
+        with suppress(OSError), socket.socket(fileno=socket.dup(self.orders)) as line:
+            line.shutdown(socket.SHUT_RDWR)
+
     def kill(self, *, has_exited: bool = False) -> None:
         """Kill it, and whatever it has started."""
         number = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -58,37 +70,75 @@ class Child:
 
 
 class Children(Starter):
-    """Starts a child for each call: one for a job at most, and `limit` in all."""
+    """Runs up to `limit` calls at once, and one for each lock. A child serves one job."""
 
     least_life = 30.0  # or a spawned job whose period is shorter than Django's start never runs
+    has_budget = False
 
     def __init__(self, jobs: Mapping[str, DeclaredJob], limit: int, launcher: Launcher) -> None:
         self.jobs, self._limit, self.launcher = jobs, limit, launcher
-        self.running: dict[str, Child] = {}  # by job
+        self.running: dict[int, Child] = {}  # by pid
         self.keepers: list[int] = []  # the pids of the processes that keep output
         self.is_stopping = False  # a signal handler sets it, perhaps in the middle of a sweep
 
+    @property
+    def calls(self) -> list[Call]:
+        return [child.call for child in self.running.values() if not child.is_idle]
+
     def room_for(self, job: DeclaredJob, controls: Controls) -> int:
-        if self.is_stopping or job.spec.name in self.running or len(self.running) >= self._limit:
+        busy = [call.job for call in self.calls]
+        kept = 0
+        if job.spec.name in busy:  # a burst leaves room for the other jobs' ticks
+            kept = min(len(self.jobs) - len(set(busy)), max(self._limit // 4, 1))
+        if self.is_stopping or len(busy) + kept >= self._limit:
             return 0
         return int(matches_node(conf.node(), controls.nodes or job.spec.nodes))
 
+    def load(self, job: str) -> int:
+        return sum(call.job == job for call in self.calls)
+
+    def is_taken(self, call: Call) -> bool:
+        spec = self.jobs[call.job].spec
+
+        def has_its_lock(other: Call) -> bool:
+            if not (call.key and other.key):  # only its run finds out
+                return other.job == call.job
+            alias = self.jobs[other.job].spec.lock_options.backend
+            return (other.key, alias) == (call.key, spec.lock_options.backend)
+
+        started = self.calls
+        return call in started or sum(map(has_its_lock, started)) >= (spec.limit or 1)
+
     def start(self, call: Call) -> None:
+        for child in self.running.values():
+            if child.is_idle and not child.is_dismissed and child.call.job == call.job:
+                child.call, child.check_at = call, monotonic() + 1
+                child.took, child.is_idle = None, False
+                return child.tell(NEXT + call.pk.encode())
         job, child_id, output = self.jobs[call.job], os.urandom(8).hex(), None
         task = {"job": call.job, "call": call.pk, "child": child_id, "keeps": False}
         task |= {"module": job.function.__module__, "is_task": job.caller is not None}
+        task["stays"] = os.name == "posix" and not job.spec.keep_output
         with ExitStack() as theirs, ExitStack() as ours:
             if job.spec.keep_output:
                 printed, output = os.pipe()
                 theirs.callback(os.close, printed)
                 theirs.callback(os.close, output)
                 self.keepers.append(self.launcher.launch(task | {"keeps": True}, printed))
-            stdin, orders = os.pipe()
+            stdin, orders = _two_way_pipe() if task["stays"] else os.pipe()
             theirs.callback(os.close, stdin)
             ours.callback(os.close, orders)
             pid = self.launcher.launch(task, stdin, output)
             ours.pop_all()
-        self.running[call.job] = Child(call, child_id, pid, orders, monotonic() + 1)
+        self.running[pid] = child = Child(call, child_id, pid, orders, monotonic() + 1)
+        if task["stays"]:
+            spawn("child", self._listen, child, os.dup(orders))
+
+    def _listen(self, child: Child, reports: int) -> None:
+        with suppress(OSError), open(reports, "rb") as lines:
+            for line in lines:
+                child.took = float(line)
+                self.launcher.on_exit()
 
     def time_to_start(self, call: Call) -> float:
         return float(min(_FIRST_WAIT * 2 ** min(call.sends - 1, 10), _LONGEST_WAIT))
@@ -97,32 +147,55 @@ class Children(Starter):
         for child in list(self.running.values()):
             child.tell(order)
 
-    def reap(self) -> list[Child]:
-        """Return the children that have ended, after killing those that must."""
+    def dismiss_idle(self) -> None:
+        for child in self.running.values():
+            if child.is_idle and not child.is_dismissed:
+                child.hang_up()
+
+    def reap(self) -> Iterator[Child]:
+        """Yield the children whose calls have ended, after killing those that must."""
         self.keepers = [pid for pid in self.keepers if self.launcher.exit_code(pid) is None]
-        ended = []
-        for name, child in list(self.running.items()):
+        for child in list(self.running.values()):
+            code = self.launcher.exit_code(child.pid)
+            if child.took is not None and not child.is_idle:
+                child.is_idle = True
+                yield child
             with suppress(LockUnavailable):  # its heartbeat then shows a death
-                if (code := self.launcher.exit_code(child.pid)) is not None:
-                    ended.append(self.running.pop(name))
-                    os.close(child.orders)
-                    child.kill(has_exited=True)  # its programs must not run beside its recovery
-                    child.exit_code = code
-                    child.run, child.is_known = child.find_run(), True
-                    if child.run and child.run.finished_at is None:
-                        deaths.record_death(
-                            child.run, "Its process ended before it recorded an end."
-                        )
-                elif monotonic() >= child.check_at:
+                if code is not None:
+                    self._bury(child, code)
+                elif monotonic() >= child.check_at and not child.is_idle:
                     child.check_at = monotonic() + 1
                     _kill_if_stuck(child)
-        return ended
+            if code is not None and not child.is_idle:
+                yield child
+
+    def _bury(self, child: Child, code: int) -> None:
+        del self.running[child.pid]
+        child.hang_up()
+        os.close(child.orders)
+        child.kill(has_exited=True)  # its programs must not run beside its recovery
+        child.exit_code = code
+        if not child.is_idle:
+            child.run, child.is_known = child.find_run(), True
+        if child.run and child.run.finished_at is None:
+            # A program has a process group of its own, which its watchdog has yet to kill.
+            is_gone = not self.jobs[child.call.job].spec.is_program
+            reason = "Its process ended before it recorded an end."
+            deaths.record_death(child.run, reason, has_exited=is_gone)
+
+
+def _two_way_pipe() -> list[int]:
+    ends = socket.socketpair()
+    for each in ends:
+        each.settimeout(None)  # the project may have set a default
+    return [each.detach() for each in ends]
 
 
 def _kill_if_stuck(child: Child) -> None:
     run, now, job = child.find_run(), ledger.now_in_micros(), printable(child.call.job)
     is_unended = run and (run.finished_at is None or run.found_dead)
-    if run is None and now >= (child.call.expires_at or 0) + _TIME_TO_HANG * 1e6:
+    begins_by = min(child.call.expires_at or 0, child.call.changed_at + micros(3600))
+    if run is None and now >= begins_by + micros(_TIME_TO_HANG):
         logger.warning("A process for %s began no run in time, so it is killed.", job)
         child.kill()
     elif run and run.max_hold_at is None:

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from queue import Empty
 
@@ -14,7 +14,7 @@ from django_distlock.runs import deaths
 from django_distlock.scheduler import child, housekeeping
 from django_distlock.scheduler.children import Child, Children
 from django_distlock.scheduler.duties import SWEEP_INTERVAL, JobScheduler, watch_in_background
-from django_distlock.scheduler.sweep import Starter
+from django_distlock.scheduler.starters import Starter
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.loops import Repeater
 from django_distlock.utils.queues import SignalSafeQueue
@@ -24,7 +24,7 @@ _TIME_FOR_OUTPUT = 5.0
 
 
 class Daemon:
-    """Runs plain jobs in children, and sends Celery tasks to their queue.
+    """Runs plain jobs in children, and sends tasks to their queues.
 
     Args:
         grace: The seconds for which runs may go on after a signal. None is for ever.
@@ -34,14 +34,14 @@ class Daemon:
     def __init__(
         self,
         children: Children,
-        queue: Starter | None,
+        queues: Sequence[Starter],
         say: Callable[[str], None],
         on_end: Callable[[Child], None],
         *,
         grace: float | None,
         own_process: bool,
     ) -> None:
-        self._children, self._queue = children, queue if queue and queue.jobs else None
+        self._children, self._queues = children, [queue for queue in queues if queue.jobs]
         self._launcher, self._say, self._on_end = children.launcher, say, on_end
         self._grace, self._own_process = math.inf if grace is None else grace, own_process
         self._end_runs_at = math.inf
@@ -73,10 +73,10 @@ class Daemon:
 
     def _schedule(self) -> None:
         with ExitStack() as stack:
-            if self._queue:  # on a thread, so that a broker delays no child
-                sender = JobScheduler(self._queue, SchedulerRow.Kind.SCHEDULER)
+            for queue in self._queues:  # on a thread, so that a broker delays no child
+                sender = JobScheduler(queue, SchedulerRow.Kind.SCHEDULER)
                 stack.callback(sender.close)
-                stack.callback(Repeater("celery-sweep", sender.run_once).stop)
+                stack.callback(Repeater("queue-sweep", sender.run_once).stop)
             scheduler = JobScheduler(self._children, SchedulerRow.Kind.SCHEDULER)
             stack.callback(scheduler.close)
             while not self._children.is_stopping:
@@ -84,7 +84,7 @@ class Daemon:
 
     def _start_what_is_due(self) -> None:
         deaths.look(patient=True)
-        starters = filter(None, [self._children, self._queue])
+        starters = [self._children, *self._queues]
         schedulers = [JobScheduler(each, SchedulerRow.Kind.ONCE) for each in starters]
         for scheduler in schedulers:
             scheduler.fire()
@@ -105,8 +105,8 @@ class Daemon:
         children, running = self._children, self._children.running
         if children.is_stopping:
             children.tell(child.STOP)  # also one that was being started
-            if running:
-                self._say(f"Waiting for {', '.join(running)}. Send the signal again to end them.")
+            if jobs := dict.fromkeys(call.job for call in children.calls):
+                self._say(f"Waiting for {', '.join(jobs)}. Send the signal again to end them.")
         while running and monotonic() < self._end_runs_at:
             self._sleep(min(self._end_runs_at - monotonic(), SWEEP_INTERVAL))
         children.tell(child.END)
@@ -120,6 +120,8 @@ class Daemon:
             self._sleep(0.1)
 
     def _sleep(self, seconds: float) -> None:
+        if seconds or self._children.is_stopping:  # so no call is due for them
+            self._children.dismiss_idle()
         with suppress(Empty):
             self._wakeups.get(timeout=seconds)
         if self._own_process and hasattr(signal, "SIGCHLD"):  # as PID 1, we inherit orphans

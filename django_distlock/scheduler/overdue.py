@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from django_distlock.errors import LockUnavailable
-from django_distlock.models import BeatEntry
 from django_distlock.operations import overdue
-from django_distlock.operations.declared import Declaration
+from django_distlock.operations.declared import known_declarations
 from django_distlock.operations.jobs import known_jobs, overdue_beat_entries, summaries
-from django_distlock.operations.reading import read
 
 logger = logging.getLogger("django_distlock")
 
@@ -38,9 +36,7 @@ class OverdueWatch:
 
 def _overdue() -> Iterator[tuple[str, str]]:
     """The name of each thing that is overdue, and the line that `status` prints for it."""
-    # Not `declarations()`, which would import the project's modules on this thread at each look.
-    schedules = read(BeatEntry.objects.filter(schedule__isnull=False))
-    declared = {entry.name: Declaration(entry=entry) for entry in schedules}
+    declared = known_declarations()
     for summary in summaries(known_jobs(declared), declared):
         if summary.overdue_since:
             yield summary.job.name, overdue.text("job", summary.job.name, summary.overdue_since)

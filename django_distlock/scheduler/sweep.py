@@ -1,9 +1,9 @@
 """Starting the calls that are due, and ending those that are too late. Every scheduler sweeps."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
 
 from django.db.models import Count, F, Min, Q, QuerySet
 
@@ -13,44 +13,30 @@ from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls
 from django_distlock.models import Call, Kind, Run
 from django_distlock.runs import calls, deaths, ledger, record, steps
+from django_distlock.scheduler.starters import BATCH, Starter
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import describe
 
 logger = logging.getLogger("django_distlock")
 
-BATCH = 100  # of one job's calls in one sweep, so that other jobs get their turn
-_READ_AHEAD = 8  # jobs with one due call each, which share their queries in a burst
 TIME_TO_START = micros(5)  # for which a call is left to the sweep that has picked it
-_WHILE_BUSY = micros(0.4)
+_READ_AHEAD = 8  # jobs with one due call each, which share their queries in a burst
+_MOST_PASSED = 500  # keys that one sweep looks past
 _AFTER_A_PAUSE = micros(3600)  # the least time to start in, once its job is resumed
 _FRESH_TICK = Q(kind=Kind.TICK, number=F("free"))
 _WAITING, _FAILING = Q(state=Call.State.WAITING), Q(state=Call.State.FAILING)
 
 
-class Starter(ABC):
-    """One way to start a waiting call: a child process, or a Celery message."""
+@dataclass
+class _Backlog:
+    """A job's due calls. They are read a batch at a time, when there is room for one."""
 
-    jobs: Mapping[str, DeclaredJob]  # the declared jobs that it starts, by name
-    kinds: tuple[str, ...] = (Kind.TICK, Kind.BY_HAND)
-    least_life = 0.0  # the seconds for which a call does not expire, from its first start
-
-    @abstractmethod
-    def room_for(self, job: DeclaredJob, controls: Controls) -> int:
-        """How many of the job's calls it can start now."""
-
-    def prepare(self) -> None:  # noqa: B027
-        """Get ready to start calls, or raise CannotSend."""
-
-    @abstractmethod
-    def start(self, call: Call) -> None:
-        """Start the call, without waiting for it. It may raise CannotSend."""
-
-    @abstractmethod
-    def time_to_start(self, call: Call) -> float | None:
-        """The seconds after which it is started again if no run begins. None is never."""
-
-    def fail(self, call: Call, payload: str) -> None:  # noqa: B027
-        """Tell whoever waits for a stored message that it will not be sent again."""
+    job: DeclaredJob
+    controls: Controls
+    is_single: bool
+    calls: list[Call] = field(default_factory=list)  # oldest first
+    passed: set[str] = field(default_factory=set)  # keys that are left to the next sweep
+    is_complete: bool = False  # whether no more can be read
 
 
 class Sweep:
@@ -59,103 +45,170 @@ class Sweep:
     def __init__(self, starter: Starter) -> None:
         self._starter = starter
         self._has_more = False
-        self._singles: list[str] = []  # our jobs that have one due call, in this sweep's order
-        self._ahead: dict[str, tuple[list[Call], list[Run]]] = {}  # calls, and runs in their way
+        self._backlogs: dict[str, _Backlog] = {}
+        self._turns, self._last_turn = count(), dict[str, int]()  # by job
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether `hand_out` may have work. That spares a burst a count of it for each call."""
+        return bool(self._backlogs)
 
     def run_once(self) -> bool:
         """Return whether more calls may be due at once. Raises LockUnavailable and CannotSend."""
-        now, failure, self._has_more = ledger.now_in_micros(), None, False
+        now, has_ended_some, self._backlogs = ledger.now_in_micros(), False, {}
         by_job = calls.rows(lambda rows: list(_summary(rows, now)))
         controls = ledger.controls_of([job for job, *_ in by_job]) if by_job else {}
-        self._singles = [job for job, *_, n in by_job if n == 1 and job in self._starter.jobs]
-        self._ahead = {}
-        for job, expires_at, failing, ticks, _ in by_job:
+        for job, expires_at, failing, ticks, total in by_job:
             due, too_late = Q(job=job, due_at__lte=now), _FAILING | Q(expires_at__lte=now)
             if is_paused := controls[job].paused:
                 too_late = _FAILING
                 if expires_at < now + _AFTER_A_PAUSE:
                     _hold(job, now)
-                for call in self._read(due & _WAITING & _FRESH_TICK) if ticks else ():
+                for call in _read(due & _WAITING & _FRESH_TICK) if ticks else ():
                     calls.skip(call, "The job is paused.")
+                has_ended_some |= ticks > BATCH
             if failing or (expires_at <= now and not is_paused):
-                for call in self._read(due & too_late):
-                    self._end(call, now)
-            if not is_paused and job in self._starter.jobs:
-                try:
-                    self._start_some(self._starter.jobs[job], controls[job], now)
-                except CannotSend as error:  # the other jobs' calls may still need to expire
-                    failure = error
+                for call in _read(due & too_late):
+                    has_ended_some |= self._end(call, now)
+            if not is_paused and (declared := self._starter.jobs.get(job)):
+                self._backlogs[job] = _Backlog(declared, controls[job], is_single=total == 1)
+        return self.hand_out() or has_ended_some
+
+    def hand_out(self) -> bool:
+        """Give each job a turn to start calls. Return whether another turn may start more."""
+
+        def rank(job: str) -> tuple[int, int]:
+            return self._starter.load(job), self._last_turn.get(job, -1)
+
+        self._has_more, failure = False, None
+        for job in sorted(self._backlogs, key=rank):
+            backlog = self._backlogs[job]
+            try:
+                self._take_turn(backlog)
+            except CannotSend as error:  # they stay due, since another node's broker may work
+                _note([call.pk for call in backlog.calls], str(error))
+                backlog.calls, backlog.is_complete, failure = [], True, error
+            if backlog.is_complete and not backlog.calls:
+                del self._backlogs[job]
         if failure:
             raise failure
         return self._has_more
 
-    def _read(self, wanted: Q, most: int = BATCH) -> list[Call]:
-        # The oldest first, so that a crashed tick is recovered before the next one replaces it.
-        return calls.rows(lambda rows: list(rows.filter(wanted).order_by("fired_at")[:most]))
-
-    def _end(self, call: Call, now: int) -> None:
+    def _end(self, call: Call, now: int) -> bool:
         if call.state == Call.State.WAITING:
             calls.give_up(call, calls.why_it_expired(call))
-        payload = calls.payload_of(call) if call.recover else ""
+        payload = calls.payload_of(call) if call.number else ""
         has_task = call.job in self._starter.jobs and Kind.MESSAGE in self._starter.kinds
         if payload and not has_task and now < (call.expires_at or 0) + steps.RECOVERY_LIFE:
-            return  # it is left to a starter that has the task, and so can fail it
+            return False  # it is left to a starter that has the task, and so can fail it
         with suppress(BadValue):  # the ledger would refuse its record every time
             if calls.report(call):
-                self._has_more = True
                 if payload and has_task:
                     self._starter.fail(call, payload)
+                return True
+        return False
 
-    def _start_some(self, job: DeclaredJob, controls: Controls, now: int) -> None:
-        if not (room := min(self._starter.room_for(job, controls), BATCH)):
-            return
-        if job.spec.name not in self._ahead:
-            self._read_ahead(job.spec.name, room, now)
-        found, runs = self._ahead[job.spec.name]
-        found = found[:room]
-        try:
-            for call in _unless_busy(job, found, runs):
-                self._starter.prepare()
-                self._start(call)
-                self._has_more = self._has_more or len(found) == BATCH
-        except CannotSend as error:  # they stay due, since another node's broker may work
-            _note([call.pk for call in found], str(error))
-            raise
+    def _take_turn(self, backlog: _Backlog) -> None:
+        room = self._starter.room_for(backlog.job, backlog.controls)
+        while room and (call := self._next(backlog)):
+            self._starter.prepare()
+            room, self._last_turn[call.job] = room - 1, next(self._turns)
+            if not self._start(call):
+                # Another scheduler is at work on the oldest, so leave it their keys.
+                backlog.passed |= {each.key for each in backlog.calls[: len(backlog.calls) // 2]}
+                backlog.passed.add(call.key)
+                self._has_more = True
+            backlog.calls.remove(call)
+            if backlog.passed:
+                backlog.calls = [each for each in backlog.calls if each.key not in backlog.passed]
+            self._has_more |= not room and bool(backlog.calls or not backlog.is_complete)
 
-    def _read_ahead(self, name: str, room: int, now: int) -> None:
-        names = [name]
-        if name in self._singles:
-            names, room = self._singles[self._singles.index(name) :][:_READ_AHEAD], BATCH
-        due = Q(job__in=names, due_at__lte=now, kind__in=self._starter.kinds)
-        found = self._read(due & ~(_FAILING | Q(expires_at__lte=now)), room)
-        locks = [
-            record.lock_index(spec.lock_options.backend, [call.key])
+    def _next(self, backlog: _Backlog) -> Call | None:
+        while True:
+            for call in backlog.calls:
+                if not self._starter.is_taken(call):
+                    return call
+            if backlog.is_complete:
+                return None
+            self._read_more(backlog)
+
+    def _read_more(self, backlog: _Backlog) -> None:
+        now, these = ledger.now_in_micros(), {backlog.job.spec.name: backlog}
+        for name, other in self._backlogs.items() if backlog.is_single else ():
+            if other.is_single and not other.is_complete and len(these) < _READ_AHEAD:
+                these[name] = other
+        seen = backlog.passed | {call.key for call in backlog.calls}
+        due = Q(job__in=these, due_at__lte=now, kind__in=self._starter.kinds) & ~Q(key__in=seen)
+        found = _read(due & ~(_FAILING | Q(expires_at__lte=now)))
+        specs = {name: each.job.spec for name, each in these.items()}
+        locks = {
+            record.lock_index(specs[call.job].lock_options.backend, [call.key])
             for call in found
-            if call.key and not ((spec := self._starter.jobs[call.job].spec).limit or spec.has_keys)
-        ]
+            if call.key and not (specs[call.job].limit or specs[call.job].has_keys)
+        }
         runs = record.unfinished(Q(running_under__in=locks)) if locks else []
-        self._ahead |= {job: ([c for c in found if c.job == job], runs) for job in names}
+        for each in these.values():
+            each.is_complete = each.is_single or len(found) < BATCH or len(seen) > _MOST_PASSED
+        busy: dict[str, list[str]] = {}
+        for call in found:
+            self._sort_in(call, these[call.job], runs, busy)
+        for reason, ids in busy.items():
+            _note(ids, reason)
 
-    def _start(self, call: Call) -> None:
-        now = ledger.now_in_micros()
-        least = 0 if call.tries else now + micros(self._starter.least_life)
-        picked = steps.due(now + TIME_TO_START, max(call.expires_at or 0, least))
-        if not calls.move(call, picked | {"tries": call.tries + 1, "reason": ""}):
-            return
+    def _sort_in(
+        self, call: Call, to: _Backlog, runs: list[Run], busy: dict[str, list[str]]
+    ) -> None:
+        """Pass over a call whose lock a run has, since starting it would only cost time."""
+        spec = to.job.spec
+        holders = deaths.in_the_way(runs, spec.lock_options.backend, [call.key]) if runs else []
+        if spec.limit or spec.has_keys or not holders:
+            return to.calls.append(call)
+        reason = f"Lock {call.key!r} is held by {holders[0].node} (pid {holders[0].pid})."
+        if call.is_fresh_tick and spec.asks_to_skip and spec.lock_options.wait == 0:
+            return calls.skip(call, reason)
+        if call.reason != reason:
+            busy.setdefault(reason, []).append(call.pk)
+        return to.calls.append(call) if self._starter.is_taken(call) else to.passed.add(call.key)
+
+    def _start(self, call: Call) -> bool:
+        """Return False if another sweep has picked the call first."""
+        starter, now = self._starter, ledger.now_in_micros()
+        expires_at = max(
+            call.expires_at or 0, 0 if call.tries else now + micros(starter.least_life)
+        )
+        picked = steps.due(now + TIME_TO_START, expires_at) | {
+            "tries": call.tries + 1,
+            "reason": "",
+        }
+        if not calls.move(
+            call, picked | ({} if starter.has_budget else self._sent(call, expires_at))
+        ):
+            return False
         try:
-            self._starter.start(call)
+            starter.start(call)
         except CannotSend as error:
             calls.put_off(call, str(error))
             raise
         except Exception as error:  # one bad job must not stop the others
             logger.error("Cannot start %s, and will try again: %s", call.job, describe(error))
             calls.put_off(call, describe(error))
-            return
-        # Only now, so that a sweep that dies before it has sent anything uses up nothing.
+        else:
+            if starter.has_budget:  # only now, so that a sweep that dies first uses up nothing
+                calls.move(call, self._sent(call, expires_at))
+        return True
+
+    def _sent(self, call: Call, expires_at: int) -> steps.Step:
         call.sends += 1
-        wait = self._starter.time_to_start(call)
-        again = call.expires_at or 0 if wait is None else ledger.now_in_micros() + micros(wait)
-        calls.move(call, steps.due(again, call.expires_at) | {"sends": call.sends})
+        wait, now = self._starter.time_to_start(call), ledger.now_in_micros()
+        if wait is None and expires_at == steps.NEVER:  # a lost message must be reported some day
+            expires_at = now + steps.RECOVERY_LIFE
+        again = expires_at if wait is None else now + micros(wait)
+        return steps.due(again, expires_at) | {"sends": call.sends}
+
+
+def _read(wanted: Q) -> list[Call]:
+    # The oldest first, so that a crashed tick is recovered before the next one replaces it.
+    return calls.rows(lambda rows: list(rows.filter(wanted).order_by("fired_at")[:BATCH]))
 
 
 def _summary(rows: QuerySet[Call], now: int) -> "QuerySet[Call, tuple[str, int, int, int, int]]":
@@ -167,8 +220,8 @@ def _summary(rows: QuerySet[Call], now: int) -> "QuerySet[Call, tuple[str, int, 
 
 
 def _note(ids: list[str], reason: str) -> None:
-    unsent = Q(pk__in=ids, sends=0) & _WAITING & ~Q(reason=reason)
-    calls.rows(lambda rows: rows.filter(unsent).update(reason=reason))
+    due = Q(pk__in=ids, due_at__lte=ledger.now_in_micros()) & _WAITING & ~Q(reason=reason)
+    calls.rows(lambda rows: rows.filter(due).update(reason=reason))
 
 
 def _hold(job: str, now: int) -> None:
@@ -177,22 +230,3 @@ def _hold(job: str, now: int) -> None:
     calls.rows(
         lambda rows: rows.filter(soon, ~_FRESH_TICK).update(expires_at=now + 2 * _AFTER_A_PAUSE)
     )
-
-
-def _unless_busy(job: DeclaredJob, found: list[Call], runs: list[Run]) -> list[Call]:
-    """Leave out the calls whose lock a run has, since starting them would only cost time."""
-    spec, alias = job.spec, job.spec.lock_options.backend
-    if spec.limit or spec.has_keys:
-        return found
-    free = []
-    for call in found:
-        if not (holders := deaths.in_the_way(runs, alias, [call.key])):
-            free.append(call)
-            continue
-        reason = f"Lock {call.key!r} is held by {holders[0].node} (pid {holders[0].pid})."
-        if call.is_fresh_tick and spec.asks_to_skip and spec.lock_options.wait == 0:
-            calls.skip(call, reason)
-        else:
-            later = steps.due(ledger.now_in_micros() + _WHILE_BUSY, call.expires_at)
-            calls.move(call, later | {"reason": reason})
-    return free

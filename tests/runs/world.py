@@ -42,7 +42,8 @@ from django_distlock.locks.owner import Owner
 from django_distlock.models import Kind
 from django_distlock.runs import calls, deaths, endings, heartbeat, job_run, ledger, record, steps
 from django_distlock.runs.verdicts import NotRun
-from django_distlock.scheduler.sweep import Starter, Sweep
+from django_distlock.scheduler.starters import Starter
+from django_distlock.scheduler.sweep import Sweep
 
 LEASE, TICK, JOB = 30, 3600, "job"
 START = datetime(2030, 1, 1, tzinfo=UTC)

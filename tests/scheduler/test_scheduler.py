@@ -146,7 +146,7 @@ def test_a_scheduler_that_is_signalled_in_a_sweep_starts_nothing_more(store):
     job = single_instance(name="job", schedule="1h")(lambda: None)
     declared = declared_jobs()["job"]
     children = Children({"job": declared}, 1, Spawner(from_command_line=True))
-    scheduler = Daemon(children, None, print, print, grace=None, own_process=False)
+    scheduler = Daemon(children, [], print, print, grace=None, own_process=False)
     assert declared.function is job
     assert children.room_for(declared, Controls()) == 1
     scheduler._on_stop()

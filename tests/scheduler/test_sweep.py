@@ -17,7 +17,7 @@ from django_distlock.runs.job_run import JobRun
 from django_distlock.runs.verdicts import NotRun
 from django_distlock.scheduler import duties
 from django_distlock.scheduler.children import Children
-from django_distlock.scheduler.sweep import Starter
+from django_distlock.scheduler.starters import Starter
 from django_distlock.testing import held
 from django_distlock.utils import loops
 from tests.scheduler.conftest import open_calls
@@ -77,7 +77,7 @@ def cluster(store, monkeypatch):
 
     def at(when, *schedulers):
         clock.now = when
-        for _ in range(2):
+        for _ in range(3):
             for each in schedulers:
                 each.run_once()
 
@@ -219,7 +219,7 @@ def test_a_tick_is_not_recovered_once_a_later_one_has_started(cluster, caplog):
     cluster.at(NOON + 2.1 * HOUR, scheduler)
 
     assert (ticks, heard) == ([NOON + HOUR, NOON + 2 * HOUR], ["crashed"])
-    assert "not recovered, since a later tick or run of the job has started" in caplog.text
+    assert "not started again, since a later tick or run of the job has started" in caplog.text
     assert not open_calls()
 
 

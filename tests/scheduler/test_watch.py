@@ -12,7 +12,8 @@ from django_distlock.db import orm
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.models import Call, Job, Run
 from django_distlock.runs import calls, deaths, heartbeat, ledger, record, steps
-from django_distlock.scheduler.sweep import BATCH, Starter, Sweep
+from django_distlock.scheduler.starters import BATCH, Starter
+from django_distlock.scheduler.sweep import Sweep
 from django_distlock.utils.clock import micros, monotonic
 from django_distlock.utils.text import digest
 
@@ -60,9 +61,6 @@ class Queue(Starter):
     def __init__(self, *names):
         self.functions = [single_instance(name=name, recover=1)(lambda: None) for name in names]
         self.jobs, self.sent = {name: declared_jobs()[name] for name in names}, []
-
-    def room_for(self, job, controls):
-        return BATCH
 
     def start(self, call):
         self.sent.append(call.task_id)

@@ -1,0 +1,55 @@
+"""What a sweep needs of a way to start calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.spec import Controls
+from django_distlock.models import Call, Kind
+from django_distlock.runs import steps
+
+BATCH = 100  # of one job's calls in one sweep, so that other jobs get their turn
+# Seconds before a message is sent again. It may only be waiting in a long queue.
+_FIRST_WAIT, LONGEST_WAIT = 30, 600
+
+
+class Starter(ABC):
+    """One way to start a waiting call. The defaults suit a queue."""
+
+    jobs: Mapping[str, DeclaredJob]  # the declared jobs that it starts, by name
+    kinds: tuple[str, ...] = (Kind.TICK, Kind.ONE_OFF, Kind.BY_HAND)
+    least_life = 0.0  # the seconds for which a call does not expire, from its first start
+    has_budget = True  # whether `recover` limits the starts that leave no trace
+
+    def room_for(self, job: DeclaredJob, controls: Controls) -> int:
+        """How many of the job's calls it can start now."""
+        return BATCH
+
+    def load(self, job: str) -> int:
+        """How many of the job's calls it is running. The job with the fewest goes first."""
+        return 0
+
+    def is_taken(self, call: Call) -> bool:
+        """Whether a call that it has started needs the same lock."""
+        return False
+
+    def prepare(self) -> None:  # noqa: B027
+        """Get ready to start calls, or raise CannotSend."""
+
+    @abstractmethod
+    def start(self, call: Call) -> None:
+        """Start the call, without waiting for it. It may raise CannotSend."""
+
+    def time_to_start(self, call: Call) -> float | None:
+        """The seconds after which it is started again if no run begins. None is never."""
+        # A worker that does not lock the task yet runs every copy, and records none.
+        if steps.is_spent(call, of_sends=True):
+            return None
+        return float(min(_FIRST_WAIT * 2 ** min(call.sends - 1, 10), LONGEST_WAIT))
+
+    def fail(self, call: Call, payload: str) -> None:  # noqa: B027
+        """Tell whoever waits for a stored message that it will not be sent again."""
+
+
+def why_it_is_sent(call: Call) -> str:
+    return "retry" if call.awaits_retry else "recovery" if call.has_begun else call.kind
