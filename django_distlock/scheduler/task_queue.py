@@ -1,5 +1,6 @@
 """Starting the jobs that are tasks of `django.tasks`, by enqueuing them."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,15 @@ def _has_workers(job: DeclaredJob) -> bool:
     task: Any = job.published
     if not (hasattr(type(task), "enqueue") and hasattr(type(task), "get_backend")):
         return False
-    if getattr(task.func, "_distlock_job", None) is not job:
+    # Our keyword must get through every decorator above ours.
+    if (
+        inspect.unwrap(task.func, stop=lambda f: f is job.function or not _takes_kwargs(f))
+        is not job.function
+    ):
         return False
     return not _WITHOUT_WORKERS & {each.__name__ for each in type(task.get_backend()).__mro__}
+
+
+def _takes_kwargs(function: Callable[..., Any]) -> bool:
+    code = getattr(function, "__code__", None)  # not its signature, which `wraps` has copied
+    return code is None or bool(code.co_flags & inspect.CO_VARKEYWORDS)
