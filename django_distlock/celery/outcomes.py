@@ -38,8 +38,7 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         if isinstance(error, TimeLimitExceeded) and self._was_replaced():
             return None  # `on_timeout` follows
         died = isinstance(error, (WorkerLostError, SystemExit, KeyboardInterrupt))
-        recovers = (job := job_of(self.task)) and job.spec.recover
-        if self._is_stopped_by_celery or not (died and recovers and self._withholds_death()):
+        if self._is_stopped_by_celery or not (died and self._withholds_death()):
             return super().on_failure(exc_info, *args, **kwargs)
         logger.warning("The process of %s[%s] has died: %r", self.name, self.id, error)
         task_ready(self)
@@ -105,12 +104,16 @@ class RecoveringRequest(Request):  # type: ignore[misc]
         return False
 
     def _withholds_death(self) -> bool:
+        recovers = bool((job := job_of(self.task)) and job.spec.recover)
         try:
             run = self._own_run()
             if run and run.finished_at is None:
                 deaths.record_death(run, "Its worker saw its process die.")
             if not (call := calls.find(self._call_id)):
                 return False
+            if not recovers:  # a death between two runs leaves the outcome to the later one
+                has_gone_on = run and run.number != call.number
+                return bool(call.failures and (call.due_at is not None or has_gone_on))
             if call.state == Call.State.DONE:
                 # If our run ended it, Celery has yet to hear. If it sent a retry, that will tell.
                 if not (run and run.number == call.number) or call.outcome == Run.Status.RETRIED:
@@ -121,8 +124,9 @@ class RecoveringRequest(Request):  # type: ignore[misc]
             # Celery fails no task that it redelivers. The copy does, when it is given up.
             return self._is_redelivered or not calls.report(call)
         except LockUnavailable as error:
-            logger.warning(_UNKNOWN, self.name, self.id, error)
-            return True
+            if recovers:
+                logger.warning(_UNKNOWN, self.name, self.id, error)
+            return recovers
 
 
 def install(task: Any) -> None:
@@ -150,7 +154,7 @@ def is_ours_to_fail(call: Call) -> bool:
 def fail(task: Any, request: Any, call: Call) -> None:
     """Tell Celery of a death or an error that was withheld, as its worker would have."""
     try:
-        if call.awaits_retry:
+        if call.awaits_retry or (call.failures and not call.recover):
             raise LockError(f"Its run failed, and is not retried. {call.reason}")
         raise WorkerLostError(f"Its run died, and is not started again. {call.reason}")
     except (LockError, WorkerLostError) as raised:

@@ -213,6 +213,8 @@ class RunEnd:
 
     def report(self, stored: bool) -> None:
         row = self._row
+        if self._error is not None:  # a mock raises the same instance each time
+            vars(self._error).pop("_distlock_is_retried", None)
         if self._facts.spec.audit and not stored:
             logger.warning("Not in the ledger: %s (key %r). %s", row, row.key, row.reason)
         if row.status == Run.Status.CRASHED and self.began and stored:

@@ -54,7 +54,8 @@ def after(call: Call, ending: Ending, last_alive: int, now: int, wait: float = 0
     if ending is Ending.FINISHED:
         return closed(Call.State.DONE)
     if ending is Ending.RAISED:
-        step = {"state": Call.State.WAITING, "failures": call.failures + 1}
+        # If it was taken for dead, the recovery that was sent must not cut the wait short.
+        step = {"state": Call.State.WAITING, "failures": call.failures + 1, "tries": 0, "sends": 0}
         return step | due(now + micros(wait), now + micros(wait) + RECOVERY_LIFE)
     if ending is Ending.WITHDREW:
         step = {"state": Call.State.WAITING, "free": call.free + 1}

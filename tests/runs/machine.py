@@ -6,8 +6,10 @@ from contextlib import closing
 
 import pytest
 from django.db import connection
+from django.db.models import F
 
 from django_distlock.models import Call, Heartbeat, Job, Run
+from django_distlock.runs import ledger
 
 from .world import LEASE, TICK, World
 
@@ -18,12 +20,12 @@ class Broken(AssertionError):
     """A promise. The message ends with all that happened."""
 
 
-def explore(seed):
+def explore(seed, retries=0):
     """Play one history. Return a count of what it met, or raise Broken."""
     for model in (Call, Run, Heartbeat, Job):
         model.objects.all().delete()
     with pytest.MonkeyPatch.context() as patch:
-        world = World(random.Random(seed), patch.setattr)
+        world = World(random.Random(seed), patch.setattr, retries)
         with connection.execute_wrapper(world.execute), closing(world):
             return Machine(world, seed).play()
 
@@ -32,6 +34,7 @@ class Machine:
     def __init__(self, world, seed):
         self.world, self.dice, self.seed = world, world.dice, seed
         self.calls, self.heard, self.changes = {}, set(), 0
+        self.retries = {}  # for each call: its failures, and when its last retry was due
         self.handed_over = set()  # the numbers of the runs whose hand-over their call accepted
 
     def play(self):
@@ -58,6 +61,10 @@ class Machine:
         met.update(Call.objects.values_list("state", flat=True))
         met["recovered"] = sum(row.number > 1 for row in world.bodies)
         met["handed over"] = len(self.handed_over)
+        met["raised again"] = Call.objects.filter(failures__gt=1).count()
+        met["retried and recovered"] = Call.objects.filter(
+            failures__gt=0, number__gt=F("failures") + F("free") + F("handed_over") + 1
+        ).count()
         return +met
 
     # Rules
@@ -220,6 +227,7 @@ class Machine:
             world = self.world
             names = ("task_id", "retries", "number", "status", "tick_claim", "found_dead")
             setting = f"seed {self.seed}: recover={world.spec.recover}, atomic={world.spec.atomic}"
+            setting += f", retries={world.spec.retries}"
             runs = map(str, Run.objects.values_list(*names))
             raise Broken("\n".join([promise, setting, *world.trace, *runs]))
 
@@ -228,7 +236,8 @@ class Machine:
         self.require(len(world.commits) <= 1, "two commits")
         self.require(len({row.task_id for row in world.bodies}) <= 1, "two calls had one tick")
         starts = Counter(row.call_id for row in world.bodies if row.number not in self.handed_over)
-        self.require(max(starts.values(), default=0) <= world.spec.recover + 1, "over budget")
+        budget = 1 + world.spec.recover + world.spec.retries
+        self.require(max(starts.values(), default=0) <= budget, "over budget")
         self.require(len(set(world.outcomes)) == len(world.outcomes), "two outcomes")
         if self.changes != sqlite.total_changes:
             self.changes = sqlite.total_changes
@@ -251,9 +260,20 @@ class Machine:
             if now[0] == "running":
                 self.require(task_id not in self.heard, "a start after the outcome")
             self._check_hand_over(task_id, before, now, reason)
+        waits = f"SELECT id, failures, state, due_at FROM {Call._meta.db_table}"
+        for row in sqlite.execute(waits).fetchall():
+            self._check_retry(*row)
         claims = f"SELECT 1 FROM {Run._meta.db_table} WHERE tick_claim IS NOT NULL"
         has_tick = sqlite.execute(claims).fetchall()
         self.require(has_tick or not self.world.bodies, "a tick was freed after a run began")
+
+    def _check_retry(self, pk, failures, state, due_at):
+        before, not_before = self.retries.get(pk, (0, 0))
+        self.require(before <= failures <= self.world.spec.retries, "a retry was miscounted")
+        if failures > before:
+            self.retries[pk] = failures, due_at
+        elif state == "running":
+            self.require(ledger.now_in_micros() >= not_before, "a retry did not wait")
 
     def _check_hand_over(self, task_id, before, now, reason):
         state, number, free, ended, _, count = now
@@ -290,5 +310,5 @@ class Machine:
             self.require(goes_on or runs[row.nonce].status != "retried", "a hand-over led nowhere")
         for row in world.bodies:
             self.require(runs[row.nonce].status == row.status, "a guess outlived a real end")
-        if world.bodies and world.has_broker and world.spec.recover:
+        if world.bodies and world.has_broker and world.spec.restarts:
             self.require(world.bodies[0].task_id in world.outcomes, "no outcome")

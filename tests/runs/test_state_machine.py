@@ -15,6 +15,7 @@ pytestmark = pytest.mark.stores("sqlite")
 # The first few, and one that wakes between the two halves of an end, which few histories do.
 # In 360, a run reaches a checkpoint after it was taken for dead.
 SEEDS = [*range(80), 360, 1645]
+RETRY_SEEDS = range(40)
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +28,11 @@ def test_no_history_breaks_a_promise(store):
     met = sum(map(explore, SEEDS), Counter())
     assert {"recovered", "crashed", "lost", "retried", "succeeded", "failed"} <= set(met)
     assert met["handed over"] > 5
+
+
+def test_no_history_with_retries_breaks_a_promise(store):
+    met = sum((explore(seed, retries=1 + seed % 2) for seed in RETRY_SEEDS), Counter())
+    assert {"raised again", "retried and recovered", "succeeded", "failed"} <= set(met)
 
 
 def test_it_fails_if_an_end_does_not_check_its_number(store, monkeypatch):

@@ -75,7 +75,7 @@ class World(Starter):
 
     kinds = (Kind.TICK, Kind.MESSAGE)
 
-    def __init__(self, dice, patch):
+    def __init__(self, dice, patch, retries=0):
         self.dice, self.now, self.trace = dice, 0, []
         self.threads, self.processes, self.queue = [], [], []
         self.bodies, self.commits, self.outcomes = [], [], []
@@ -90,6 +90,7 @@ class World(Starter):
             once_per=TICK,
             recover=dice.choice([0, 1, 1, 2]),
             atomic=dice.random() < 0.5,
+            retries=retries,
         )
         self.acks_late = bool(self.spec.recover) and dice.random() < 0.5
         # How many more children find that their scheduler is stopping, and the runs that did.
@@ -109,6 +110,7 @@ class World(Starter):
             patch(module, "time", SimpleNamespace(sleep=self._sleep))
         patch(ledger, "monotonic", lambda: self.now)
         patch(ledger, "_controls", {})
+        patch(endings, "random", self.dice)
         patch(heartbeat, "NOW", sql.NOW | {"sqlite": "world_time()"})
         connection.connection.create_function("world_time", 0, ledger.now_in_micros)
         contact = deaths._Contact()
@@ -120,9 +122,9 @@ class World(Starter):
         patch(job_run, "Pulse", lambda *args: Pulse(self, *args))
         patch(job_run, "durable_atomic", self._atomic)
         patch(job_run, "transaction", SimpleNamespace(on_commit=self._on_commit))
-        patch(execution, "_as_json", lambda task, _: f"{task.request.id} {task.request.retries}")
+        patch(execution, "_as_json", lambda task, *_: f"{task.request.id} {task.request.retries}")
         patch(execution, "_requeue", lambda *_: self.queue.append(getcurrent().process.message))
-        patch(outcomes, "fail", lambda task, request, reason: self._hear(request.id, "given up"))
+        patch(outcomes, "fail", lambda task, request, call: self._hear(request.id, "given up"))
 
     def note(self, text):
         if not self.is_over:
@@ -236,7 +238,7 @@ class World(Starter):
             self.pause()
         if self.deploys and roll > 0.3:
             self._meet_a_deploy(row)
-        if roll < 0.15:
+        if roll < 0.15 or (self.spec.retries and roll > 0.5):
             raise Mishap
         if roll < 0.35 and self.has_broker and not row.retries:
             self.send(row.task_id, 1, [row.call_id, row.number])
@@ -276,6 +278,7 @@ class World(Starter):
         headers = {execution.FIRED_AT: START.isoformat(), execution._SENT_BY: sent_by}
         request = Context(id=task_id, retries=retries, headers=headers, delivery_info={})
         task = SimpleNamespace(name=JOB, request=request, acks_late=self.acks_late)
+        task.serializer = "json"
         task.run = SimpleNamespace(_distlock_job=self.jobs[JOB])
 
         def work():
