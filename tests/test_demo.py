@@ -126,6 +126,77 @@ def test_another_node_finishes_a_killed_nodes_work(output, what):
     assert_recovered(what, output)
 
 
+def assert_a_report_is_retried(output):
+    lines = (
+        r"  (\w+ office) +node-\d  retried  <- ConnectionError.*\n(.*\n)*  \1 +node-\d  succeeded"
+    )
+    assert re.search(lines, output), output
+    assert "Tokyo office    next at 08:00 JST, which is 23:00 UTC" in output
+
+
+def test_a_report_that_fails_is_retried(output):
+    assert_a_report_is_retried(output)
+
+
+REPORTS = """
+from datetime import datetime, timezone
+
+import time_machine
+from django.core.management import call_command
+from django.test import TestCase
+
+from django_distlock.models import Run, Schedule
+from shop.customers import close_account, sign_up
+from shop.models import Customer, Report
+from showcase import breakpoints
+
+
+def at(day, hour, minute=0):
+    moment = datetime(2040, 1, day, hour, minute, tzinfo=timezone.utc)
+    return time_machine.travel(moment, tick=False)
+
+
+def sent_at(*moment):
+    Report.objects.all().delete()
+    with at(*moment):
+        call_command("distlock", "scheduler", "--once")
+    return sorted(Report.objects.values_list("customer__name", "day__day"))
+
+
+class Reports(TestCase):
+    def test_each_comes_at_eight_in_its_own_zone(self):
+        with at(1, 20):
+            east = sign_up("east", "Asia/Tokyo")
+            sign_up("west", "America/Chicago")
+            self.assertRaisesMessage(ValueError, "Mars", sign_up, "lost", "Mars/Olympus")
+        self.assertEqual(Customer.objects.count(), 2)
+        self.assertEqual(sent_at(1, 20), [("east", 2), ("west", 1)])
+        self.assertEqual(sent_at(1, 22, 59), [])
+        breakpoints.set_at(breakpoints.MAIL_DOWN)
+        self.assertEqual(sent_at(1, 23), [])
+        self.assertEqual(Run.objects.filter(status="retried").count(), 1)
+        self.assertEqual(sent_at(1, 23, 1), [("east", 2)])
+        self.assertEqual(sent_at(2, 13, 59), [])
+        self.assertEqual(sent_at(2, 14), [("west", 2)])
+        close_account(east)
+        self.assertEqual(Schedule.objects.filter(timezone="Asia/Tokyo").count(), 0)
+        self.assertEqual(sent_at(3, 14), [("west", 3)])
+"""
+
+
+@pytest.mark.parametrize("celery", ["yes", "no"])
+def test_each_customer_gets_a_report_at_eight_in_their_own_zone(tmp_path, celery):
+    (tmp_path / "test_reports.py").write_text(REPORTS)
+    env = {"SHOP_STATE_DIR": str(tmp_path), "SHOP_CELERY": celery}
+    env |= {"DJANGO_SETTINGS_MODULE": "config.settings", "SHOP_WARM_UP_SECONDS": "31536000"}
+    command = [sys.executable, PROJECT / "manage.py", "test", tmp_path]
+    done = subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Ran 1 test" in done.stderr
+
+
 def test_the_sale_is_right_only_with_the_lock(output):
     assert re.search(r"@single_instance +20 +10 +0 +0\n", output), output
     assert int(re.search(r"no lock +(\d+)", output)[1]) > 20, output
@@ -137,6 +208,7 @@ def test_schedulers_finish_a_killed_nodes_tick_without_celery(tmp_path):
     output = play_on("redis", "--celery", " No ", "--ticks=1", PYTHONPATH=path)
     assert "distlock scheduler" in output
     assert_recovered("tick", output)
+    assert_a_report_is_retried(output)
 
 
 def test_the_report_runs_once_under_run_locked(kept):
@@ -200,6 +272,7 @@ DAMAGE = {
     },
     "only the ledger says so": {
         "DELETE FROM shop_warmup WHERE id = 1": "ticks that were missed: 1",
+        "DELETE FROM shop_report WHERE customer_id = 1": "reports to Tokyo office: 0, not",
         "UPDATE shop_event SET seats_left = 1 WHERE capacity = 1": "seats left: 1, not 0",
     },
 }
@@ -302,6 +375,7 @@ def test_the_admin_outlives_a_worker_and_the_lock_server_until_ctrl_c(tmp_path):
         assert "distlock" in page("static/django_distlock/admin.css")
         runs = "admin/django_distlock/run/?job=shop.tasks.warm_cache"
         wait_until(lambda: re.search(r"warm_cache\W*succeeded[^-]*node-\d", page(runs)))
+        wait_until(lambda: "The mail service" in page(runs.replace("warm_cache", "send_report")))
         one_waiter = r"export_orders (node-\d) \(pid .* expires .* \(pid \d+\).* Force release"
         locks = "admin/django_distlock/livelock/?q=export_orders"
         holder = wait_until(lambda: re.search(one_waiter, page(locks)))[1]

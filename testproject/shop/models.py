@@ -28,6 +28,25 @@ class Order(models.Model):
         return f"Order {self.pk}: {self.status}"
 
 
+class Customer(models.Model):
+    name = models.CharField(max_length=100)
+    timezone = models.CharField(max_length=64)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Report(models.Model):
+    """A report that a customer was sent. Saving one stands in for a mail service."""
+
+    customer = models.ForeignKey(Customer, models.CASCADE, related_name="reports")
+    day = models.DateField()
+    text = models.TextField()
+
+    def __str__(self) -> str:
+        return f"Report of {self.day}"
+
+
 class WarmUp(models.Model):
     """The shop's own note that a warm-up finished, to check the ledger against."""
 

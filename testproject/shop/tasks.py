@@ -6,7 +6,7 @@ from django.db import transaction
 
 from django_distlock import current_run, send_once, single_instance
 
-from .models import Event, Order, WarmUp
+from .models import Event, Order, Report, WarmUp
 from .optional_celery import HAS_CELERY, shared_task
 
 # Stand-ins for a slow query, a call to a payment provider, and a PDF renderer.
@@ -24,6 +24,20 @@ def warm_cache() -> None:
     run = current_run()
     assert run
     WarmUp.objects.create(task_id=run.task_id, node=run.node)
+
+
+@shared_task
+@single_instance(
+    key="report:{customer_id}", on_busy="requeue", atomic=True, recover=2, retries=3, retry_delay=1
+)
+def send_report(customer_id: int) -> None:
+    """customers.py schedules it. If it raises, it is tried again after about 1, 2 and 4 s."""
+    run = current_run()
+    assert run
+    assert run.tick
+    lines = [f"{event.name}: {event.seats_left} seats left" for event in Event.objects.all()]
+    # The tick is in the customer's zone, and a retry keeps it. So this is their date.
+    Report.objects.create(customer_id=customer_id, day=run.tick.date(), text="\n".join(lines))
 
 
 @shared_task(acks_late=True, reject_on_worker_lost=True)

@@ -16,6 +16,7 @@ from shop import chores
 
 from .cluster import Cluster, ClusterError
 from .servers import HOST, Server
+from .story import sign_customers_up
 
 CHORE_SECONDS = 2
 
@@ -28,6 +29,8 @@ def serve(server: Server | None, *, port: int) -> NoReturn:
         # Threads, because the export and its waiter would each take up a whole solo worker.
         cluster.start(server, "threads", "--concurrency=4", "--include=shop.chores")
         print(f"\n  Admin:     {url}\n  Username:  admin\n  Password:  {password}\n")
+        sign_customers_up()
+        print("Each customer has a report under Schedules. One fails at first, and is retried.")
         if USE_CELERY:
             for _ in ("holder", "waiter"):
                 chores.export_orders.delay()

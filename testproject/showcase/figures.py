@@ -7,7 +7,7 @@ from django.conf import settings
 from django.db.models import QuerySet
 
 from django_distlock.models import Run
-from shop.models import Event, Order, WarmUp
+from shop.models import Customer, Event, Order, WarmUp
 
 WITHOUT_LOCK = "no lock"
 WITH_LOCK = "@single_instance"
@@ -16,6 +16,10 @@ LAST_TICKET = "the last ticket"
 
 def warm_up_runs() -> QuerySet[Run]:
     return _started().filter(job="shop.tasks.warm_cache")
+
+
+def report_runs() -> QuerySet[Run]:
+    return _started().filter(job="shop.tasks.send_report")
 
 
 def sale_runs(event: Event) -> QuerySet[Run]:
@@ -115,7 +119,7 @@ class Sale:
 
 def problems(*, with_sales: bool) -> list[str]:
     """The sale without a lock is not judged: its result is down to luck."""
-    found = Ticks.count().problems()
+    found = Ticks.count().problems() + _report_problems()
     if not was_recovered(warm_up_runs()):
         found.append(f"no other node finished the killed node's tick. {_why_not()}".rstrip())
     for name in (WITH_LOCK, LAST_TICKET) if with_sales else ():
@@ -124,6 +128,16 @@ def problems(*, with_sales: bool) -> list[str]:
         found += Sale.count(event).problems()
         if name == LAST_TICKET and not was_recovered(sale_runs(event)):
             found.append("no other node finished the killed node's order")
+    return found
+
+
+def _report_problems() -> list[str]:
+    """A demo that runs through a customer's 08:00 sends more than their first report."""
+    found, succeeded = [], report_runs().filter(status=Run.Status.SUCCEEDED)
+    for customer in Customer.objects.all():
+        due = succeeded.filter(key=f"report:{customer.pk}").values("tick").order_by().distinct()
+        if (sent := customer.reports.count()) != (expected := max(due.count(), 1)):
+            found.append(f"reports to {customer}: {sent}, not {expected}")
     return found
 
 

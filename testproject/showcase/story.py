@@ -4,23 +4,28 @@ import os
 import signal
 from collections.abc import Callable
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from django.conf import settings
 from django.db.models import QuerySet
 
 from config import USE_CELERY
-from django_distlock.models import Run
-from shop.models import Event, Order
+from django_distlock.models import Run, Schedule
+from shop.customers import sign_up
+from shop.models import Customer, Event, Order
 from shop.tasks import sell_ticket, sell_ticket_without_lock
 
 from . import breakpoints, figures
 from .cluster import Cluster
 from .servers import Server
 
+ZONES = ("Asia/Tokyo", "Europe/Berlin", "America/Chicago")
+
 
 def play(server: Server | None, *, ticks: int, tickets: int, buyers: int) -> None:
     with Cluster() as cluster:
         cluster.start(server)
+        _reports(cluster)
         _schedule(cluster, ticks)
         if USE_CELERY:  # orders arrive through its queue
             _rush(cluster, tickets, buyers)
@@ -44,6 +49,26 @@ def verdict() -> int:
     else:
         print("OK: a node died, and no work was lost.")
     return 0
+
+
+def sign_customers_up() -> list[Customer]:
+    """The first of their reports fails once."""
+    breakpoints.set_at(breakpoints.MAIL_DOWN)
+    return [sign_up(f"{zone.partition('/')[2]} office", zone) for zone in ZONES]
+
+
+def _reports(cluster: Cluster) -> None:
+    print(
+        "\nThree customers sign up. Each gets a report now, and daily at 08:00 in their own zone."
+    )
+    print('@single_instance(retries=3) and add_schedule(..., "0 8 * * *", timezone=...)')
+    customers = {f"report:{customer.pk}": customer for customer in sign_customers_up()}
+    timeline = Timeline(cluster, figures.report_runs(), lambda run: f"{customers[run.key]!s:<14}")
+    timeline.show(len(customers) + 1)
+    for name, customer in customers.items():
+        due = Schedule.objects.get(name=name).next_run
+        local = due.astimezone(ZoneInfo(customer.timezone))
+        print(f"  {customer!s:<14}  next at {local:%H:%M %Z}, which is {due:%H:%M %Z}")
 
 
 def _schedule(cluster: Cluster, ticks: int) -> None:
@@ -105,7 +130,8 @@ class Timeline:
         for _ in range(count):
             run = self._cluster.wait_until(self._ended().first, "a run to end")
             took_over = self._killed and self._killed.task_id == run.task_id
-            self._print(run, f"{run.status}  <- recovered" if took_over else run.status)
+            note = "recovered" if took_over else run.reason if run.status == "retried" else ""
+            self._print(run, f"{run.status}  <- {note}" if note else run.status)
 
     def kill_at(self, point: str, moment: str) -> None:
         """Kill the node whose run stops at that breakpoint."""
