@@ -39,6 +39,7 @@ from django_distlock.locks.semaphore import permit_of
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 
+from . import stored
 from .notes import (
     ACCOUNTS,
     BUDGET,
@@ -47,6 +48,7 @@ from .notes import (
     LIMIT,
     MAILING,
     SCHEDULES,
+    STORED_JOBS,
     TICKLESS_JOBS,
     Mishap,
     note_grant,
@@ -60,7 +62,7 @@ from .sabotage import SABOTAGE
 SHOWS = ("matinee", "evening")
 SPARE_LOCK = "spare"  # which the sellers leave alone
 # Each run of these writes a row whose name ends with its claim.
-ATOMIC_JOBS = ("tick", "report", "invoice", "digest")
+ATOMIC_JOBS = ("tick", "report", "invoice", "digest", *STORED_JOBS)
 JOBS = ("cron", "export", MAILING, *TICKLESS_JOBS, *ATOMIC_JOBS)
 TRANSFER_WAIT = 3 * LEASE
 
@@ -89,7 +91,7 @@ def prepare(folder, broker, sabotage):
         task_default_queue=queue,
         # Or a scheduled task would wait behind the ticks until its own had passed.
         task_queues=[Queue(name, Exchange(name), name) for name in (queue, f"{queue}-digest")],
-        task_routes={"digest": {"queue": f"{queue}-digest"}},
+        task_routes={name: {"queue": f"{queue}-digest"} for name in ("digest", "reminder")},
         worker_prefetch_multiplier=1,
         worker_enable_remote_control=False,
         beat_schedule={"tick": {"task": "tick", "schedule": 1}},
@@ -186,6 +188,12 @@ def digest():
     write_for_tick(0.4)
 
 
+@app.task(name="reminder", acks_late=True)
+@single_instance(name="reminder", **stored.OPTIONS)
+def reminder(schedule, edit):
+    stored.write_for_call(edit)
+
+
 @app.task(bind=True, name="reindex")
 @single_instance(name="reindex", key="product {product}", on_busy="skip")
 def reindex(self, product):
@@ -244,10 +252,11 @@ def _end_somehow(dice):
 def run_seller(seed):
     dice = random.Random(seed)
     signal.signal(signal.SIGALRM, _raise_if_armed)
-    # On a thread, so that the sales go on while the broker is down.
-    sender = threading.Thread(target=_send_bursts, args=[random.Random(seed)], daemon=True)
-    if app.conf.broker_url:
-        sender.start()
+    # On threads, so that the sales go on while the broker is down or a schedule's row is locked.
+    chores = (_send_bursts, stored.edit_until_stopped) if app.conf.broker_url else ()
+    threads = [threading.Thread(target=c, args=[random.Random(seed)], daemon=True) for c in chores]
+    for thread in threads:
+        thread.start()
     while not this.stop:
         try:
             try:
@@ -260,8 +269,8 @@ def run_seller(seed):
             time.sleep(0.02)
         except Exception:
             this.history.note("error", trace=traceback.format_exc())
-    if app.conf.broker_url:
-        sender.join()
+    for thread in threads:
+        thread.join()
     connections.close_all()
 
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from .actors import ATOMIC_JOBS, JOBS, LEASE, SHOWS, SPARE_LOCK
 from .cluster import ROLES
 from .kinds_checker import KindsRules
-from .notes import ACCOUNTS, STANDBY
+from .notes import ACCOUNTS, STANDBY, STORED_JOBS
 from .recovery_checker import RecoveryRules
+from .stored_checker import StoredRules
 
 # A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
-# A scheduler has a child for each of three jobs.
-MOST_SESSIONS = 4 * (sum(ROLES.values()) + 3 * ROLES["scheduler"])
+# A scheduler has a child for each of four jobs.
+MOST_SESSIONS = 4 * (sum(ROLES.values()) + 4 * ROLES["scheduler"])
 _PUBLISH_TIMEOUT = 5  # a beat's, as docs/beat.md states it
 
 
@@ -28,7 +29,7 @@ class Span(NamedTuple):
     order: list
 
 
-class Verdict(RecoveryRules, KindsRules):
+class Verdict(RecoveryRules, KindsRules, StoredRules):
     def __init__(self, events, rows, runs, shared_file=False):
         """`rows` has the names and values of the table that the actors write to."""
         self._events, self._rows, self._runs = events, rows, runs
@@ -56,6 +57,7 @@ class Verdict(RecoveryRules, KindsRules):
         self._every_run_ends()
         self._every_tick_is_accounted_for()
         self._ticks_commit_once()
+        self._stored_schedules_are_kept()
         self._runs_stop_at_a_checkpoint()
         self._no_second_copy()
         self._no_start_after_an_end()
@@ -155,7 +157,7 @@ class Verdict(RecoveryRules, KindsRules):
         starters = defaultdict(set)
         began = {body.claim for body in self._events["body began"]}
         for start in self._events["started"]:
-            if start.tick and start.claim in began:
+            if start.tick and start.claim in began and start.job not in STORED_JOBS:
                 # A task's retry is no new start.
                 starters[start.job, start.tick].add(start.task or start.claim)
         for tick, found in starters.items():

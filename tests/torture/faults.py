@@ -25,7 +25,7 @@ from tests.support.waiting import wait_until
 
 from . import actors
 from .cluster import COMMANDS
-from .notes import LEASE, MAILING, RESTART, SCHEDULES
+from .notes import LEASE, MAILING, RESTART, SCHEDULES, STORED_JOBS
 
 _MEAN_GAP = 0.5
 
@@ -56,6 +56,10 @@ def aim(faults, dice, body):
 
     The schedule alone seldom hits a scheduled job while it runs, so little would be recovered.
     """
+    if body.job in STORED_JOBS:  # these are many, so most are spared and none stops a server
+        kinds = ("kill", "kill children", "freeze", "cut database", "lost replies database")
+        fitting = [fault for fault in faults if fault.kind in kinds and fault.target == body.node]
+        return (dice.choice(fitting), _length(dice)) if fitting and dice.random() < 0.1 else None
     if body.job not in SCHEDULES:
         return None
     odds = {"kill": 2, "kill children": 2, "kill machine": 1, "freeze": 1, "cut locks": 1}

@@ -20,6 +20,9 @@ LEASE = 2
 # A tick must leave time for a death to be noticed, and for another child to start.
 SCHEDULES = {"invoice": 12, "export": 20, "digest": 10, "mailing": 8}
 BUDGET = 2
+# Stored schedules call these, in a child and on a worker. Both have `recover=BUDGET` too.
+STORED_JOBS, RETRIES = ("statement", "reminder"), 2
+CUSTOMER = "customer:"  # begins the name of each such schedule, which is also its calls' key
 MAILING = "mailing"  # that one, which calls `checkpoint()`
 RESTART = "rolling restart"  # the one fault that must cost no tick
 STANDBY = "consume"  # the standbys' command, job and lock
@@ -84,7 +87,8 @@ def note_grant(lease, me, lock, asked):
 def _note_log(record):
     if "The ledger misses" in str(record.msg):
         this.gap_at = monotonic()
-    if record.levelno >= logging.WARNING and any(job in str(record.args) for job in SCHEDULES):
+    is_judged = any(word in str(record.args) for word in (*SCHEDULES, CUSTOMER))
+    if record.levelno >= logging.WARNING and is_judged:
         this.history.note("logged", level=record.levelname, text=record.getMessage())
     return True
 

@@ -9,7 +9,7 @@ from .cluster import ROLES
 from .notes import BUDGET, LEASE, MAILING, RESTART, SCHEDULES, STANDBY
 
 _SILENCE = 2 * LEASE  # how long before a verdict of death a fault can have caused it
-_CLOCK_ERROR = 0.5  # a node's reading of the ledger's clock, over a slow link
+CLOCK_ERROR = 0.5  # a node's reading of the ledger's clock, over a slow link
 _TIME_TO_STOP = 1  # for `run_locked` to interrupt its command, or a scheduler its child
 _TIME_TO_TAKE_OVER = 4 * LEASE  # a dead holder, a dead waiter, and the start of a process
 
@@ -109,16 +109,16 @@ class RecoveryRules:
 
     def _was_reported(self, skips, job, words, since):
         """Whether it has both a record and a WARNING, and neither came too early to be true."""
-        records = [s for s in skips if words in s.error and s.began >= since - _CLOCK_ERROR]
+        records = [s for s in skips if words in s.error and s.began >= since - CLOCK_ERROR]
         if any(
             line.at < skip.began + 2 * _SILENCE
             for skip in records
-            for line in self._logged("WARNING", job, words, skip.began - _CLOCK_ERROR)
+            for line in self._logged("WARNING", job, words, skip.began - CLOCK_ERROR)
         ):
             return True
         # The record comes first, since a log handler can block.
         was_killed = any(
-            kill.victim == skip.pid and abs(kill.at - skip.began) < _CLOCK_ERROR
+            kill.victim == skip.pid and abs(kill.at - skip.began) < CLOCK_ERROR
             for skip in records
             for kill in self._events["killed"]
         )

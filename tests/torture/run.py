@@ -16,19 +16,19 @@ from django.db.models import F, Q
 from django_distlock import LockError
 from django_distlock.backends import get_backend
 from django_distlock.jobs.ticks import UTC
-from django_distlock.models import Call, Event, LockRow, Run, SchedulerRow, Waiter
+from django_distlock.models import Call, Event, LockRow, Run, Schedule, SchedulerRow, Waiter
 from django_distlock.utils.clock import monotonic
 from tests.support.app.models import Counter
 from tests.support.database_faults import watching_sessions
 from tests.support.stores import use_settings
 from tests.support.waiting import wait_until
 
-from . import actors, faults
+from . import actors, faults, stored
 from .checker import Verdict, failed_then_killed
 from .cluster import ROLES, Actor, start_members
 from .history import History
 from .kinds_checker import fates_of_calls
-from .notes import LEASE, SCHEDULES, STANDBY
+from .notes import LEASE, SCHEDULES, STANDBY, STORED_JOBS
 from .setups import Setup
 
 # An idle process's own threads and sockets, the package's, and those of a ZooKeeper client.
@@ -102,15 +102,13 @@ def _note_sessions(history, sessions):
 def _runs():
     """The ledger's rows. `began` is on the history's clock."""
     columns = ("job", "node", "pid", "task_id", "status", "claim", "tick_claim", "started_at")
-    columns += ("tick", "running_under", "error")
+    columns += ("tick", "running_under", "error", "reason", "schedule")
     offset = monotonic() - time.time()
     rows = Run.objects.order_by("started_at", "pk").values(*columns, is_start=F("began"))
     runs = [SimpleNamespace(**row) for row in rows]
     for run in runs:
-        run.began, run.tick = (
-            run.started_at.timestamp() + offset,
-            run.tick and int(run.tick.timestamp()),
-        )
+        run.began, run.due = run.started_at.timestamp() + offset, run.tick and run.tick.timestamp()
+        run.tick = run.due and int(run.due)
     return runs
 
 
@@ -167,8 +165,10 @@ def _calm_down(setup, members, history):
 
     def still_open():
         ours = Q(due_at__isnull=False) | Q(state=Call.State.RUNNING)
-        rows = Call.objects.filter(ours, job__in=SCHEDULES, tick_end__lte=int(calm_time * 1e6))
-        return list(rows.values("job", "tick", "state", "number", "tries", "reason"))
+        judged = Q(job__in=SCHEDULES, tick_end__lte=int(calm_time * 1e6)) | Q(job__in=STORED_JOBS)
+        unfired = list(Schedule.objects.filter(next_run__isnull=False))  # first: its call follows
+        rows = Call.objects.filter(ours, judged)
+        return unfired + list(rows.values("job", "tick", "state", "number", "tries", "reason"))
 
     def active_standby(since):
         events = history.read()
@@ -177,11 +177,14 @@ def _calm_down(setup, members, history):
         return next((standby for standby in standbys if standby.name in nodes[-1:]), None)
 
     calm, calm_time = monotonic(), time.time()
+    history.note("calm", offset=calm - calm_time)
 
     for member in (*sellers, *workers, *beats):
         if member.running.done():
             yield f"a process stopped: {member.name}, with {member.running.exception()!r}"
     yield from _stop_the_sellers(setup, sellers)
+    recurring = Schedule.objects.filter(when__endswith="s").values_list("name", flat=True)
+    sellers[0].ask(stored.remove_all, list(recurring))
     yield from unless(lambda: active_standby(monotonic() - 1), "no standby is running")
     if active := active_standby(calm):
         active.kill()

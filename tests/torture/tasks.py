@@ -3,6 +3,7 @@
 from django_distlock import Interrupted, checkpoint, current_run, single_instance
 
 from .notes import BUDGET, LEASE, MAILING, SCHEDULES, noting_body, stay_alive, this, write_for_tick
+from .stored import statement  # noqa: F401
 
 
 @single_instance(name="invoice", schedule=SCHEDULES["invoice"], recover=BUDGET, atomic=True)

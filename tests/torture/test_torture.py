@@ -35,6 +35,7 @@ def test_half_a_minute_of_faults_breaks_no_promise(torture):
     for counted in ("faults", "sales", "ticks"):
         assert int(re.search(rf"([\d,]+) {counted}", done.stdout)[1].replace(",", "")) > 10
     assert "scheduled ticks" in done.stdout
+    assert "stored calls done" in done.stdout
     assert "takeovers by a standby" in done.stdout
 
 
