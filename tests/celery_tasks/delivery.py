@@ -10,4 +10,5 @@ def deliver(app, message):
     trace = build_tracer(request.name, request.task, app=app)
     args, kwargs, canvas = message.payload
     value = trace(request.id, args, kwargs, request.request_dict | canvas).retval
-    return getattr(getattr(value, "exception", value), "exc", value)
+    value = getattr(value, "exception", value)
+    return getattr(value, "exc", value)

@@ -166,6 +166,18 @@ def waiting_and_redelivered(key):
 
 
 @shared_task
+@recovered(recover=0, retries=2, retry_delay=0.1)
+def flaky(key, failures, dies=False, secret=""):
+    scene = Scene(key)
+    scene.note("start")
+    if current_run().retries < failures:
+        raise ConnectionError("The API is down.")
+    if dies:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return f"{len(secret)} letters" if secret else "done"
+
+
+@shared_task
 def theirs(key, deaths):
     """DISTLOCK_JOBS makes it a job."""
     return work(key, deaths)

@@ -40,10 +40,10 @@ def declare(app, events):
     def errback(request, error, traceback):
         events.append(f"errback {type(error).__name__}")
 
-    def declare(body, **options):
+    def declare(body, task_options=(), **options):
         body.__name__ = "job"  # Celery refuses a lambda
         job = single_instance(name="job", **options)(body)
-        task = app.task(name="job", shared=False, lazy=False)(job)
+        task = app.task(name="job", shared=False, lazy=False, **dict(task_options))(job)
         callback = app.signature("callback")
         task.linked = lambda *args: task.apply_async(args, link=callback, link_error=errback.s())
         return task

@@ -13,10 +13,12 @@ import psutil
 import pytest
 from celery import chord
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from django.db.models import QuerySet
 
 from django_distlock import Lock, LockLost
 from django_distlock.celery import FIRED_AT
-from django_distlock.models import Call, Cause, Job, LockRow, Run, SchedulerRow
+from django_distlock.jobs.arguments import Arguments
+from django_distlock.models import Call, Cause, Job, LockRow, Run, Schedule, SchedulerRow
 from django_distlock.runs import calls, ledger, steps
 from tests.support.celery_cluster import start_beat, start_worker, wait_until_ready
 from tests.support.database_faults import Admin
@@ -24,6 +26,7 @@ from tests.support.waiting import stays_true, wait_until
 
 from . import tasks
 from .cluster import outcome, running_cluster
+from .scene import Scene
 
 pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
 
@@ -105,7 +108,7 @@ def assert_failed_once(result, scene, starts):
     assert scene.events() == ["start"] * starts + ["errback WorkerLostError"]
 
 
-def test_beats_and_a_scheduler_send_each_tick_once(cluster):
+def test_beats_and_a_scheduler_send_each_tick_once(cluster, scene):
     project = cluster.project
     beat = start_beat(project, "beat")
     embedded = start_worker(
@@ -118,7 +121,9 @@ def test_beats_and_a_scheduler_send_each_tick_once(cluster):
     runs = Run.objects.filter(job="ticking", status="succeeded", tick__gt=since).order_by("tick")
     wait_until(lambda: runs.count() >= 2)
     with frozen(cluster.scheduler):  # the beats can do it alone
+        store_one_off(cluster, scene)
         wait_until(lambda: runs.count() >= 4)
+        assert_ran_with_its_secret(cluster, scene, beat.log.read_text() + embedded.log.read_text())
 
     def neighbours():
         """A pause as long as a tick drops that tick, by design."""
@@ -137,6 +142,51 @@ def test_beats_and_a_scheduler_send_each_tick_once(cluster):
         assert process.wait(30) == 0, process.log.read_text()
         assert "Traceback" not in process.log.read_text()
     assert not beats.filter(pid=beat.pid).exists()
+
+
+def test_a_result_and_its_links_wait_for_the_last_run_of_retries(cluster, tmp_path):
+    scenes = [Scene(tmp_path / name) for name in ("mends", "fails", "dies")]
+    for scene in scenes:
+        os.mkdir(scene.key)
+    mends, fails, dies = scenes
+    results = [
+        send(cluster, mends, "flaky", 2),
+        send(cluster, fails, "flaky", 3),
+        send(cluster, dies, "flaky", 1, True),
+    ]
+    done, error, death = map(outcome, results)
+    assert (done, type(error), type(death)) == ("done", ConnectionError, WorkerLostError)
+    lasts = ["callback done", "errback ConnectionError", "errback WorkerLostError"]
+    for scene, last, result, starts in zip(scenes, lasts, results, (3, 3, 2), strict=True):
+        scene.wait_for(last)
+        wait_until_settled(result.id)
+        assert scene.events() == ["start"] * starts + [last]
+    assert mends.statuses() == ["retried", "retried", "succeeded"]
+    assert fails.statuses() == ["retried", "retried", "failed"]
+    wait_until(lambda: dies.statuses() == ["retried", "crashed"])
+
+
+def test_a_stored_schedule_sends_its_arguments_to_the_worker_alone(cluster, scene):
+    store_one_off(cluster, scene)
+    assert_ran_with_its_secret(cluster, scene)
+
+
+def store_one_off(cluster, scene):
+    """As `add_schedule` does, which needs the job's code."""
+    given = Arguments([scene.key, 1], {"secret": "hunter2"})
+    now = ledger.now()
+    row = Schedule(name=scene.key, job=f"{MODULE}.flaky", when=now.isoformat(), next_run=now)
+    row.args, row.kwargs, row.shape, row.handle = *given, given.shape, uuid.uuid4()
+    QuerySet(Schedule).bulk_create([row])
+
+
+def assert_ran_with_its_secret(cluster, scene, log=""):
+    wait_until(lambda: scene.statuses() == ["retried", "succeeded"])
+    first, last = scene.runs()
+    assert (first.tick, last.schedule) == (last.tick, scene.key)
+    assert outcome(cluster.app.AsyncResult(last.task_id)) == "7 letters"
+    stored = [*scene.runs().values(), *Call.objects.filter(task_id=last.task_id).values()]
+    assert "hunter2" not in f"{stored} {log} {cluster.log()}"
 
 
 def test_a_busy_lock_keeps_a_tick_waiting_unless_it_says_skip(cluster):

@@ -34,7 +34,7 @@ class Machine:
     def __init__(self, world, seed):
         self.world, self.dice, self.seed = world, world.dice, seed
         self.calls, self.heard, self.changes = {}, set(), 0
-        self.retries = {}  # for each call: its failures, and when its last retry was due
+        self.retries = {}  # by call: its failures, and the last one's due time and number
         self.handed_over = set()  # the numbers of the runs whose hand-over their call accepted
 
     def play(self):
@@ -260,19 +260,19 @@ class Machine:
             if now[0] == "running":
                 self.require(task_id not in self.heard, "a start after the outcome")
             self._check_hand_over(task_id, before, now, reason)
-        waits = f"SELECT id, failures, state, due_at FROM {Call._meta.db_table}"
+        waits = f"SELECT id, failures, state, due_at, number FROM {Call._meta.db_table}"
         for row in sqlite.execute(waits).fetchall():
             self._check_retry(*row)
         claims = f"SELECT 1 FROM {Run._meta.db_table} WHERE tick_claim IS NOT NULL"
         has_tick = sqlite.execute(claims).fetchall()
         self.require(has_tick or not self.world.bodies, "a tick was freed after a run began")
 
-    def _check_retry(self, pk, failures, state, due_at):
-        before, not_before = self.retries.get(pk, (0, 0))
+    def _check_retry(self, pk, failures, state, due_at, number):
+        before, not_before, failed = self.retries.get(pk, (0, 0, 0))
         self.require(before <= failures <= self.world.spec.retries, "a retry was miscounted")
         if failures > before:
-            self.retries[pk] = failures, due_at
-        elif state == "running":
+            self.retries[pk] = failures, due_at, number
+        elif state == "running" and number == failed + 1:  # a withdrawal may shorten the wait
             self.require(ledger.now_in_micros() >= not_before, "a retry did not wait")
 
     def _check_hand_over(self, task_id, before, now, reason):
