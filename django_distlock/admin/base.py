@@ -1,4 +1,4 @@
-"""What the pages share: each says what is down, none edits, and each action has a permission."""
+"""What the pages share: each says what is down, and each action has a permission."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import BadRequest, PermissionDenied
 from django.db import DatabaseError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
@@ -30,7 +30,7 @@ def needs_ledger(view: Callable[..., HttpResponse]) -> Callable[..., HttpRespons
     """While the ledger is down, answer with a page that says so."""
 
     @wraps(view)
-    def guarded(self: "ReadOnlyAdmin", request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: "LedgerAdmin", request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         try:
             return view(self, request, *args, **kwargs)
         except (DatabaseError, LockUnavailable) as error:
@@ -44,8 +44,12 @@ def needs_ledger(view: Callable[..., HttpResponse]) -> Callable[..., HttpRespons
     return guarded
 
 
-class ReadOnlyAdmin(ModelAdmin):
-    actions = None
+def refuse_nul(request: HttpRequest) -> None:
+    if any("\0" in value for _, values in request.GET.lists() for value in values):
+        raise BadRequest("A filter cannot contain NUL.")
+
+
+class LedgerAdmin(ModelAdmin):
     show_facets = admin.ShowFacets.NEVER
 
     class Media:
@@ -79,18 +83,12 @@ class ReadOnlyAdmin(ModelAdmin):
         outages += [("error", "", text) for text in status.import_problems]
         return {"outages": outages, "zone": cells.zone()}
 
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: object = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: object = None) -> bool:
-        return False
-
     def has_permission(self, request: HttpRequest, codename: str) -> bool:
         user: Any = request.user
         return bool(user.has_perm(f"django_distlock.{codename}"))
+
+    def may_view_schedules(self, request: HttpRequest) -> bool:
+        return any(self.has_permission(request, f"{may}_schedule") for may in ("view", "change"))
 
     def require_view_permission(self, request: HttpRequest) -> None:
         if not self.has_view_permission(request):
@@ -130,3 +128,16 @@ class ReadOnlyAdmin(ModelAdmin):
         if self.has_view_permission(request):
             return self.url(f"{self.opts.model_name}_changelist")
         return reverse("admin:index", current_app=self.admin_site.name)
+
+
+class ReadOnlyAdmin(LedgerAdmin):
+    actions = None
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: object = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: object = None) -> bool:
+        return False

@@ -17,7 +17,7 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks.semaphore import permit_of
 from django_distlock.models import Run
 from django_distlock.utils.durations import brief
-from django_distlock.utils.text import printable
+from django_distlock.utils.text import local_time, printable
 
 MARKS = {
     "running": "\N{BLACK RIGHT-POINTING SMALL TRIANGLE}",
@@ -30,7 +30,7 @@ MARKS = {
 }
 # A time in the package's own sentences, which give it in UTC or in TIME_ZONE.
 _WRITTEN_TIME = re.compile(
-    r"(fired at|started at|dropped at|overdue since|[Tt]he tick) "
+    r"(fired at|started at|dropped at|is due at|overdue since|[Tt]he tick) "
     r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) ([-+\w]+)"
 )
 
@@ -71,6 +71,11 @@ def timestamp(instant: datetime) -> str:
 
 def time(instant: datetime | None) -> str:
     return format_html("<time>{}</time>", timestamp(instant)) if instant else ""
+
+
+def at(instant: datetime, own_zone: tzinfo) -> str:
+    """A time in a schedule's own zone, and not in the page's."""
+    return format_html("<time>{}</time>", local_time(orm.loaded(instant), own_zone))
 
 
 def relative(instant: datetime | None, now: datetime) -> str:

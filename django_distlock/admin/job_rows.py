@@ -72,6 +72,13 @@ class JobRow:
         when = self._time(event.created_at)
         return format_html("by {}, {}{}", event.actor, when, why and f": \u201c{why}\u201d")
 
+    def schedule(self) -> str:
+        declared = self.summary.declared
+        if count := sum(each.number for each in declared.stored):
+            stored = f"{count:,} stored schedule{'s' * (count > 1)}"
+            return f"{declared.schedule.describe()}, and {stored}" if declared.schedule else stored
+        return declared.schedule.describe() if declared.schedule else ""
+
     def next_run(self) -> str:
         return self._time(self.summary.next_run)
 

@@ -17,10 +17,11 @@ from django_distlock.admin.job_rows import JobRow, permission_for
 from django_distlock.admin.records import results
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.ticks import from_micros
-from django_distlock.models import Job
+from django_distlock.models import Job, Schedule
 from django_distlock.operations import actions, by_hand, jobs, nodes
 from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.jobs import JobSummary
+from django_distlock.operations.reading import read
 from django_distlock.operations.restarts import waiting_calls, why_it_waits
 from django_distlock.runs import ledger
 
@@ -116,6 +117,8 @@ class JobAdmin(ReadOnlyAdmin):
         [summary] = jobs.summaries([job], declarations())
         sees_runs = self.has_permission(request, "view_run")
         runs = summary.recent[::-1] if sees_runs else []
+        stored = Schedule.objects.filter(job=job.name).values("pk")[:1]
+        has_stored = self.may_view_schedules(request) and read(stored)
         calls = [
             (
                 call,
@@ -131,6 +134,7 @@ class JobAdmin(ReadOnlyAdmin):
             list_url=self.url("job_changelist"),
             row=JobRow(self, request, summary, actions.last_changes([job]), now, on_own_page=True),
             schedulers={(each.node, each.pid): each for each in summary.declared.schedulers},
+            stored_url=has_stored and self.url("schedule_changelist", job=job.name),
             calls=calls[:_CALLS_SHOWN],
             more_calls=len(calls) > _CALLS_SHOWN,
             runs=[

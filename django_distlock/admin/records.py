@@ -2,22 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.views.main import ChangeList
-from django.core.exceptions import BadRequest
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
 
 from django_distlock.admin import cells
-from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger
+from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger, refuse_nul
 from django_distlock.admin.changelist import KeysetChangeList, has_words, search_words
-from django_distlock.models import Event, Job, Run
+from django_distlock.jobs.ticks import Cron, parse_once_per, parse_zone
+from django_distlock.models import Event, Job, Run, Schedule
 from django_distlock.operations import jobs
-from django_distlock.operations.reading import check_readable
-from django_distlock.operations.restarts import recoveries
+from django_distlock.operations.reading import check_readable, read
+from django_distlock.operations.restarts import restarts
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import digest
 
@@ -75,6 +76,13 @@ class ActorNodeFilter(NodeFilter):
         return acted | Q(node=value)
 
 
+class ScheduleFilter(_Filter):
+    title = parameter_name = field = "schedule"
+
+    def values(self) -> Iterable[str]:
+        return ()  # there may be too many, so a schedule's page links here
+
+
 class StatusFilter(_Filter):
     title = parameter_name = field = "status"
 
@@ -93,8 +101,7 @@ class _RecordAdmin(ReadOnlyAdmin):
 
     @needs_ledger
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if any("\0" in value for _, values in request.GET.lists() for value in values):
-            raise BadRequest("A filter cannot contain NUL.")
+        refuse_nul(request)
         title = str(self.opts.verbose_name_plural).capitalize()
         context = {"title": title, **self._context(request), **(extra_context or {})}
         return super().changelist_view(request, context)
@@ -151,7 +158,7 @@ class RunChangeList(KeysetChangeList):
 
 
 def results(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
-    """A table's cell for each run: its outcome, duration and reason, and its recovery."""
+    """A table's cell for each run: its outcome, duration and reason, and its restarts."""
     return [
         format_html(
             '{} <span class="quiet distlock-brief">{}</span> <div>{}</div> {}',
@@ -160,17 +167,22 @@ def results(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
             cells.shorten(cells.in_zone(run.reason), 160),
             links,
         )
-        for run, links in zip(runs, _recovery_links(model_admin, runs), strict=True)
+        for run, links in zip(runs, _restart_links(model_admin, runs), strict=True)
     ]
 
 
-def _recovery_links(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
+def _restart_links(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
     """For each run, links to the run that it replaced and to the one that replaced it."""
     links = defaultdict(list)
-    for earlier, later in recoveries(runs):
+    for earlier, later in restarts(runs):
+        back, forth = f"Recovers the {earlier.status} run", "Started again"
+        if earlier.status == Run.Status.RETRIED and vars(earlier)["raised"]:
+            back, forth = "Retries the run that failed", "Retried"
+        elif earlier.status == Run.Status.RETRIED:  # at a checkpoint
+            back, forth = "Continues the run", "Continued"
         for run, text, other in (
-            (later, f"Recovers the {earlier.status} run on {earlier.node}", earlier),
-            (earlier, f"Started again on {later.node}", later),
+            (later, f"{back} on {earlier.node}", earlier),
+            (earlier, f"{forth} on {later.node}", later),
         ):
             links[run.pk].append((model_admin.url("run_change", other.pk), text))
     return [format_html_join(" ", '<div><a href="{}">{}</a></div>', links[run.pk]) for run in runs]
@@ -179,7 +191,7 @@ def _recovery_links(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str
 class RunAdmin(_RecordAdmin):
     date_hierarchy = "started_at"
     list_display = ["started", "job_and_key", "result", "where"]
-    list_filter = [StatusFilter, NodeFilter, JobFilter]
+    list_filter = [StatusFilter, NodeFilter, JobFilter, ScheduleFilter]
     search_fields = ["key", "node", "reason"]
     search_help_text = (
         "Every word must match. Part of a key, node or reason is looked for in the newest "
@@ -188,7 +200,7 @@ class RunAdmin(_RecordAdmin):
     fieldsets = [
         (
             None,
-            {"fields": ["job_page", "lock", "outcome", "why", "recovery", "traceback", "printed"]},
+            {"fields": ["job_page", "lock", "outcome", "why", "restarts", "traceback", "printed"]},
         ),
         ("When", {"fields": ["for_tick", "started", "finished", "took"]}),
         ("Where", {"fields": ["node", "pid", "task_id", "retries", "token"]}),
@@ -202,6 +214,19 @@ class RunAdmin(_RecordAdmin):
     ) -> tuple[QuerySet[Run], bool]:
         return queryset, False  # RunChangeList searches
 
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        first, (title, when), last = self.fieldsets
+        if obj and obj.schedule:
+            may_view = self.may_view_schedules(request)
+            when = {"fields": ["schedule_page" if may_view else "schedule", *when["fields"]]}
+        return [first, (title, when), last]
+
+    @admin.display(description="schedule")
+    def schedule_page(self, run: Run) -> str:
+        for pk in read(Schedule.objects.filter(name=run.schedule).values_list("pk", flat=True)):
+            return format_html('<a href="{}">{}</a>', self.url("schedule_change", pk), run.schedule)
+        return f"{run.schedule} (removed)"
+
     def started(self, run: Run) -> str:
         return cells.time(run.started_at)
 
@@ -210,6 +235,12 @@ class RunAdmin(_RecordAdmin):
 
     @admin.display(description="tick")
     def for_tick(self, run: Run) -> str:
+        line = jobs.all_jobs().filter(name=run.job).values_list("once_per", flat=True).first()
+        with suppress(ValueError):  # this host may not know the zone
+            ticks = parse_once_per(line) if line and not run.zone else None
+            zone = ticks.zone if isinstance(ticks, Cron) else None
+            if run.tick and (zone := parse_zone(run.zone, "zone") if run.zone else zone):
+                return format_html("{} ({})", cells.at(run.tick, zone), zone)
         return cells.time(run.tick) or "-"
 
     @admin.display(description="job")
@@ -230,8 +261,8 @@ class RunAdmin(_RecordAdmin):
     def where(self, run: Run) -> str:
         return run.node
 
-    def recovery(self, run: Run) -> str:
-        return _recovery_links(self, [run])[0] or "-"
+    def restarts(self, run: Run) -> str:
+        return _restart_links(self, [run])[0] or "-"
 
     @admin.display(description="key")
     def lock(self, run: Run) -> str:

@@ -11,6 +11,7 @@ from django_distlock.models import Job, Run
 
 APP = "/admin/django_distlock/"
 LOCKS, JOBS, RUNS, EVENTS = (f"{APP}{model}/" for model in ("livelock", "job", "run", "event"))
+SCHEDULES = f"{APP}schedule/"
 HTML = "<script>alert(1)</script>"
 
 

@@ -15,12 +15,12 @@ from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.test.testcases import LiveServerThread
 
 from django_distlock import Lock, single_instance
-from django_distlock.models import Event, Job
+from django_distlock.models import Event, Job, Schedule
 from tests.support.servers import HOST, NOT_INSTALLED, PASSWORD, find_program, is_installed
 from tests.support.waiting import TIMEOUT, wait_until
 
 from . import scene
-from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, job_url, links
+from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, SCHEDULES, job_url, links
 
 # Text that is cut off, or that lies beyond the edge of the window or of a box that scrolls.
 OUT_OF_VIEW = """
@@ -204,7 +204,15 @@ def test_every_page_fits_a_laptop_and_a_phone(origin, browser, operator, store, 
     wait_until(lambda: "node-2 (pid" in client.get(LOCKS).text)
     [release] = links(client.get(LOCKS), "Force release")
     event, job = Event.objects.latest("pk"), Job.objects.get(name=scene.LONG_JOB)
+    job_of_schedules = single_instance(name=f"{scene.LONG_JOB}_for")(lambda customer: None)
+    for name, zone in (("report:42", "Asia/Tokyo"), (scene.LONG_NODE * 3, "America/New_York")):
+        values = {"when": "0 8 * * 1-5", "timezone": zone, "args": [42]}
+        stored = Schedule.objects.create(name=name, job=job_of_schedules, **values)
+    Schedule.objects.create(name="trial:7", job=job_of_schedules, **values)
+    Schedule.objects.filter(name="trial:7").update(job="shop.jobs.end_trial")
     pages = {
+        "schedules": (SCHEDULES, "report:42", "08:00:00 JST", "No longer fits"),
+        "schedule": (f"{SCHEDULES}{stored.pk}/change/", "Next times", "08:00:00 E"),
         "jobs": (JOBS, scene.LONG_JOB, "failed", "KeyError", "Resume", "Unpin", "on-call"),
         "runs": (RUNS, scene.LONG_JOB, scene.LONG_NODE, "failed", "KeyError"),
         "locks": (LOCKS, scene.LONG_NODE, "node-2 (pid", "Force release"),

@@ -94,7 +94,7 @@ def test_a_call_waits_only_until_its_run_starts_and_its_payload_is_never_shown(o
     for action in ("status", "history"):
         with suppress(CommandError):
             call_command("distlock", action, "--json", stdout=shown)
-    assert "has recover=" in shown.getvalue()
+    assert "no live scheduler or beat would start it" in shown.getvalue()
     assert "card-number" not in shown.getvalue()
 
 

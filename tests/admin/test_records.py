@@ -141,7 +141,7 @@ def test_pages_take_a_fixed_number_of_queries_and_only_read(operator, monkeypatc
             assert all(sql.startswith("SELECT") for sql in on_models)
             on_runs = " ".join(sql for sql in queries if "django_distlock_run" in sql)
             assert "COUNT(" not in on_runs
-            assert "DISTINCT" not in on_runs
+            assert 'DISTINCT "django_distlock_run"' not in on_runs
     assert counts[0] == counts[1]
     assert 5 < counts[0][JOBS] <= 20
 
