@@ -302,10 +302,17 @@ class Job(models.Model):
 
 class _Schedules(models.QuerySet["Schedule"]):
     def bulk_create(self, objs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        if kwargs.get("update_conflicts"):
+            raise ValueError("update_conflicts cannot edit a schedule. Use add_schedule().")
         rows = list(objs)
         for row in rows:  # or none would get a `next_run`
             pre_save.send(Schedule, instance=row, raw=False, using=self.db, update_fields=None)
         return super().bulk_create(rows, *args, **kwargs)
+
+    def update(self, **values: Any) -> int:
+        if {"args", "kwargs"} & set(values):
+            values.setdefault("shape", "")  # unknown, so each row is checked as it is fired
+        return super().update(**values)
 
 
 class _OnTheLedger(models.Manager["Schedule"]):
@@ -348,22 +355,30 @@ class Schedule(models.Model):
     next_run = models.DateTimeField(null=True, editable=False)
 
     # The other fields are internal.
+    fold = models.SmallIntegerField(default=0, editable=False)  # of `next_run`, if that is naive
     handle = models.UUIDField(default=uuid4, editable=False)  # a new one disowns unstarted calls
     shape = TextField(default="", editable=False)  # see jobs/arguments.py
     ended_at = models.BigIntegerField(null=True, editable=False)  # when a one-off was fired
 
+    _DERIVED = ("next_run", "fold", "handle", "shape", "ended_at")
+
     objects = _OnTheLedger()
 
     class Meta:
-        indexes = [models.Index(fields=["enabled", "next_run"], name="distlock_schedule_due")]
+        indexes = [
+            models.Index(fields=["enabled", "next_run"], name="distlock_schedule_due"),
+            # So that one job's due rows, in a burst or after a rename, slow no other job down.
+            models.Index(fields=["job", "enabled", "next_run"], name="distlock_schedule_job"),
+        ]
 
     def __str__(self) -> str:
         return self.name
 
     def save(self, *, using: str | None = None, update_fields: Any = None, **kwargs: Any) -> None:
         """Raises TypeError or ValueError, as `add_schedule` does."""
-        derived = ("timezone", "next_run", "handle", "shape", "ended_at")
-        fields = update_fields and {*update_fields, *derived}
+        if update_fields is None and (deferred := self.get_deferred_fields()):
+            update_fields = {each.name for each in self._meta.fields} - deferred - {"id"}
+        fields = update_fields and {*update_fields, *self._DERIVED}
         super().save(using=using or conf.ledger_database(), update_fields=fields, **kwargs)
 
 

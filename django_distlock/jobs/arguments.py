@@ -108,7 +108,7 @@ def supplied_by_its_queue(job: DeclaredJob, task: Any = None) -> tuple[Any, ...]
     """What comes before the caller's arguments: a bound Celery task, or a task's context."""
     task = job.published if task is None else task
     if task is None:  # a class's `run`, or a task that a function has made
-        first = job.required_arguments[:1]
+        first = tuple(signature_of(job.function).parameters)[:1]
         name = getattr(job.function, "__qualname__", "").rpartition("<locals>.")[2]
         return (None,) * (first == ("self",) and ("." not in name or name.endswith(".run")))
     if hasattr(task, "apply_async"):  # DISTLOCK_JOBS locks a `run` that is bound already

@@ -112,13 +112,17 @@ class Migration(migrations.Migration):
                 ("timezone", models.CharField(blank=True, max_length=64)),
                 ("enabled", models.BooleanField(default=True)),
                 ("next_run", models.DateTimeField(editable=False, null=True)),
+                ("fold", models.SmallIntegerField(default=0, editable=False)),
                 ("handle", models.UUIDField(default=uuid.uuid4, editable=False)),
                 ("shape", models.TextField(default="", editable=False)),
                 ("ended_at", models.BigIntegerField(editable=False, null=True)),
             ],
             options={
                 "indexes": [
-                    models.Index(fields=["enabled", "next_run"], name="distlock_schedule_due")
+                    models.Index(fields=["enabled", "next_run"], name="distlock_schedule_due"),
+                    models.Index(
+                        fields=["job", "enabled", "next_run"], name="distlock_schedule_job"
+                    ),
                 ],
             },
         ),

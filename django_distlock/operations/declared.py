@@ -1,15 +1,19 @@
 """Which jobs are declared, as far as this process and the ledger know, and who can start them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Count, Min, Q
+from django.db.models import Count, Max, Min, Q, QuerySet
+from django.utils.timezone import get_default_timezone
 
 from django_distlock.db import orm
 from django_distlock.jobs import registry
+from django_distlock.jobs.arguments import Arguments, is_large, misfit, why_it_takes_none
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per, to_micros
+from django_distlock.jobs.when import When, parse_when
 from django_distlock.models import BeatEntry, Schedule, SchedulerRow
 from django_distlock.operations.reading import read
 from django_distlock.runs import ledger
@@ -23,7 +27,7 @@ class Stored(NamedTuple):
     shape: str
     number: int
     example: str  # one's name
-    next_run: datetime
+    next_run: datetime | None  # None if one was inserted with no check
 
 
 @dataclass
@@ -51,23 +55,78 @@ def live_schedulers() -> list[SchedulerRow]:
 
 
 def declarations() -> dict[str, Declaration]:
-    """Each declared job by its name, in three queries."""
+    """Each declared job by its name, in four queries."""
     registry.autodiscover()  # `current_status` reports what cannot be imported
     return known_declarations()
 
 
-def known_declarations() -> dict[str, Declaration]:
-    """Like `declarations`, but it imports none of the project's modules."""
+def known_declarations(*, only_due: bool = False) -> dict[str, Declaration]:
+    """Like `declarations`, but it imports none of the project's modules.
+
+    With `only_due`, it reads no stored schedule whose time has yet to come.
+    """
     found = {name: Declaration(code) for name, code in registry.declared_jobs().items()}
     for entry in read(BeatEntry.objects.filter(schedule__isnull=False)):
         found.setdefault(entry.name, Declaration()).entry = entry
     for scheduler in live_schedulers():
         for name in scheduler.jobs:
             found.setdefault(name, Declaration()).schedulers.append(scheduler)
-    groups = Schedule.objects.filter(enabled=True, next_run__isnull=False).values_list(
-        "job", "shape"
-    )
-    for *row, next_run in read(groups.annotate(n=Count("*"), one=Min("name"), at=Min("next_run"))):
-        stored = Stored(*row, next_run=orm.loaded(next_run))  # type: ignore[misc]
-        found.setdefault(stored.job, Declaration()).stored.append(stored)
+    rows = due_schedules(ledger.now()) if only_due else _enabled().filter(ended_at=None)
+    totals = Count("pk"), Min("name"), Count("next_run"), Min("next_run"), Max("fold")
+    groups = rows.values_list("job", "shape").annotate(*totals)
+    for job, shape, number, example, planned, first, fold in read(groups):
+        next_run = due_time(first, fold) if planned == number else None
+        stored = Stored(job, shape, number, example, next_run)
+        found.setdefault(job, Declaration()).stored.append(stored)
     return found
+
+
+def _enabled() -> QuerySet[Schedule]:
+    return Schedule.objects.filter(enabled__in=[True])  # with `=True`, SQLite would use no index
+
+
+def due_schedules(now: datetime) -> QuerySet[Schedule]:
+    """Without USE_TZ, some are not due yet while an hour repeats. `due_time` tells."""
+    return _enabled().filter(next_run__lte=orm.stored(now))
+
+
+def due_time(next_run: datetime, fold: int) -> datetime:
+    return orm.loaded(next_run.replace(fold=fold))
+
+
+def parse_stored(job: DeclaredJob, schedule: Schedule) -> tuple[When, Arguments]:
+    """Raises TypeError or ValueError, since `update()` checks nothing."""
+    arguments = Arguments.parse(schedule.args, schedule.kwargs)
+    if problem := misfit(job, arguments.shape):
+        raise ValueError(problem)
+    return parse_when(schedule.when, schedule.timezone, get_default_timezone()), arguments
+
+
+def unfired(name: str, declared: Declaration) -> Iterator[str]:
+    """A line for each group of the job's stored schedules that no scheduler can fire."""
+    for group in declared.stored:
+        number, example = group.number, group.example
+        if not (job := declared.code):
+            why = "" if declared.schedulers else f"No job named {name!r} is declared."
+        elif not (why := why_it_takes_none(job) or misfit(job, group.shape)):
+            number, (example, why) = 1, _first_broken(job, group)
+        if why and number > 1:
+            yield f"{number:,} stored schedules, such as {example!r}, are not fired. {why}"
+        elif why:
+            yield f"The stored schedule {example!r} is not fired. {why}"
+
+
+def _first_broken(job: DeclaredJob, group: Stored) -> tuple[str, str]:
+    """Of the rows that were written with no check. They stay due, and so become the oldest."""
+    now, alike = ledger.now(), Q(job=group.job, shape=group.shape)
+    if group.next_run and group.next_run > now:
+        return "", ""
+    rows = due_schedules(now) if group.next_run else _enabled().filter(next_run=None, ended_at=None)
+    for row in read(rows.filter(alike).order_by("next_run")[: 2 if is_large(group.shape) else 20]):
+        try:
+            parse_stored(job, row)
+        except (TypeError, ValueError) as error:
+            return row.name, str(error)
+        if not row.next_run:
+            return row.name, "It has no next_run. Save it, or use add_schedule()."
+    return "", ""

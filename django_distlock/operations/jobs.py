@@ -15,11 +15,10 @@ from django.utils import timezone
 
 from django_distlock import conf
 from django_distlock.db import orm
-from django_distlock.jobs.arguments import misfit, why_it_takes_none
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
 from django_distlock.models import BeatEntry, Call, Job, Kind, Run
 from django_distlock.operations import nodes, overdue
-from django_distlock.operations.declared import Declaration, Stored, declarations
+from django_distlock.operations.declared import Declaration, declarations, unfired
 from django_distlock.operations.reading import check_readable, read
 from django_distlock.runs import heartbeat, ledger
 from django_distlock.utils.batches import batches
@@ -99,7 +98,7 @@ def known_jobs(declared: Mapping[str, Declaration]) -> list[Job]:
     """Every job, by name. One that is declared but was never called is an unsaved `Job`."""
     found = {job.name: job for job in read(all_jobs())}
     for name, each in declared.items():
-        if name not in found and (each.code is None or each.code.spec.audit):
+        if name not in found and (each.code is None or each.code.spec.audit or each.stored):
             found[name] = Job(name=name)
     return [found[name] for name in sorted(found)]
 
@@ -172,8 +171,8 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
         elif job.once_per:  # which is cleared when a schedule is retired
             expected = overdue.of_once_per(parse_once_per(job.once_per), calls, zone)
         summary.overdue_since = expected.at if expected and expected.is_overdue(now) else None
-        if stored := summary.declared.stored:
-            summary.next_run = first = min(each.next_run for each in stored)
+        if times := [each.next_run for each in summary.declared.stored if each.next_run]:
+            summary.next_run = first = min(times)
             on_a_timer = any(each.is_timer for each in summary.declared.schedulers)
             if now > first + (overdue.MAX_GRACE if on_a_timer else overdue.MIN_GRACE):
                 summary.overdue_since = first
@@ -214,23 +213,13 @@ def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[s
         return
     if summary.overdue_since:
         yield overdue.text("job", job.name, summary.overdue_since)
-    for group in declared.stored:
-        if why := _why_it_is_not_fired(group, declared):
-            which = f"{group.number:,} stored schedules, such as {group.example!r}, are"
-            which = which if group.number > 1 else f"The stored schedule {group.example!r} is"
-            yield f"{which} not fired. {why}"
+    yield from unfired(job.name, declared)
     if (declared.schedule or (declared.stored and declared.code)) and not declared.schedulers:
         yield f"The job {job.name!r} has a schedule, but no live scheduler or beat fires it."
     elif job.name in unrecoverable and declared.code and declared.code.spec.recover:
         yield f"The job {job.name!r} has recover=, but no live scheduler or beat would recover it."
     elif job.name in unrecoverable:
         yield f"A call of {job.name!r} waits, but no live scheduler or beat would start it."
-
-
-def _why_it_is_not_fired(group: Stored, declared: Declaration) -> str:
-    if declared.code:
-        return why_it_takes_none(declared.code) or misfit(declared.code, group.shape)
-    return "" if declared.schedulers else f"No job named {group.job!r} is declared."
 
 
 def _warnings(summary: JobSummary, known_nodes: Collection[str]) -> Iterator[str]:

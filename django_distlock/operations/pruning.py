@@ -48,12 +48,13 @@ def prune(since: int | None = None) -> Iterator[tuple[str, int]]:
     old_calls = Call.objects.using(using).filter(ended, changed_at__lt=to_micros(long_ago))
     # A call that has yet to begin is dropped if its schedule has gone.
     in_use = Call.objects.using(using).filter(handle__gte="").values("schedule")
-    one_offs = Schedule.objects.filter(next_run=None, ended_at__lt=to_micros(cutoff))
+    fired = Schedule.objects.filter(enabled__in=[True, False], next_run=None)  # by the index
+    one_offs = fired.filter(ended_at__lt=to_micros(cutoff))
     parts: dict[str, Iterable[int]] = {
         "deaths": _end_what_nobody_has(using, to_micros(now)) if is_asked else (),
         "runs": _runs(runs, now, cutoff),
         "calls": _delete(old_calls.defer("payload", "arguments")),
-        "one-off schedules": _delete(one_offs.exclude(name__in=in_use)),
+        "one-off schedules": _delete_unlocked(one_offs.exclude(name__in=in_use), using),
         "heartbeats": _heartbeats(yesterday),
         "schedulers": _unseen(schedulers.exclude(kind=SchedulerRow.Kind.ONCE), yesterday),
         "timers": _unseen(schedulers.filter(kind=SchedulerRow.Kind.ONCE), long_ago),

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from django.db import transaction
 from django.db.models import F
@@ -23,6 +24,7 @@ from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.jobs.when import When, as_text, parse_when
 from django_distlock.models import Call, Schedule
+from django_distlock.operations.declared import due_time
 from django_distlock.operations.jobs import match_name
 from django_distlock.runs import calls, ledger
 from django_distlock.utils.text import checked_name, describe, digest, local_time, suggestion
@@ -105,6 +107,8 @@ def job_for(given: object) -> DeclaredJob:
     """The job that a function, a task or a name stands for, if it takes stored schedules."""
     if isinstance(given, str):
         job = _job_named(given)
+    elif isinstance(given, partial):
+        raise TypeError("A partial is not a job. Pass its function, and give args or kwargs.")
     else:
         bodies = (given, getattr(given, "run", None), getattr(given, "func", None))
         found = [each._distlock_job for each in bodies if hasattr(each, "_distlock_job")]
@@ -144,26 +148,30 @@ def arguments_for(job: DeclaredJob, args: object, kwargs: object) -> Arguments:
 
 
 @receiver(pre_save, sender=Schedule)
-def _prepare(instance: Schedule, raw: bool, using: str, **kwargs: Any) -> None:
+def _prepare(instance: Schedule, raw: bool, using: str, update_fields: Any, **kwargs: Any) -> None:
     """Check a schedule, and work out when it is next due."""
-    if raw and instance.shape:  # a dump has all of that
+    if raw and (instance.next_run or instance.ended_at):  # a dump has all of that
         return
     before = Schedule.objects.using(using).filter(pk=instance.pk).first() if instance.pk else None
-    if before:
-        if instance.name != before.name:
-            raise ValueError("A schedule keeps its name. Remove it, and add one with the new name.")
-        # A scheduler may have fired it since `instance` was read.
-        instance.next_run, instance.ended_at = before.next_run, before.ended_at
-        instance.handle = before.handle
-    if not (before and _is_same(instance, before) and not instance.enabled):  # even if it is broken
-        _plan(instance, check(instance), before, ledger.now())
-    if before and (instance.handle != before.handle or instance.enabled < before.enabled):
+    if not before:
+        instance.handle = uuid4()  # a copy of another schedule must not share its calls
+        return _plan(instance, check(instance), None, ledger.now())
+    # The row as it will be. It may have been fired or edited since `instance` was read.
+    new, saved = copy(before), {"name", "enabled", *_WRITTEN}
+    saved &= update_fields or saved
+    vars(new).update({name: getattr(instance, name) for name in saved})
+    if checked_schedule_name(new.name) != before.name:
+        raise ValueError("A schedule keeps its name. Remove it, and add one with the new name.")
+    if new.enabled or not _is_same(new, before):  # a broken one can be switched off
+        _plan(new, check(new), before, ledger.now())
+    vars(instance).update({name: getattr(new, name) for name in (*saved, *Schedule._DERIVED)})
+    if new.handle != before.handle or (before.enabled and not new.enabled):
         _cancel_after_commit(before.handle)
 
 
 def _plan(new: Schedule, when: When, before: Schedule | None, now: datetime) -> None:
-    if before:
-        was_due = before.next_run and orm.loaded(before.next_run) <= now
+    if before and (before.next_run or before.ended_at):  # a data migration sets neither
+        was_due = before.next_run and due_time(before.next_run, before.fold) <= now
         is_switched_on = new.enabled and not before.enabled
         if _is_other_work(new, when, before) or (is_switched_on and _was_cancelled(before, when)):
             # Not at random, so that two processes that make one edit make one call.
@@ -171,7 +179,8 @@ def _plan(new: Schedule, when: When, before: Schedule | None, now: datetime) -> 
             new.handle = UUID(digest(before.handle, *values)[:32])
         elif when.instant or (was_due and not is_switched_on):  # a missed tick still runs
             return
-    new.next_run, new.ended_at = orm.stored(when.next_after(now)), None
+    new.next_run = orm.stored(when.next_after(now))
+    new.fold, new.ended_at = new.next_run.fold, None
     if when.instant and when.instant < now - timedelta(seconds=conf.retention()):
         new.next_run, new.ended_at = None, to_micros(now)
         line = "The schedule %r does not run: %s is older than DISTLOCK_RETENTION."

@@ -36,7 +36,7 @@ class OverdueWatch:
 
 def _overdue() -> Iterator[tuple[str, str]]:
     """The name of each thing that is overdue, and the line that `status` prints for it."""
-    declared = known_declarations()
+    declared = known_declarations(only_due=True)
     for summary in summaries(known_jobs(declared), declared):
         if summary.overdue_since:
             yield summary.job.name, overdue.text("job", summary.job.name, summary.overdue_since)

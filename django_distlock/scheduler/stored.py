@@ -9,15 +9,16 @@ from contextlib import suppress
 from datetime import datetime
 
 from django.db import connections
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
 from django_distlock.db import compat, orm
 from django_distlock.db.sql import fetch
 from django_distlock.jobs.arguments import Arguments, is_large, misfit, why_it_takes_none
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import to_micros
-from django_distlock.jobs.when import When, parse_when
+from django_distlock.jobs.when import When
 from django_distlock.models import Call, Schedule
+from django_distlock.operations.declared import due_schedules, due_time, parse_stored
 from django_distlock.operations.reading import read
 from django_distlock.runs import calls, ledger
 from django_distlock.utils.loops import FailureLog
@@ -41,7 +42,8 @@ class StoredSchedules:
     def look(self) -> None:
         """Find out what is due. A schedule that does not fit its job is left for `status`."""
         self._now = ledger.now()
-        found = read(self._rows().values_list("job", "shape").distinct()) if self._jobs else []
+        due = due_schedules(self._now).filter(job__in=self._jobs)
+        found = read(due.values_list("job", "shape").distinct()) if self._jobs else []
         self._due = {
             (name, shape): self._due.get((name, shape), 0)
             for name, shape in found
@@ -52,41 +54,42 @@ class StoredSchedules:
         """Fire a batch for each job. Raises LockUnavailable."""
         for (name, shape), passed in list(self._due.items()):
             most = _BATCH_IF_LARGE if is_large(shape) else _BATCH
-            due = self._rows().filter(job=name, shape=shape)
+            due = due_schedules(self._now).filter(job=name, shape=shape)
             ids = read(due.order_by("next_run").values_list("pk", flat=True)[passed:][:most])
             fired = self._fire(self._jobs[name], read(due.filter(pk__in=_unlocked(ids))))
             self._due[name, shape] += len(ids) - fired
             if len(ids) < most:
                 del self._due[name, shape]
 
-    def _rows(self) -> QuerySet[Schedule]:
-        # With `enabled=True`, SQLite would not use the index.
-        return Schedule.objects.filter(enabled__in=[True], next_run__lte=orm.stored(self._now))
-
     def _fire(self, job: DeclaredJob, schedules: list[Schedule]) -> int:
+        """Return how many are no longer among `due_schedules`."""
         new, by_when = [], defaultdict(list)
         for each in schedules:
             try:
-                when = parse_when(each.when, each.timezone)
-                new.append(self._call(job, each, when))
-            except (TypeError, ValueError) as error:  # `update()` checks nothing
+                when, arguments = parse_stored(job, each)
+            except (TypeError, ValueError) as error:
                 self._failures.add(ValueError(f"{each.name!r} cannot be fired: {error}"))
-            else:
-                by_when[(each.when, each.timezone) if when.ticks else None].append(each)
+                continue
+            if each.next_run and (due := due_time(each.next_run, each.fold)) <= self._now:
+                new.append(self._call(job, each, when.instant or due, when, arguments))
+                by_when[(each.when, each.timezone, when) if when.ticks else None].append(each)
         calls.add_all(new)
-        for line, alike in by_when.items():
-            self._move_on(alike, line)
-        return len(new)
+        return sum(self._move_on(alike, line) for line, alike in by_when.items())
 
-    def _call(self, job: DeclaredJob, schedule: Schedule, when: When) -> Call:
-        assert schedule.next_run
-        start, end = when.instant or orm.loaded(schedule.next_run), None
+    def _call(
+        self,
+        job: DeclaredJob,
+        schedule: Schedule,
+        start: datetime,
+        when: When,
+        arguments: Arguments,
+    ) -> Call:
+        end, key = None, ""
         if when.ticks:
             latest, end = when.ticks.tick_at(self._now, when.zone)
             if start < latest:
                 calls.warn_of_missed_ticks(f"The schedule {schedule.name!r}", start, latest)
             start = max(start, latest)
-        arguments, key = Arguments(list(schedule.args), dict(schedule.kwargs)), ""
         with suppress(Exception):  # its run records that
             key = arguments.key_for(job)
         call = calls.of_tick(job.spec, calls.task_id_of(schedule, start), start, end, key)
@@ -94,14 +97,19 @@ class StoredSchedules:
         call.arguments = arguments.to_json()
         return call
 
-    def _move_on(self, fired: list[Schedule], line: tuple[str, str] | None) -> None:
+    def _move_on(self, fired: list[Schedule], line: tuple[str, str, When] | None) -> int:
         """Leave out any that has been edited meanwhile."""
         same = Q(pk__in=[each.pk for each in fired], handle__in=[each.handle for each in fired])
         values: dict[str, object] = {"next_run": None, "ended_at": to_micros(self._now)}
+        stays_due = False
         if line:
             same &= Q(when=line[0], timezone=line[1])
-            values = {"next_run": orm.stored(parse_when(*line).next_after(self._now))}
-        ledger.query(lambda using: self._rows().using(using).filter(same).update(**values))
+            next_run = orm.stored(line[2].next_after(self._now))
+            values = {"next_run": next_run, "fold": next_run.fold}
+            stays_due = next_run <= orm.stored(self._now)
+        rows = due_schedules(self._now).filter(same)
+        ledger.query(lambda using: rows.using(using).update(**values))
+        return 0 if stays_due else len(fired)
 
 
 def _unlocked(ids: list[int]) -> list[int]:

@@ -325,14 +325,39 @@ def test_the_cron_lines_run_once(project, tmp_path):
     assert output == "--full\n" * sum(job == "backup" for job, _ in ticks)
 
 
+CUSTOMER_JOBS, SAVE_CUSTOMER = blocks("docs/per-customer.md")
+
+
+def test_each_customer_gets_a_report_and_one_end_of_trial(db, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "shop.tasks", types.ModuleType("shop.tasks"))
+    exec(CUSTOMER_JOBS, vars(sys.modules["shop.tasks"]))
+    exec(SAVE_CUSTOMER, names := {})
+    noon = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
+    customers = [
+        types.SimpleNamespace(pk=pk, timezone=zone, trial_ends=noon, save=lambda: None)
+        for pk, zone in enumerate(["Asia/Tokyo", "America/Chicago"])
+    ]
+    for hours in (-1, 2, 11):
+        with time_machine.travel(noon + timedelta(hours=hours)):
+            for customer in customers:
+                names["save_customer"](customer)
+            call_command("distlock", "scheduler", "--once")
+        customers[1].trial_ends = None
+    assert capsys.readouterr().out.splitlines() == [
+        "The trial of customer 0 is over",
+        "The report of 2030-01-01 for customer 1",
+        "The report of 2030-01-02 for customer 0",
+    ]
+
+
 def test_the_testing_pages_tests_pass(project):
-    code, in_memory = blocks("docs/testing.md")
+    code, what_is_due, in_memory = blocks("docs/testing.md")
     shutil.copytree(ROOT / "testproject/shop", project.folder / "shop")
-    (project.folder / "shop/tasks.py").write_text(WARM_CACHE)
-    (project.folder / "test_jobs.py").write_text(code + in_memory)
+    (project.folder / "shop/tasks.py").write_text(WARM_CACHE + CUSTOMER_JOBS)
+    (project.folder / "test_jobs.py").write_text(code + what_is_due + in_memory)
     project.configure(INSTALLED_APPS=APPS)
     done = project.run("pytest", "test_jobs.py", "-pno:cacheprovider", timeout=120)
-    assert "3 passed" in done.stdout, done.stdout
+    assert "4 passed" in done.stdout, done.stdout
 
 
 def test_the_operators_commands(shop, capsys):

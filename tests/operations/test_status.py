@@ -125,7 +125,8 @@ def test_a_job_has_a_problem_unless_a_live_scheduler_declares_it(status, needs):
     SchedulerRow.objects.create(id="a", node="a", pid=1, jobs=["job"], seen_at=now - 31_000_000)
     SchedulerRow.objects.create(id="b", node="b", pid=1, jobs=["other"], seen_at=now)
     (problem,) = status()["problems"]
-    assert re.search("'job' has .* no live scheduler or beat", problem)
+    verb = "has" if needs in options else "waits,"
+    assert re.search(f"'job' {verb} .* no live scheduler or beat", problem)
     SchedulerRow.objects.update(seen_at=now)
     assert status()["ok"]
 
