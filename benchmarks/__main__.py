@@ -16,6 +16,7 @@ _MODULES = {
     **dict.fromkeys(("held", "growth", "names"), "scale"),
     "scrape": "scrape",
     **dict.fromkeys(("burst", "idle", "memory"), "scheduler"),
+    "backlog": "stored",
 }
 PARTS = tuple(_MODULES)
 

@@ -73,12 +73,17 @@ def _usage(process):
     return f"{process.memory_info().rss / 1e6:.1f} MB, {process.num_fds()} files"
 
 
-@contextmanager
 def _scheduler(rig, store, jobs, schedule):
+    return running_scheduler(rig, store, "midnight", BENCH_JOBS=jobs, BENCH_SCHEDULE=schedule)
+
+
+@contextmanager
+def running_scheduler(rig, store, app, **values):
     with rig.nodes(store, 0), tempfile.TemporaryDirectory() as folder:
-        values = {"DATABASES": {"default": rig.server(store).database()}}
-        values |= {"DISTLOCK": settings.DISTLOCK, "BENCH_JOBS": jobs, "BENCH_SCHEDULE": schedule}
-        values["INSTALLED_APPS"] = ["django_distlock", "benchmarks.midnight"]
+        login = ("ENGINE", "NAME", "HOST", "PORT", "USER", "PASSWORD", "OPTIONS")
+        values["DATABASES"] = {"default": {key: connection.settings_dict[key] for key in login}}
+        values["DISTLOCK"] = settings.DISTLOCK
+        values["INSTALLED_APPS"] = ["django_distlock", f"benchmarks.{app}"]
         with (
             closing(Project(Path(folder), values)) as project,
             _running(project, "django", "distlock", "scheduler") as process,
