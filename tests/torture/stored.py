@@ -46,7 +46,8 @@ def edit_until_stopped(dice):
             continue
         name = dice.choice([*ours, f"{CUSTOMER}{uuid.uuid4().hex[:12]}"])
         kind = dice.choice(["every"] * 3 + ["once", "remove"]) if name in ours else "once"
-        job = None if kind == "remove" else dice.choice(STORED_JOBS)
+        # Fewer for the workers, whose backlog would hold up the other tasks.
+        job = None if kind == "remove" else dice.choices(STORED_JOBS, [2, 1])[0]
         period = dice.choice(_PERIODS) if kind == "every" else None
         try:
             # Not this seller's clock, which may be wrong. Some are in the past.

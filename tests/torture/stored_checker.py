@@ -16,7 +16,8 @@ class StoredRules:
     def _stored_schedules_are_kept(self):
         calls, versions = defaultdict(list), self._versions()
         for run in self._runs:
-            if run.job in STORED_JOBS and run.schedule:
+            # A spare copy of a message is skipped too, which says nothing of its call.
+            if run.job in STORED_JOBS and run.schedule and "a copy of" not in run.reason:
                 calls[run.job, run.schedule, run.due].append(run)
         edit_of = {note.claim: note.edit for note in self._events["called"]}
         for call, runs in calls.items():

@@ -21,12 +21,12 @@ def removal(at, **others):
     return edit("gone", at, job=None, **others)
 
 
-def call(*statuses, due=10, began=None, by="a"):
+def call(*statuses, due=10, began=None, by="a", reason="Why."):
     """Its runs, a second apart. Those that succeeded have written their rows."""
     events, rows, runs = [], {}, []
     for number, status in enumerate(statuses):
         claim, at = f"{by}-{due}-{number}", (began or due) + number
-        facts = {"schedule": NAME, "due": due, "began": at, "reason": "Why.", "error": "Traceback"}
+        facts = {"schedule": NAME, "due": due, "began": at, "reason": reason, "error": "Traceback"}
         runs.append(run(status, JOB, claim, is_start=status != "skipped", **facts))
         events.append(("called", {"claim": claim, "edit": by}))
         rows |= {f"{JOB} {claim}": 0} if status == "succeeded" else {}
@@ -53,6 +53,7 @@ RAISES, DEATHS = ["retried"] * RETRIES, ["lost"] * BUDGET
 USED_UP, MISSED = logged("ERROR", "has used up recover"), logged("WARNING", "missed its ticks")
 FAULT = noted(fault(10, "database"))
 EVERY = [edit("a", 6, period=5), removal(21)]  # so 10 and 15 are due
+COPY = call("skipped", by="copy", reason="It is a copy of a call that waits for its retry.")
 AT_15 = call("succeeded", due=15)
 
 
@@ -63,6 +64,7 @@ AT_15 = call("succeeded", due=15)
         ([call("lost", "succeeded")], "recovered"),
         ([call(*RAISES, *DEATHS, "succeeded")], "done on a retry"),
         ([call(*RAISES, "failed")], "failed after every retry"),
+        ([COPY, call(*RAISES, "failed")], "failed after every retry"),
         ([call(*DEATHS, "lost"), USED_UP], "out of budget"),
         ([removal(9.9), call("skipped")], "skipped"),
     ],
@@ -76,6 +78,7 @@ def test_a_call_commits_or_is_reported(parts, fate):
     [
         ([], UNFIRED),
         ([FAULT, MISSED], UNFIRED),
+        ([COPY], UNFIRED),
         ([call("retried")], LOST),
         ([call("skipped")], LOST),
         ([removal(10.5), call("retried", "skipped")], LOST),
