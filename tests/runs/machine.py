@@ -310,5 +310,9 @@ class Machine:
             self.require(goes_on or runs[row.nonce].status != "retried", "a hand-over led nowhere")
         for row in world.bodies:
             self.require(runs[row.nonce].status == row.status, "a guess outlived a real end")
-        if world.bodies and world.has_broker and world.spec.restarts:
+        # With no `recover`, a run that is taken for dead ends its call, and nobody tells Celery.
+        is_owed = world.spec.recover or (
+            world.spec.retries and not Call.objects.filter(state="failed")
+        )
+        if world.bodies and world.has_broker and is_owed:
             self.require(world.bodies[0].task_id in world.outcomes, "no outcome")

@@ -1,4 +1,4 @@
-"""`retries` and `expires` without Celery, most of it in one process on a clock of the test's own."""
+"""`retries` and `expires` without Celery, mostly in one process on a clock of the test's own."""
 
 from contextlib import suppress
 from datetime import timedelta
