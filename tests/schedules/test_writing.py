@@ -190,3 +190,11 @@ def test_a_dump_keeps_what_has_run_and_a_written_fixture_is_planned(clock, repor
         call_command("loaddata", tmp_path / "dump.json", tmp_path / "written.json", verbosity=0)
         clock.run_at(NOON + HOUR)
     assert sorted(report.calls) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("entry", [{"command": "check"}, {"program": ["true"]}])
+def test_a_command_or_a_program_takes_a_schedule_but_no_arguments(db, settings, entry):
+    settings.DISTLOCK_JOBS = {"entry": entry}
+    assert add_schedule("a", "entry", "1h").job == "entry"
+    with pytest.raises(ValueError, match="do not fit entry"):
+        add_schedule("a", "entry", "1h", args=["--all"])
