@@ -205,6 +205,8 @@ def _check_timing(facts: Facts) -> Decision | None:
     if facts.last_start:
         last, interval = _time(facts.last_start), facts.spec.min_interval
         reason = f"It last started at {last}, less than min_interval ({interval}) ago."
+        if facts.kind == Kind.ONE_OFF:  # no later tick would make up for it
+            return Decision(Outcome.LATER, reason)
     likeness = compare(facts.trigger.origin, rival.origin)
     if likeness is Likeness.DIFFERENT:
         reason += (

@@ -196,7 +196,7 @@ def report(call: Call) -> bool:
         return False
     if not (is_spent := steps.is_spent(call)):
         _record_skip(call, call.reason, dropped=True)  # first, so that a death here loses nothing
-    level = logging.ERROR if is_spent else logging.WARNING
+    level = logging.ERROR if is_spent or call.awaits_retry else logging.WARNING
     line = "%s (key %r) is given up. %s" if is_spent else "Skipped %s (key %r): %s"
     won = True  # if there is no answer, a line too many is better than none
     try:

@@ -34,7 +34,8 @@ class Child:
     call: Call  # its latest
     id: str  # its runs have this too. On Windows, `pid` may be that of a launcher.
     pid: int
-    orders: int  # a pipe or, if it may take more calls, a socket
+    stays: bool  # whether it may take more calls
+    orders: int  # a pipe or, if it stays, a socket
     check_at: float  # when to look again at whether it must be killed
     took: float | None = None  # the seconds of a success, which it reports if it can go on
     is_idle: bool = False  # whether we have seen that report
@@ -55,8 +56,9 @@ class Child:
     def hang_up(self) -> None:
         """Give it no more calls, and end the thread that listens to it."""
         self.is_dismissed = True
-        with suppress(OSError), socket.socket(fileno=socket.dup(self.orders)) as line:
-            line.shutdown(socket.SHUT_RDWR)
+        if self.stays:
+            with socket.socket(fileno=os.dup(self.orders)) as line, suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
 
     def kill(self, *, has_exited: bool = False) -> None:
         """Kill it, and whatever it has started."""
@@ -118,20 +120,20 @@ class Children(Starter):
         job, child_id, output = self.jobs[call.job], os.urandom(8).hex(), None
         task = {"job": call.job, "call": call.pk, "child": child_id, "keeps": False}
         task |= {"module": job.function.__module__, "is_task": job.caller is not None}
-        task["stays"] = os.name == "posix" and not job.spec.keep_output
+        task["stays"] = stays = os.name == "posix" and not job.spec.keep_output
         with ExitStack() as theirs, ExitStack() as ours:
             if job.spec.keep_output:
                 printed, output = os.pipe()
                 theirs.callback(os.close, printed)
                 theirs.callback(os.close, output)
                 self.keepers.append(self.launcher.launch(task | {"keeps": True}, printed))
-            stdin, orders = _two_way_pipe() if task["stays"] else os.pipe()
+            stdin, orders = _two_way_pipe() if stays else os.pipe()
             theirs.callback(os.close, stdin)
             ours.callback(os.close, orders)
             pid = self.launcher.launch(task, stdin, output)
             ours.pop_all()
-        self.running[pid] = child = Child(call, child_id, pid, orders, monotonic() + 1)
-        if task["stays"]:
+        self.running[pid] = child = Child(call, child_id, pid, stays, orders, monotonic() + 1)
+        if stays:
             spawn("child", self._listen, child, os.dup(orders))
 
     def _listen(self, child: Child, reports: int) -> None:

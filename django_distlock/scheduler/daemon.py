@@ -90,8 +90,9 @@ class Daemon:
             scheduler.fire()
         failure = None
         while not self._children.is_stopping:
+            anew = not self._children.running  # so it never exits on old news
             try:
-                has_more = any([scheduler.sweep() for scheduler in schedulers])  # noqa: C419
+                has_more = any([each.sweep(anew=anew) for each in schedulers])  # noqa: C419
             except CannotSend as error:  # the children need no broker
                 failure, has_more, schedulers = error, True, schedulers[:1]
             if not (has_more or self._children.running):

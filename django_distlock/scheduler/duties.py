@@ -150,9 +150,12 @@ class JobScheduler:
         while self._stored.has_more:
             self._stored.fire()
 
-    def sweep(self) -> bool:
-        """Start calls. Return whether more may be due. Raises LockUnavailable and CannotSend."""
-        if self._sweep.has_backlog and monotonic() < self._look_at:
+    def sweep(self, *, anew: bool = True) -> bool:
+        """Start calls. Return whether more may be due. Raises LockUnavailable and CannotSend.
+
+        Unless `anew`, it may go by what was due a moment ago.
+        """
+        if self._sweep.has_backlog and monotonic() < self._look_at and not anew:
             return self._sweep.hand_out()
         self._look_at = monotonic() + SWEEP_INTERVAL
         return self._sweep.run_once()
@@ -178,7 +181,7 @@ class JobScheduler:
         with self._failures.logged():
             if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
                 self._heartbeat()
-            if self.sweep() or has_more:
+            if self.sweep(anew=False) or has_more:
                 return 0
         return min(max(self._fire_at - monotonic(), 0), SWEEP_INTERVAL)
 

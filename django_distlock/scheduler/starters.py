@@ -10,7 +10,7 @@ from django_distlock.runs import steps
 
 BATCH = 100  # of one job's calls in one sweep, so that other jobs get their turn
 # Seconds before a message is sent again. It may only be waiting in a long queue.
-_FIRST_WAIT, LONGEST_WAIT = 30, 600
+FIRST_WAIT, _LONGEST_WAIT = 30, 600
 
 
 class Starter(ABC):
@@ -45,7 +45,7 @@ class Starter(ABC):
         # A worker that does not lock the task yet runs every copy, and records none.
         if steps.is_spent(call, of_sends=True):
             return None
-        return float(min(_FIRST_WAIT * 2 ** min(call.sends - 1, 10), LONGEST_WAIT))
+        return float(min(FIRST_WAIT * 2 ** min(call.sends - 1, 10), _LONGEST_WAIT))
 
     def fail(self, call: Call, payload: str) -> None:  # noqa: B027
         """Tell whoever waits for a stored message that it will not be sent again."""

@@ -200,8 +200,6 @@ class Sweep:
     def _sent(self, call: Call, expires_at: int) -> steps.Step:
         call.sends += 1
         wait, now = self._starter.time_to_start(call), ledger.now_in_micros()
-        if wait is None and expires_at == steps.NEVER:  # a lost message must be reported some day
-            expires_at = now + steps.RECOVERY_LIFE
         again = expires_at if wait is None else now + micros(wait)
         return steps.due(again, expires_at) | {"sends": call.sends}
 

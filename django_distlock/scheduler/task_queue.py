@@ -10,9 +10,10 @@ from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.triggers import for_queue
 from django_distlock.models import Call
 from django_distlock.runs import calls
-from django_distlock.scheduler.starters import LONGEST_WAIT, Starter, why_it_is_sent
+from django_distlock.scheduler.starters import FIRST_WAIT, Starter, why_it_is_sent
 from django_distlock.utils.text import printable
 
+_DAY = 86400
 _WITHOUT_WORKERS = {"ImmediateBackend", "DummyBackend"}  # Django's, or the backport's
 
 
@@ -34,7 +35,7 @@ class TaskQueue(Starter):
 
     def time_to_start(self, call: Call) -> float:
         """No number of copies does harm: a worker with no lock on the task refuses our keyword."""
-        return super().time_to_start(call) or LONGEST_WAIT
+        return float(min(FIRST_WAIT * 2 ** min(call.sends - 1, 20), _DAY))
 
 
 def _has_workers(job: DeclaredJob) -> bool:

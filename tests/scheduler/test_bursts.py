@@ -1,5 +1,10 @@
 """Many calls of one job, in real schedulers: which child takes which, and who waits."""
 
+import os
+import sys
+from contextlib import suppress
+
+import psutil
 import pytest
 
 from django_distlock.models import Run
@@ -73,6 +78,25 @@ def test_a_run_that_fails_or_leaves_something_behind_is_its_childs_last(site, bo
     burst(site, 3, body)
     site.once("--concurrency=1")
     assert len({note.pid for note in site.notes("began")}) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_children_leave_no_file_open_in_their_scheduler(site):
+    burst(site, 2, options=f"{OWN_LOCK}, keep_output=True")
+    scheduler = psutil.Process(site.scheduler().pid)
+
+    def pipes():
+        links = []
+        for entry in os.scandir(f"/proc/{scheduler.pid}/fd"):
+            with suppress(OSError):
+                links.append(os.readlink(entry))
+        return sum("pipe" in link for link in links) + len(scheduler.net_connections("unix"))
+
+    wait_until(lambda: site.output().count("each: succeeded in") == 2)
+    before = pipes()
+    add(site, "6); add(6, other")
+    wait_until(lambda: site.output().count("succeeded in") == 14)
+    wait_until(lambda: pipes() <= before)
 
 
 def test_calls_that_share_a_lock_take_turns_in_order(site):

@@ -1,4 +1,4 @@
-"""`retries` and `expires` without Celery, mostly in one process on a clock of the test's own."""
+"""`retries` and `expires`, for the calls of a scheduler and for direct calls."""
 
 from contextlib import suppress
 from datetime import timedelta
