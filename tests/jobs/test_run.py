@@ -16,6 +16,7 @@ from django_distlock import (
     signals,
     single_instance,
 )
+from django_distlock.backends import get_backend
 from django_distlock.locks.lease import held_lock
 from django_distlock.models import Job, Run
 from django_distlock.testing import held
@@ -165,7 +166,8 @@ def test_triggers_during_a_coalesced_run_add_one_run(node, flag):
     first = node().start(call, linger, started, finish, on_busy="coalesce")
     started.wait()
     second = node().start(call, on_busy="coalesce")
-    wait_for_waiters("job", 1)
+    # Not its place in the queue: on ZooKeeper, its first try has one for a moment too.
+    wait_until(lambda: len(get_backend("default").inspect(None)) == 2)
     assert [call(on_busy="coalesce") for _ in range(3)] == [None] * 3
     finish.set()
     last_trigger = Counter.read()
