@@ -317,7 +317,7 @@ class _Schedules(models.QuerySet["Schedule"]):
 
 class _OnTheLedger(models.Manager["Schedule"]):
     def get_queryset(self) -> _Schedules:
-        return _Schedules(self.model, using=self._db or conf.ledger_database())
+        return _Schedules(self.model, using=conf.ledger_database())
 
 
 class Schedule(models.Model):

@@ -65,7 +65,7 @@ class QueueStarter(Starter):
             raise
 
     def start(self, call: Call) -> None:
-        stored = calls.payload_of(call) if call.number else ""
+        stored = calls.payload_of(call) if call.number or call.kind == Kind.MESSAGE else ""
         given = None if stored or call.kind == Kind.MESSAGE else calls.arguments_of(call)
         try:
             if stored:

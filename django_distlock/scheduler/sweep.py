@@ -97,7 +97,7 @@ class Sweep:
     def _end(self, call: Call, now: int) -> bool:
         if call.state == Call.State.WAITING:
             calls.give_up(call, calls.why_it_expired(call))
-        payload = calls.payload_of(call) if call.number else ""
+        payload = calls.payload_of(call) if call.number or call.recover else ""
         has_task = call.job in self._starter.jobs and Kind.MESSAGE in self._starter.kinds
         if payload and not has_task and now < (call.expires_at or 0) + steps.RECOVERY_LIFE:
             return False  # it is left to a starter that has the task, and so can fail it

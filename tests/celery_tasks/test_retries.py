@@ -83,7 +83,8 @@ def test_a_retry_that_never_starts_fails_the_task_once(app, declare, events, cap
     assert sweep(app) == []
     assert isinstance(deliver(app, stuck), Ignore)
     assert events == ["errback LockError"]
-    assert "It was to be retried, but could not start in time" in warnings(caplog)[-1]
+    errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+    assert any("It was to be retried, but could not start in time" in each for each in errors)
 
 
 def test_a_death_just_after_the_error_leaves_the_outcome_to_the_retry(app, declare, events):
