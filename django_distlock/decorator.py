@@ -266,10 +266,12 @@ def single_instance(
             try:
                 lock_name = key_of(args, kwargs)
             except Exception as error:  # the run records it, and raises it again
-                return JobRun(spec, "", replace(trigger, error=error))
+                lock_name, trigger = "", replace(trigger, error=error)
             if origin_of:
                 trigger = replace(trigger, origin=origin_of(args, kwargs))
-            return JobRun(spec, lock_name, trigger)
+            run = JobRun(spec, lock_name, trigger)
+            run.row.given = len(args) + len(kwargs)
+            return run
 
         wrapper: Any = wraps(function)(_wrap(function, spec, job_run))
         wrapper.__signature__ = signature  # Celery checks a task's arguments against it

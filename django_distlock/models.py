@@ -1,7 +1,9 @@
 """The public models (`Run`, `Job`, `Schedule`, `Event`), and the tables that are internal."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
@@ -114,6 +116,8 @@ class Run(models.Model):
     child = CharField(max_length=16, default="", editable=False)  # how its scheduler finds it
     schedule = ExactCharField(max_length=255, default="", editable=False)  # a `Schedule`'s name
     zone = CharField(max_length=64, default="", editable=False)  # and its time zone
+    given = models.IntegerField(null=True, editable=False)  # how many arguments it got, if known
+    reruns = models.IntegerField(default=0, editable=False)  # how often operators have repeated it
     began = models.BooleanField(default=False, editable=False)  # whether its body may have run
     dropped = models.BooleanField(default=False, editable=False)  # whether a skip lost work
 
@@ -134,6 +138,7 @@ class Run(models.Model):
 
     max_hold_at = models.BigIntegerField(null=True, editable=False)
     released_at = models.BigIntegerField(null=True, editable=False)  # by force
+    released_by = TextField(default="", editable=False)
     cause = CharField(max_length=10, choices=Cause.choices, default="", editable=False)
     found_dead = models.BooleanField(default=False, editable=False)  # its end is another's guess
 
@@ -249,6 +254,22 @@ class Call(models.Model):
     def is_fresh_tick(self) -> bool:
         """Whether it is a scheduled tick that has yet to begin, and so may be skipped."""
         return self.kind == Kind.TICK and not self.has_begun
+
+
+class Failure(models.Model):
+    """A key whose last call failed or was given up, until it succeeds or is dismissed."""
+
+    id = models.CharField(max_length=40, primary_key=True)  # see runs/failed_keys.py
+    job = ExactCharField(max_length=255)
+    run_id = models.BigIntegerField()
+    at = models.BigIntegerField()  # microseconds since 1970
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["job", "at"], name="distlock_failure_job")]
+
+    def __str__(self) -> str:
+        return f"{self.job}: run {self.run_id}"
 
 
 class Heartbeat(models.Model):
@@ -407,8 +428,12 @@ class Event(models.Model):
         PAUSED = "paused"
         RESUMED = "resumed"
         PINNED = "pinned"
+        UNPINNED = "unpinned"
         SWITCHED = "switched"
         STARTED = "started"
+        REQUESTED = "requested"
+        CANCELLED = "cancelled"
+        DISMISSED = "dismissed"
         ADDED = "added"
         CHANGED = "changed"
         REMOVED = "removed"
@@ -487,6 +512,9 @@ class SchedulerRow(models.Model):
     pid = models.IntegerField()
     prefix = CharField(max_length=100, default="")  # tells apart sites that share these tables
     jobs = JSONField()  # the names of those that it can start
+    # JSON, by job: its `nodes`, the arguments that it `needs`, and the `error` of its last child.
+    details = models.TextField(default="{}")
+    is_queue = models.BooleanField(default=False)  # whether it sends its jobs to workers
     started_at = models.BigIntegerField(default=0)
     seen_at = models.BigIntegerField()
 
@@ -495,6 +523,10 @@ class SchedulerRow(models.Model):
 
     def __str__(self) -> str:
         return f"{self.kind} on {self.node} (pid {self.pid})"
+
+    @cached_property
+    def by_job(self) -> defaultdict[str, dict[str, Any]]:
+        return defaultdict(dict, json.loads(self.details))
 
     @property
     def is_timer(self) -> bool:

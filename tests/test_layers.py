@@ -33,6 +33,7 @@ LAYERS = [
         "urls",
         "views",
         "sending",
+        "wording",
         "scheduling",
         "tasks",
         "testing",

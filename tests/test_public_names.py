@@ -132,7 +132,9 @@ def test_the_commands():
         "pause": {"--reason"},
         "resume": {"--reason"},
         "pin": {"--reason"},
-        "run": {"--tick", "--reason"},
+        "run": {"--tick", "--reason", "--args", "--kwargs"},
+        "rerun": {"--job", "--reason"},
+        "dismiss": {"--job", "--reason"},
         "prune": set(),
         "scheduler": {"--concurrency", "--grace", "--once", "--spawn"},
     }

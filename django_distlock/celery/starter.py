@@ -72,7 +72,7 @@ class QueueStarter(Starter):
                 Copy.from_json(stored).send(self._app, producer=self.producer)
             elif given is not None:
                 headers: dict[str, object] = {FIRED_AT: from_micros(call.fired_at).isoformat()}
-                headers |= {BY_HAND: True} if call.kind == Kind.BY_HAND else {}
+                headers |= {BY_HAND: True} if call.kind in (Kind.BY_HAND, Kind.BACKFILL) else {}
                 first = self._tasks[call.job].signature(
                     *given, task_id=call.task_id, headers=headers
                 )

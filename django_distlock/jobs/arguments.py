@@ -104,6 +104,12 @@ def misfit(job: DeclaredJob, shape: str) -> str:
     return ""
 
 
+def needs(job: DeclaredJob) -> tuple[str, ...]:
+    """The arguments that a caller must give."""
+    required = job.required_arguments
+    return required[len(supplied_by_its_queue(job)) :] if required and not job.caller else required
+
+
 def supplied_by_its_queue(job: DeclaredJob, task: Any = None) -> tuple[Any, ...]:
     """What comes before the caller's arguments: a bound Celery task, or a task's context."""
     task = job.published if task is None else task

@@ -59,6 +59,7 @@ class Trigger:
     handle: str | None = None  # see `Call.handle`
     message: Message | None = None  # None for a plain call, and for a helper that a task calls
     origin: str = ""  # see jobs/origins.py
+    repeats: "Run | None" = None  # a failed run, whose tick and stored schedule it takes
     child: str = ""  # see `Run.child`
     error: Exception | None = None  # why the call must fail, such as a key that cannot be rendered
     logs_errors: bool = False  # whether the caller logs what the job raises, as Celery does

@@ -12,6 +12,7 @@ from django_distlock.operations.jobs import JobSummary, duration
 from django_distlock.operations.locks import BackendStatus
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import local_time, printable
+from django_distlock.wording import reason_of
 
 Row = dict[str, Any]
 
@@ -49,7 +50,10 @@ def waiters_text(lock: LockState) -> str:
 
 def run_row(run: Run) -> Row:
     names = (*_RUN_FIELDS, "token", "started_at", "finished_at", "error")
-    return {name: _aware(getattr(run, name)) for name in names} | {"duration": duration(run)}
+    return {name: _aware(getattr(run, name)) for name in names} | {
+        "duration": duration(run),
+        "reason": reason_of(run),
+    }
 
 
 def backend_row(status: BackendStatus, problem: str) -> Row:
@@ -71,6 +75,8 @@ def job_row(summary: JobSummary) -> Row:
         "last_result": summary.last and summary.last.status,
         "last_success": _aware(summary.last_success),
         "typical_duration": summary.typical_duration,
+        "failed_keys": summary.failed_keys,
+        "waiting_calls": summary.waiting,
         "paused": summary.job.paused,
         "nodes": summary.job.nodes,
         "overdue_since": summary.overdue_since,

@@ -97,8 +97,11 @@ def pin(job: Job, nodes: object, *, actor: str, reason: str = "") -> Event | Non
 
     Return None if that is how the job is already pinned.
     """
-    patterns, event = node_patterns(nodes), new_event(Event.Kind.PINNED, job.name, actor, reason)
-    event.detail = f"to {', '.join(patterns)}" if patterns else "to no node: unpinned"
+    patterns = node_patterns(nodes)
+    event = new_event(
+        Event.Kind.PINNED if patterns else Event.Kind.UNPINNED, job.name, actor, reason
+    )
+    event.detail = f"to {', '.join(patterns)}" if patterns else ""
     return _change(job, "nodes", list(patterns), event)
 
 
@@ -117,6 +120,13 @@ def last_changes(jobs: Iterable[Job]) -> dict[tuple[str, str], Event]:
 def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
     reason = reason.strip() and scrub(checked_name(reason.strip(), "A reason", LONGEST_REASON))
     return Event(kind=kind, subject=subject, actor=actor, reason=reason)
+
+
+def store_event(event: Event) -> None:
+    """Store and log it. Raises LockUnavailable."""
+    event.created_at, event.nonce = orm.stored(ledger.now()), event.nonce or os.urandom(16).hex()
+    ledger.query(lambda using: orm.insert_once(using, event))
+    log_event(event)
 
 
 def _change(job: Job, field: str, value: object, event: Event) -> Event | None:

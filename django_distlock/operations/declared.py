@@ -1,6 +1,6 @@
 """Which jobs are declared, as far as this process and the ledger know, and who can start them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -9,12 +9,14 @@ from django.db.models import Count, Max, Min, Q, QuerySet
 from django.utils.timezone import get_default_timezone
 
 from django_distlock.db import orm
-from django_distlock.jobs import registry
+from django_distlock.jobs import arguments, registry
 from django_distlock.jobs.arguments import Arguments, is_large, misfit, why_it_takes_none
 from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.spec import matches_node
 from django_distlock.jobs.ticks import Cron, Every, parse_once_per, to_micros
 from django_distlock.jobs.when import When, parse_when
-from django_distlock.models import BeatEntry, Schedule, SchedulerRow
+from django_distlock.models import BeatEntry, Job, Schedule, SchedulerRow
+from django_distlock.operations.findings import Finding, Trouble
 from django_distlock.operations.reading import read
 from django_distlock.runs import ledger
 from django_distlock.utils.clock import micros
@@ -39,12 +41,43 @@ class Declaration:
     schedulers: list[SchedulerRow] = field(default_factory=list)  # the live ones that have it
     stored: list[Stored] = field(default_factory=list)
 
+    def needs(self, name: str) -> Sequence[str]:
+        """The arguments that a call must give."""
+        known = (each.by_job[name].get("needs", ()) for each in self.schedulers)
+        return arguments.needs(self.code) if self.code else next(known, ())
+
+    def starters(self, job: Job) -> list[SchedulerRow]:
+        """The live schedulers and beats that declare the job, may run it there, and can load it."""
+        return [each for each in self._allowed(job) if "error" not in each.by_job[job.name]]
+
+    def obstacle(self, job: Job, need: str = "") -> Finding | None:
+        """Why the job's next call cannot start. To try a pin out, pass a `job` that has it."""
+        if self.starters(job):
+            return None
+        for each in self._allowed(job):
+            return Finding(Trouble.CANNOT_LOAD, node=each.node, why=each.by_job[job.name]["error"])
+        for each in self.schedulers:
+            return Finding(Trouble.NO_SCHEDULER_THERE, nodes=_nodes(job, each))
+        return Finding(Trouble.NO_SCHEDULER, need=need)
+
+    def _allowed(self, job: Job) -> list[SchedulerRow]:
+        """A queue's workers choose the node. Timers share a row, and go by what is overdue."""
+        return [
+            each
+            for each in self.schedulers
+            if each.is_queue or each.is_timer or matches_node(each.node, _nodes(job, each))
+        ]
+
     @property
     def schedule(self) -> Every | Cron | None:
         """The schedule that is fired, which in a deploy may differ from this process's."""
         if self.entry:
             return parse_once_per(self.entry.schedule)
         return self.code.spec.once_per if self.code and self.code.spec.is_scheduled else None
+
+
+def _nodes(job: Job, scheduler: SchedulerRow) -> list[str]:
+    return list(job.nodes or scheduler.by_job[job.name].get("nodes", ()))
 
 
 def live_schedulers() -> list[SchedulerRow]:
@@ -102,18 +135,16 @@ def parse_stored(job: DeclaredJob, schedule: Schedule) -> tuple[When, Arguments]
     return parse_when(schedule.when, schedule.timezone, get_default_timezone()), arguments
 
 
-def unfired(name: str, declared: Declaration) -> Iterator[str]:
-    """A line for each group of the job's stored schedules that no scheduler can fire."""
+def unfired(name: str, declared: Declaration) -> Iterator[Finding]:
+    """A finding for each group of the job's stored schedules that no scheduler can fire."""
     for group in declared.stored:
         number, example = group.number, group.example
         if not (job := declared.code):
             why = "" if declared.schedulers else f"No job named {name!r} is declared."
         elif not (why := why_it_takes_none(job) or misfit(job, group.shape)):
             number, (example, why) = 1, _first_broken(job, group)
-        if why and number > 1:
-            yield f"{number:,} stored schedules, such as {example!r}, are not fired. {why}"
-        elif why:
-            yield f"The stored schedule {example!r} is not fired. {why}"
+        if why:
+            yield Finding(Trouble.UNFIRED, number=number, example=example, why=why)
 
 
 def _first_broken(job: DeclaredJob, group: Stored) -> tuple[str, str]:

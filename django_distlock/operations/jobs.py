@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import or_
 from statistics import median
 
-from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, When
+from django.db.models import Case, Count, Min, OuterRef, Q, QuerySet, Subquery, When
 from django.db.models.functions import Coalesce
 from django.db.models.lookups import IsNull
 from django.utils import timezone
@@ -16,20 +16,23 @@ from django.utils import timezone
 from django_distlock import conf
 from django_distlock.db import orm
 from django_distlock.jobs.ticks import from_micros, parse_once_per, to_micros
-from django_distlock.models import BeatEntry, Call, Job, Kind, Run
+from django_distlock.models import BeatEntry, Call, Event, Failure, Job, Kind, Run
 from django_distlock.operations import nodes, overdue
 from django_distlock.operations.declared import Declaration, declarations, unfired
+from django_distlock.operations.findings import OBSTACLES, Finding, Trouble
 from django_distlock.operations.reading import check_readable, read
+from django_distlock.operations.waiting import WAITING
 from django_distlock.runs import heartbeat, ledger
+from django_distlock.runs.failed_keys import FAILURES
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
-from django_distlock.utils.durations import brief
-from django_distlock.utils.text import local_time, suggestion
+from django_distlock.utils.text import suggestion
 
 RECENT = 20  # how many runs a summary holds
-_FAILURES = (Run.Status.FAILED, Run.Status.CRASHED, Run.Status.LOST)
-_DROPS_SHOWN_FOR = timedelta(days=1)  # a later success need not have done the dropped work
+NEWEST_FAILURES = 3
+DROPS_SHOWN_FOR = timedelta(days=1)  # a later success need not have done the dropped work
 _SLOW_FACTOR, _SLOW_SECONDS = 10, 60  # a run is slow once it has passed both
+_LONG = 3600  # seconds for a call to wait, or for a run to last if none has succeeded
 
 
 @dataclass
@@ -49,22 +52,30 @@ class JobSummary:
     prefixes: list[str] = field(default_factory=list)  # of its latest runs and skips, in order
     running_for: float = 0  # the seconds of its oldest run that shows life
     silent: Run | None = None  # an unfinished run that has shown none for a lease
-    problems: list[str] = field(default_factory=list)  # these make `status` exit with 1
-    warnings: list[str] = field(default_factory=list)
+    failed_keys: int = 0
+    failures: list[Run] = field(default_factory=list)  # of the newest few of those keys
+    waiting: int = 0  # how many calls wait to start
+    waiting_for: float = 0  # the seconds since the oldest of them was due
+    findings: list[Finding] = field(default_factory=list)  # problems first
 
     @property
-    def needs_attention(self) -> bool:
-        return bool(self.problems or self.warnings)
+    def has_problem(self) -> bool:
+        return any(each.is_problem for each in self.findings)
+
+    @property
+    def cannot_start(self) -> bool:
+        """Whether it needs a scheduler or a beat, and none can start it."""
+        return any(each.trouble in OBSTACLES for each in self.findings)
 
     @property
     def last_ended(self) -> Run | None:
         """The run that ended last, other than by a retry. A lost one that goes on is newest."""
-        unrecorded = [run for run in self.unfinished if run.status in _FAILURES]
+        unrecorded = [run for run in self.unfinished if run.status in FAILURES]
         return unrecorded[-1] if unrecorded else self.last_recorded_end
 
     @property
     def last_run_failed(self) -> bool:
-        return self.last_ended is not None and self.last_ended.status in _FAILURES
+        return self.last_ended is not None and self.last_ended.status in FAILURES
 
     @property
     def last(self) -> Run | None:
@@ -176,23 +187,48 @@ def summaries(jobs: Sequence[Job], declared: Mapping[str, Declaration]) -> list[
             on_a_timer = any(each.is_timer for each in summary.declared.schedulers)
             if now > first + (overdue.MAX_GRACE if on_a_timer else overdue.MIN_GRACE):
                 summary.overdue_since = first
-    unrecoverable = _without_recovery(declared)
+    _count_failed_keys(found, now)
+    owed, pauses = _count_waiting_calls(found, now), _pauses(found)
     known = nodes.known_nodes() if any(job.nodes for job in jobs) else []
     for summary in found:
-        summary.problems = list(_problems(summary, unrecoverable))
-        summary.warnings = list(_warnings(summary, known))
+        name = summary.job.name
+        problems = _problems(summary, name in owed, pauses.get(name, ()))
+        summary.findings = [*problems, *_warnings(summary, known)]
     return found
 
 
-def _without_recovery(declared: Mapping[str, Declaration]) -> set[str]:
-    """The jobs whose calls may have to be started again, or still wait, and that nobody has."""
-    names = {name for name, each in declared.items() if each.code and each.code.spec.recover}
+def recent_failures(now: datetime) -> QuerySet[Failure]:
+    return Failure.objects.filter(at__gte=to_micros(now) - micros(conf.retention()))
+
+
+def _count_failed_keys(found: Sequence[JobSummary], now: datetime) -> None:
+    counts = dict(read(recent_failures(now).values_list("job").annotate(Count("at"))))
+    for summary in found:
+        summary.failed_keys = counts.get(summary.job.name, 0)
+
+
+def _count_waiting_calls(found: Sequence[JobSummary], now: datetime) -> set[str]:
+    """Return the jobs with a call that only a scheduler or a beat can start, or start again."""
+    is_ours = ~Q(kind=Kind.CRON_LINE)
+    totals = Count("job"), Min("fired_at"), Count("kind", filter=is_ours)
+    waiting = {job: rest for job, *rest in read(WAITING.values_list("job").annotate(*totals))}
+    for summary in found:
+        summary.waiting, oldest, _ = waiting.get(summary.job.name, (0, to_micros(now), 0))
+        summary.waiting_for = max(to_micros(now) - oldest, 0) / 1e6
     running = Run.objects.filter(running_under__gte="").values("call_id")
-    covered = Call.objects.filter(Q(recover__gt=0) | Q(failures__gt=0) | Q(kind=Kind.ONE_OFF))
-    jobs = covered.exclude(kind=Kind.CRON_LINE).values_list("job", flat=True).distinct()
-    for is_open in (Q(due_at__gte=0), Q(pk__in=running)):  # apart, so that each uses its index
-        names.update(read(jobs.filter(is_open)))
-    return names - {name for name, each in declared.items() if each.schedulers}
+    covered = Call.objects.filter(is_ours, recover__gt=0, pk__in=running)
+    owed = {job for job, (_, _, ours) in waiting.items() if ours}
+    return owed.union(read(covered.values_list("job", flat=True)))
+
+
+def _pauses(found: Sequence[JobSummary]) -> dict[str, list[Event]]:
+    """The pauses and resumes of the jobs that are overdue, in order."""
+    names = [each.job.name for each in found if each.overdue_since]
+    events = Event.objects.filter(kind__in=[Event.Kind.PAUSED, Event.Kind.RESUMED])
+    by_job: dict[str, list[Event]] = {}
+    for event in read(events.filter(subject__in=names).order_by("pk")):
+        by_job.setdefault(event.subject, []).append(event)
+    return by_job
 
 
 def _is_shared(summary: JobSummary) -> bool:
@@ -202,46 +238,45 @@ def _is_shared(summary: JobSummary) -> bool:
     return len(turns) > 2 or len(running - {""}) > 1
 
 
-def _problems(summary: JobSummary, unrecoverable: Collection[str]) -> Iterator[str]:
+def _problems(summary: JobSummary, is_owed: bool, pauses: Sequence[Event]) -> Iterator[Finding]:
     job, declared = summary.job, summary.declared
     if _is_shared(summary):
-        yield (
-            f"The job {job.name!r} is shared by sites with different PREFIXes, so only one of them "
-            "gets each tick. Give each site its own database, or its own name for the job."
-        )
+        yield Finding(Trouble.SHARED)
     if job.paused:
         return
-    if summary.overdue_since:
-        yield overdue.text("job", job.name, summary.overdue_since)
+    if since := summary.overdue_since:
+        before = [each.kind for each in pauses if orm.loaded(each.created_at) <= since]
+        was_paused = before[-1:] == [Event.Kind.PAUSED]
+        yield Finding(Trouble.MISSED_IN_A_PAUSE if was_paused else Trouble.OVERDUE, since=since)
     yield from unfired(job.name, declared)
-    if (declared.schedule or (declared.stored and declared.code)) and not declared.schedulers:
-        yield f"The job {job.name!r} has a schedule, but no live scheduler or beat fires it."
-    elif job.name in unrecoverable and declared.code and declared.code.spec.recover:
-        yield f"The job {job.name!r} has recover=, but no live scheduler or beat would recover it."
-    elif job.name in unrecoverable:
-        yield f"A call of {job.name!r} waits, but no live scheduler or beat would start it."
+    needs = {
+        "schedule": declared.schedule
+        or (declared.stored and (declared.code or declared.schedulers)),
+        "recover": declared.code and declared.code.spec.recover,
+        "call": is_owed,
+    }
+    need = next((name for name, has in needs.items() if has), "")
+    if need and (obstacle := declared.obstacle(job, need)):
+        yield obstacle
 
 
-def _warnings(summary: JobSummary, known_nodes: Collection[str]) -> Iterator[str]:
-    name, typical = summary.job.name, summary.typical_duration
-    if summary.last_run_failed and (run := summary.last_ended):
-        verb = "" if run.status in ("failed", "crashed") else "is "
-        began = local_time(orm.loaded(run.started_at))
-        yield (
-            f"The last run of {name!r} {verb}{run.status}. "
-            f"It started at {began} on {run.node}. {run.reason}"
-        ).rstrip()
-    if run := summary.silent:
-        yield f"It is unknown whether {name!r} is still running on {run.node}: it has gone silent."
-    elapsed = summary.running_for
-    if typical is not None and elapsed > max(_SLOW_FACTOR * typical, _SLOW_SECONDS):
-        yield f"The job {name!r} has run for {brief(elapsed)}. It usually takes {brief(typical)}."
-    if run := summary.dropped:
-        at = local_time(orm.loaded(run.started_at))
-        yield f"A call of {name!r} was dropped at {at}. {run.reason}"
+def _warnings(summary: JobSummary, known_nodes: Collection[str]) -> Iterator[Finding]:
+    typical, elapsed = summary.typical_duration, summary.running_for
+    if summary.failed_keys:
+        yield Finding(Trouble.FAILED, number=summary.failed_keys, runs=summary.failures)
+    if summary.silent:
+        yield Finding(Trouble.SILENT, run=summary.silent)
+    elif lost := [run for run in summary.unfinished if run.status == Run.Status.LOST]:
+        yield Finding(Trouble.LOCK_LOST, run=lost[-1])
+    if elapsed > (_LONG if typical is None else max(_SLOW_FACTOR * typical, _SLOW_SECONDS)):
+        yield Finding(Trouble.SLOW, elapsed=elapsed, typical=typical)
+    if summary.dropped and summary.dropped not in summary.failures:
+        yield Finding(Trouble.DROPPED, run=summary.dropped)
+    if summary.waiting_for > _LONG and not summary.job.paused:
+        yield Finding(Trouble.WAITING, number=summary.waiting, elapsed=summary.waiting_for)
     if summary.job.nodes:
         known = {*known_nodes, *(run.node for run in summary.recent)}
-        yield from nodes.pin_warnings(name, summary.job.nodes, known)
+        yield from nodes.unknown_nodes(summary.job.nodes, known)
 
 
 def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
@@ -250,10 +285,12 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     calls = calls.annotate(tick_or_start=Coalesce("tick", "started_at")).order_by("-finished_at")
     ends = calls.exclude(status=Run.Status.SKIPPED)
     drops = calls.filter(status=Run.Status.SKIPPED, dropped=True)
-    drops = drops.filter(finished_at__gte=orm.stored(now - _DROPS_SHOWN_FOR))
+    drops = drops.filter(finished_at__gte=orm.stored(now - DROPS_SHOWN_FOR))
     # The index alone answers this. It spares reading every row of a job that is always skipped.
     has_run = IsNull(Subquery(ends.values("finished_at")[:1]), False)
     is_regular, is_no_backfill = ~Q(kind__in=overdue.BY_HAND), ~Q(kind=Kind.BACKFILL)
+
+    newest = recent_failures(now).filter(job=OuterRef("name")).order_by("-at").values("run_id")
 
     def first_of(runs: QuerySet[Run], column: str) -> Case:
         return Case(When(has_run, then=Subquery(runs.values(column)[:1])))
@@ -275,24 +312,28 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
             first_of(ends.filter(is_regular), "started_at"),
             first_of(ends.filter(is_no_backfill), "started_at"),
             first_of(ends.filter(is_no_backfill), "tick_or_start"),
+            *(Subquery(newest[n : n + 1]) for n in range(NEWEST_FAILURES)),
         )
     )
     found = {job.name: JobSummary(job, None) for job in jobs}
-    recent, with_skips, dropped = [Q(pk__in=[])], [Q(pk__in=[])], []
+    recent, with_skips, noted = [Q(pk__in=[])], [Q(pk__in=[])], {}
     for name, last_success, since, call_since, drop, any_run, last_status, *stored in read(times):
         found[name].last_success = last_success
-        instants = (each and orm.loaded(each) for each in stored)
+        instants = (each and orm.loaded(each) for each in stored[:-NEWEST_FAILURES])
         found[name].calls = overdue.Calls(last_status == Run.Status.SKIPPED, *instants)
         if any_run:
             recent.append(Q(job=name, finished_at__gte=since) if since else Q(job=name))
         with_skips.append(Q(job=name, finished_at__gte=call_since) if call_since else Q(job=name))
-        dropped.append(drop)
+        noted[name] = [drop, *stored[-NEWEST_FAILURES:]]
     latest = all_runs().filter(reduce(or_, with_skips)).exclude(prefix="").order_by("started_at")
     for name, prefix in read(latest.values_list("job", "prefix")):
         if summary := found.get(name):
             summary.prefixes.append(prefix)
-    for run in read(all_runs().filter(pk__in=dropped)):
-        found[run.job].dropped = run
+    ids = {pk for each in noted.values() for pk in each if pk}
+    by_id = {run.pk: run for run in read(all_runs().filter(pk__in=ids).defer("error", "output"))}
+    for name, (drop, *failures) in noted.items():
+        found[name].dropped = by_id.get(drop)
+        found[name].failures = [by_id[pk] for pk in failures if pk in by_id]
     unfinished = ran.filter(job__in=found, finished_at=None)
     ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).defer("error", "output")
     # In this order, a run that ends between the two queries is in both, and counts as ended.

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable
 
 from django_distlock import conf
 from django_distlock.jobs.spec import matches_node, node_patterns
-from django_distlock.models import Run, SchedulerRow
+from django_distlock.models import Job, Run, SchedulerRow
+from django_distlock.operations.declared import Declaration
+from django_distlock.operations.findings import Finding, Trouble
 from django_distlock.operations.reading import read
-from django_distlock.utils.text import suggestion
 
 _NEWEST_RUNS = 5000  # `Run.node` has no index
 
@@ -30,14 +31,17 @@ def parse_pin(typed: object, known: Collection[str]) -> tuple[str, ...]:
     return node_patterns([pattern for patterns in parts for pattern in patterns])
 
 
-def pin_warnings(job: str, patterns: Iterable[str], known: Collection[str]) -> list[str]:
-    """A warning for each pattern that matches none of the known nodes."""
-    return [
-        f"The job {job!r} is pinned to {pattern!r}, which matches no known node. "
-        + suggestion(pattern, known)
-        for pattern in patterns
-        if not _matches_any(pattern, known)
-    ]
+def unknown_nodes(patterns: Iterable[str], known: Collection[str]) -> list[Finding]:
+    """A finding for each pattern that matches none of the known nodes."""
+    unknown = (pattern for pattern in patterns if not _matches_any(pattern, known))
+    return [Finding(Trouble.UNKNOWN_NODE, pattern=pattern, known=known) for pattern in unknown]
+
+
+def pin_findings(job: Job, declared: Declaration, known: Collection[str]) -> list[Finding]:
+    """What is wrong with `job.nodes`, which need not be saved yet."""
+    obstacle = declared.obstacle(job)
+    is_its_fault = obstacle and obstacle.trouble is Trouble.NO_SCHEDULER_THERE
+    return [*filter(None, [obstacle if is_its_fault else None]), *unknown_nodes(job.nodes, known)]
 
 
 def _matches_any(pattern: str, nodes: Iterable[str]) -> bool:

@@ -14,7 +14,16 @@ from django_distlock.db import compat, orm
 from django_distlock.db.sql import NOW
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.ticks import from_micros, to_micros
-from django_distlock.models import BeatEntry, Call, Event, Guard, Run, Schedule, SchedulerRow
+from django_distlock.models import (
+    BeatEntry,
+    Call,
+    Event,
+    Failure,
+    Guard,
+    Run,
+    Schedule,
+    SchedulerRow,
+)
 from django_distlock.operations.jobs import all_jobs, all_runs
 from django_distlock.runs import calls, deaths, heartbeat, ledger, steps
 
@@ -53,6 +62,7 @@ def prune(since: int | None = None) -> Iterator[tuple[str, int]]:
     parts: dict[str, Iterable[int]] = {
         "deaths": _end_what_nobody_has(using, to_micros(now)) if is_asked else (),
         "runs": _runs(runs, now, cutoff),
+        "failed keys": _delete(Failure.objects.using(using).filter(at__lt=to_micros(cutoff))),
         "calls": _delete(old_calls.defer("payload", "arguments")),
         "one-off schedules": _delete_unlocked(one_offs.exclude(name__in=in_use), using),
         "heartbeats": _heartbeats(yesterday),

@@ -10,7 +10,6 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import registry
 from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import BeatEntry, Housekeeping, SchedulerRow
-from django_distlock.operations import overdue
 from django_distlock.operations.declared import live_schedulers
 from django_distlock.operations.jobs import JobSummary, all_summaries, overdue_beat_entries
 from django_distlock.operations.locks import (
@@ -40,21 +39,6 @@ class Status:
     @property
     def has_job_for_a_scheduler(self) -> bool:
         return _any_needs_a_scheduler(self.jobs or ())
-
-    @property
-    def problems(self) -> list[str]:
-        """What makes `distlock status` exit with 1."""
-        return [
-            *self.backend_problems.values(),
-            *filter(None, [self.ledger_error]),
-            *self.import_problems,
-            *(problem for job in self.jobs or () for problem in job.problems),
-            *(overdue.text("beat entry", *each) for each in self.overdue_beat_entries or ()),
-        ]
-
-    @property
-    def warnings(self) -> list[str]:
-        return [*self.backend_warnings, *(text for job in self.jobs or () for text in job.warnings)]
 
 
 def current_status(*, with_locks: bool = False, with_jobs: bool = True) -> Status:

@@ -8,6 +8,7 @@ from django.core.management.base import CommandError
 
 from django_distlock import signals
 from django_distlock.errors import LockBusy, LockLost, LockUnavailable
+from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import Run
@@ -17,7 +18,12 @@ from django_distlock.utils.text import describe, printable, scrub
 
 
 def run_in_foreground(
-    job: DeclaredJob, trigger: Trigger, write_error: Callable[[str], None], *, own_process: bool
+    job: DeclaredJob,
+    trigger: Trigger,
+    given: Arguments,
+    write_error: Callable[[str], None],
+    *,
+    own_process: bool,
 ) -> Run:
     """Return the run if it succeeded. Otherwise raise CommandError or SystemExit."""
     name, runs = job.spec.name, []  # several, if a Celery task retries
@@ -30,7 +36,7 @@ def run_in_foreground(
         sent.connect(note)  # weakly, so until this function returns
     try:
         with Supervisor(name, own_process=own_process).active():
-            job.call(trigger)
+            job.call(trigger, *given)
     except KeyboardInterrupt as error:
         raise SystemExit(exits.code_for(error)) if own_process else error from None
     except CommandError:

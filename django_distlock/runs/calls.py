@@ -18,7 +18,7 @@ from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.jobs.triggers import Message, Trigger, localise_tick
 from django_distlock.models import Call, Kind, Run, Schedule
-from django_distlock.runs import ledger, steps
+from django_distlock.runs import failed_keys, ledger, steps
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import digest, local_time, printable
@@ -141,7 +141,7 @@ def put_off(call: Call, reason: str) -> bool:
 
 def is_superseded(call: Call) -> bool:
     """Whether a later tick has started, or a later run of a cron line that has no ticks."""
-    if call.kind in (Kind.BY_HAND, Kind.ONE_OFF):
+    if call.kind in (Kind.BY_HAND, Kind.BACKFILL, Kind.ONE_OFF):
         return False
     if call.tick is None and call.kind != Kind.CRON_LINE:
         return False
@@ -174,7 +174,7 @@ def why_it_expired(call: Call) -> str:
         what = f"It was to be {verb}, but could not start in time."
     elif call.kind == Kind.TICK and (call.expires_at or 0) >= (call.tick_end or 0):
         what = "The next tick came before this one could start, so it is dropped."
-    elif call.kind == Kind.BY_HAND:
+    elif call.kind in (Kind.BY_HAND, Kind.BACKFILL):
         what = "It was asked for by hand, but could not start in time."
     cause = "No scheduler that may run it was alive and had room for it."
     if call.tries:
@@ -207,11 +207,12 @@ def report(call: Call) -> bool:
     return won
 
 
-def skip(call: Call, reason: str) -> None:
-    """Skip a waiting call, for a routine reason."""
-    if settle(call):
+def skip(call: Call, reason: str) -> bool:
+    """Skip a waiting call, for a routine reason. Return False if it has changed."""
+    if won := settle(call):
         logger.info("Skipped %s (key %r): %s", printable(call.job), call.key, printable(reason))
         _record_skip(call, reason, dropped=False)
+    return won
 
 
 def _record_skip(call: Call, reason: str, *, dropped: bool) -> None:
@@ -226,6 +227,9 @@ def _record_skip(call: Call, reason: str, *, dropped: bool) -> None:
     ledger.add_job(call.job)
     if ledger.query(lambda using: orm.insert(using, run)):
         signals.run_skipped.send_robust(Run, run=for_receivers(run))
+    if dropped:
+        run.pk = run.pk or ledger.runs(lambda rows: rows.get(nonce=run.nonce).pk)
+        failed_keys.note(run, orm.stored(from_micros(call.fired_at)))
 
 
 def for_receivers(run: Run) -> Run:

@@ -20,7 +20,7 @@ from django_distlock.backends.holder import Holder
 from django_distlock.db import orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.models import Call, Cause, Kind, Run
-from django_distlock.runs import calls, heartbeat, ledger, record, steps
+from django_distlock.runs import calls, failed_keys, heartbeat, ledger, record, steps
 from django_distlock.runs.steps import Ending
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import monotonic
@@ -155,6 +155,7 @@ def record_death(
             ending = Ending.FINISHED if run.cause else Ending.CRASHED
             if not calls.move(call, steps.after(call, ending, last_alive, now)):
                 return  # its own end may have just arrived
+    failed_keys.note(run)
     names = ("status", "reason", "cause", "finished_at", "running_under", "found_dead")
     if not _update(run, Q(finished_at=None), **{name: getattr(run, name) for name in names}):
         return
@@ -238,7 +239,7 @@ def record_release(run: Run, actor: str) -> None:
     """Let the next holder in. The run is lost for good, unless it never shows life again."""
     reason = f"Its lock was released by {actor}. {_MAY_GO_ON}"
     values = {"status": Run.Status.LOST, "reason": reason, "released_at": ledger.now_in_micros()}
-    _update(run, Q(finished_at=None), **values)
+    _update(run, Q(finished_at=None), released_by=actor, **values)
 
 
 def record_stop(call_id: str, cause: Cause) -> None:

@@ -20,7 +20,7 @@ from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
 from django_distlock.locks.lease import Lease, finish_release, held_lock
 from django_distlock.models import Run
-from django_distlock.runs import calls, deaths, ledger, record, steps
+from django_distlock.runs import calls, deaths, failed_keys, ledger, record, steps
 from django_distlock.runs.admission import Facts
 from django_distlock.runs.heartbeat import Pulse
 from django_distlock.runs.steps import Ending
@@ -39,12 +39,13 @@ class RunEnd:
     """What only a run's own process knows of it, until the ledger does."""
 
     def __init__(self, row: Run, facts: Facts, lease: Lease) -> None:
-        self._row, self._facts, self._lease = row, facts, lease
+        self._row, self._facts, self._lease, self._since = row, facts, lease, monotonic()
         self.pulse: Pulse | None = None
         self.has_row = False  # whether an INSERT of its start succeeded, or had no answer
         self.began = False  # whether the body was called
         self.is_refused = False  # whether its call has gone on without it
         self.may_release = True  # whether storing the end may also release the lock
+        self.follows_failure = False  # whether its key had failed, or another run had not ended
         self._in_transaction = False  # whether the job's own transaction has its success
         self._committed = False  # whether that is known to have committed
         self._rollback: Exception | None = None  # if its body returned, but asked for one
@@ -143,7 +144,16 @@ class RunEnd:
                 finish_release(lease)
                 return stored
         self.stop_pulse()
+        if self.has_row:
+            with suppress(LockUnavailable):  # the key's next success does it
+                self._clear_failure()
         return self.has_row
+
+    def _clear_failure(self) -> None:
+        """Most runs are short and follow a success, and are spared this request."""
+        row, is_short = self._row, monotonic() < self._since + min(self._row.lease / 2e6, 1)
+        if row.status == Run.Status.SUCCEEDED and (self.follows_failure or not is_short):
+            failed_keys.clear(row)
 
     def _write_end(self) -> None:
         row, call = self._row, self._facts.call
@@ -153,16 +163,21 @@ class RunEnd:
         ending = Ending.CRASHED if has_crashed else Ending.FINISHED
         ending = Ending.HANDED_OVER if self._is_handed_over else ending
         ending = Ending.RAISED if self.is_retried else ending
+        failed_keys.note(row)
+        noted = row.pk, row.status
         self.is_refused = not record.end(row, call, ending, self._retry_wait or 0)
-        if self.is_refused and call and call.number == row.number:
-            # Its call was given up, so "retried" would promise a start that never comes.
+        # If its call was given up, "retried" would promise a start that never comes.
+        is_given_up = self.is_refused and call and call.number == row.number
+        if is_given_up and (self._is_handed_over or self.is_retried):
             if self._is_handed_over:
                 row.status, row.reason = Run.Status.LOST, _DEAD_BEFORE_CHECKPOINT
-            elif self.is_retried:
-                row.status = Run.Status.FAILED
             else:
-                return
+                row.status = Run.Status.FAILED
             record.end(row, None, Ending.FINISHED)
+        if (row.pk, row.status) != noted:
+            failed_keys.note(row)
+            self.follows_failure = True
+        self._clear_failure()
 
     def withdraw(self, *, keep_row: bool, patient: bool = True) -> bool:
         """Take back a start whose body never began. Return whether the ledger has that."""
@@ -173,6 +188,8 @@ class RunEnd:
 
         def write() -> None:
             self.is_refused = not record.withdraw(self._row, keep_row=keep_row)
+            if is_over and not self.is_refused:
+                failed_keys.note(self._row)
             if self._row.call_id and (call := calls.find(self._row.call_id)):
                 self._facts.call = call
                 if is_over and not self.is_refused:

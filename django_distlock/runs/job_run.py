@@ -294,6 +294,7 @@ class JobRun:
             end.has_row = call is not None and not isinstance(error, BadValue)
             raise
         if started.is_accepted:
+            end.follows_failure = started.has_failed or bool(started.unfinished)
             outer = Q(claim=row.claim) | Q(nonce__in=[run.nonce for run in self._outer_runs])
             self._rivals = Q(pk__in=started.unfinished) & ~outer if started.unfinished else None
             if not self._live_rival():

@@ -58,10 +58,13 @@ def _find_call(call_id: str) -> Call | None:
 def choose_tick(row: Run, facts: Facts) -> None:
     """A call keeps the tick that it was made for, whatever this process's schedule says."""
     call, ticks, fired_at = facts.call, facts.spec.once_per, facts.trigger.fired_at
-    if source := facts.first_run or call:
+    repeats = facts.trigger.repeats
+    if source := facts.first_run or repeats or call:
         row.schedule, row.zone = source.schedule, source.zone
     if facts.first_run:
         facts.tick = facts.first_run.tick and orm.loaded(facts.first_run.tick)
+    elif repeats and repeats.tick:
+        facts.tick = facts.tick_end = orm.loaded(repeats.tick)
     elif call and call.tick is not None:
         facts.tick, facts.tick_end = map(from_micros, (call.tick, call.tick_end or call.tick))
     elif ticks and not facts.has_begun:

@@ -25,8 +25,8 @@ from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch, on_conflict
 from django_distlock.errors import LockUnavailable
 from django_distlock.locks.lease import Lease, release_with
-from django_distlock.models import Call, Run
-from django_distlock.runs import calls, ledger, steps
+from django_distlock.models import Call, Failure, Run
+from django_distlock.runs import calls, failed_keys, ledger, steps
 from django_distlock.runs.steps import Ending
 from django_distlock.utils.text import digest
 
@@ -67,6 +67,7 @@ _MAY_START = "id = %(call_id)s AND state = 'waiting' AND number = %(was)s AND en
 _MAY_END = f"""{_CALLS}.id = %(call_id)s AND {_CALLS}.state IN ('running', 'waiting')
     AND {_CALLS}.number = %(number)s AND {_CALLS}.ended < %(number)s"""
 _RUNNING_NUMBER = f"(SELECT number FROM {_CALLS} WHERE id = %(call_id)s AND state = 'running')"
+_HAS_FAILED = f"(SELECT 1 FROM {Failure._meta.db_table} f WHERE f.id = %(failure)s)"
 _HOW_IT_ENDED = f"""SELECT status, state, {_CALLS}.number, ended
     FROM {_RUNS} LEFT JOIN {_CALLS} ON {_CALLS}.id = call_id WHERE nonce = %(nonce)s"""
 
@@ -90,6 +91,7 @@ class Start(NamedTuple):
     rival: Rival | None = None  # if there is one, nothing was stored
     is_accepted: bool = False  # by its call. If not, the run must withdraw.
     unfinished: Sequence[int] = ()  # the ids of other runs that may have one of its locks
+    has_failed: bool = False  # whether its key has a `Failure`
 
 
 def lock_index(alias: str, names: Sequence[str]) -> str:
@@ -141,9 +143,9 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
         values |= {f"new_{name}": value for name, value in new.items()}
     near = "IN (%(running_under)s, '')" if run.running_under else ">= %(running_under)s"
     number = _RUNNING_NUMBER if call else "NULL"
-    after.append(
-        f"SELECT id, nonce, running_under, locks, {number} FROM {_RUNS} WHERE running_under {near}"
-    )
+    columns = f"id, nonce, running_under, locks, {number}, {_HAS_FAILED}"
+    after.append(f"SELECT {columns} FROM {_RUNS} WHERE running_under {near}")
+    values["failure"] = failed_keys.id_of(run)
     rows = _unless_taken(connection, [*before, _INSERT_RUN, *after], values)
     if rows is None:
         if not _find(connection, "nonce = %(nonce)s", values):
@@ -160,10 +162,10 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
     indexes = {lock_index(run.backend, [name]) for name in names}
     others = [
         pk
-        for pk, _, index, locks, _ in rows
+        for pk, _, index, locks, *_ in rows
         if pk != run.pk and (index in indexes or (locks and names.intersection(json.loads(locks))))
     ]
-    return Start(None, ours[4] == run.number, others)
+    return Start(None, ours[4] == run.number, others, bool(ours[5]))
 
 
 def insert(run: Run) -> None:

@@ -7,7 +7,7 @@ from django_distlock import conf, signals
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
 from django_distlock.jobs.triggers import localise_tick
 from django_distlock.models import Call, Run
-from django_distlock.runs import calls, endings, record
+from django_distlock.runs import calls, endings, failed_keys, record
 from django_distlock.runs.admission import Facts, LockAnswer
 from django_distlock.runs.verdicts import COPY_CAME_FIRST, Decision, NotRun, Outcome, Skipped
 from django_distlock.utils.text import describe, printable
@@ -87,4 +87,5 @@ def _store(row: Run, facts: Facts, status: str) -> None:
         row.nonce, row.prefix = os.urandom(16).hex(), conf.alias_config(row.backend).prefix
         with facts.using_ledger(required=False):
             record.insert(row)
+            failed_keys.note(row)
     endings.log_ledger_error(facts)

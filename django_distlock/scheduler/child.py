@@ -76,6 +76,7 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
             code = output.keep(task["call"], task["child"]) if task["keeps"] else _serve(jobs, task)
         except (NotRun, LockUnavailable) as error:
             logger.warning("%s could not start, and still waits: %s", name, error)
+            code = exits.UNAVAILABLE
         except Exception:
             logger.exception("%s failed.", name)
         heartbeat.wait_for_ends(for_ever=True)

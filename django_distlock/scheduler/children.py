@@ -14,6 +14,7 @@ from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.spec import Controls, matches_node
 from django_distlock.models import Call, Cause, Run
+from django_distlock.process import exits
 from django_distlock.runs import calls, deaths, ledger
 from django_distlock.scheduler.child import NEXT
 from django_distlock.scheduler.launchers import Launcher
@@ -75,11 +76,12 @@ class Children(Starter):
     """Runs up to `limit` calls at once, and one for each lock. A child serves one job."""
 
     least_life = 30.0  # or a spawned job whose period is shorter than Django's start never runs
-    has_budget = False
+    is_queue = False
 
     def __init__(self, jobs: Mapping[str, DeclaredJob], limit: int, launcher: Launcher) -> None:
         self.jobs, self._limit, self.launcher = jobs, limit, launcher
         self.running: dict[int, Child] = {}  # by pid
+        self.errors: dict[str, str] = {}
         self.keepers: list[int] = []  # the pids of the processes that keep output
         self.is_stopping = False  # a signal handler sets it, perhaps in the middle of a sweep
 
@@ -161,13 +163,15 @@ class Children(Starter):
             code = self.launcher.exit_code(child.pid)
             if child.took is not None and not child.is_idle:
                 child.is_idle = True
+                self.errors.pop(child.call.job, None)
                 yield child
             with suppress(LockUnavailable):  # its heartbeat then shows a death
                 if code is not None:
                     self._bury(child, code)
                 elif monotonic() >= child.check_at and not child.is_idle:
                     child.check_at = monotonic() + 1
-                    _kill_if_stuck(child)
+                    if _kill_if_stuck(child):
+                        self.errors.pop(child.call.job, None)
             if code is not None and not child.is_idle:
                 yield child
 
@@ -179,6 +183,10 @@ class Children(Starter):
         child.exit_code = code
         if not child.is_idle:
             child.run, child.is_known = child.find_run(), True
+        if child.run:
+            self.errors.pop(child.call.job, None)
+        elif code > 0 and code != exits.UNAVAILABLE and not child.is_idle:
+            self.errors[child.call.job] = f"Its process exited with {code} before it began a run."
         if child.run and child.run.finished_at is None:
             # A program has a process group of its own, which its watchdog has yet to kill.
             is_gone = not self.jobs[child.call.job].spec.is_program
@@ -193,7 +201,8 @@ def _two_way_pipe() -> list[int]:
     return [each.detach() for each in ends]
 
 
-def _kill_if_stuck(child: Child) -> None:
+def _kill_if_stuck(child: Child) -> Run | None:
+    """Return its run, if it has begun one."""
     run, now, job = child.find_run(), ledger.now_in_micros(), printable(child.call.job)
     is_unended = run and (run.finished_at is None or run.found_dead)
     begins_by = min(child.call.expires_at or 0, child.call.changed_at + micros(3600))
@@ -207,3 +216,4 @@ def _kill_if_stuck(child: Child) -> None:
         if (call := calls.find(child.call.pk)) and call.number == run.number:  # not yet replaced
             deaths.record_stop(call.pk, Cause.MAX_HOLD)
         child.kill()
+    return run

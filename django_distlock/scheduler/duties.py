@@ -3,6 +3,7 @@
 A tick is fired by storing it as a waiting call. So the sweep is the only thing that starts a job.
 """
 
+import json
 import logging
 import os
 import threading
@@ -16,6 +17,7 @@ from django.utils import timezone
 from django_distlock import conf
 from django_distlock.db import testcases
 from django_distlock.errors import LockUnavailable
+from django_distlock.jobs.arguments import needs
 from django_distlock.jobs.registry import DeclaredJob, declared_jobs
 from django_distlock.jobs.ticks import MICROSECOND, Tick, from_micros, to_micros
 from django_distlock.models import BeatEntry, Call, Housekeeping, Job, SchedulerRow
@@ -37,6 +39,7 @@ logger = logging.getLogger("django_distlock")
 
 SWEEP_INTERVAL = 0.5
 RETIRE_AFTER = 120.0  # seconds for which no process has declared a schedule
+_REPORTED = ("seen_at", "started_at", "node", "pid", "details")
 _DAY = micros(86400)
 _BATCH = 8  # ticks in one pass, so that a burst's first jobs start before its last are fired
 
@@ -135,6 +138,11 @@ class JobScheduler:
         self._row = SchedulerRow(id=os.urandom(16).hex(), kind=kind, jobs=sorted(starter.jobs))
         self._row.node, self._row.pid = conf.node(), os.getpid()
         self._row.prefix = conf.alias_config("default").prefix
+        self._starter, self._errors, self._row.is_queue = (
+            starter,
+            dict[str, str](),
+            starter.is_queue,
+        )
         if self._row.is_timer:  # so that all its runs leave one row
             self._row.id = digest(self._row.prefix, *self._row.jobs)
         self._heartbeat_at, self._in_touch_since = -float("inf"), monotonic()
@@ -179,7 +187,8 @@ class JobScheduler:
             self._stored.fire()
             has_more = self._stored.has_more
         with self._failures.logged():
-            if monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
+            has_news = self._errors != self._starter.errors
+            if has_news or monotonic() >= self._heartbeat_at + SchedulerRow.HEARTBEAT:
                 self._heartbeat()
             if self.sweep(anew=False) or has_more:
                 return 0
@@ -203,6 +212,8 @@ class JobScheduler:
     def _heartbeat(self) -> None:
         now, row = to_micros(ledger.now()), self._row
         row.seen_at, row.started_at = now, row.started_at or now
+        self._errors = dict(self._starter.errors)
+        row.details = json.dumps(_details(self._starter))
         is_first = self._heartbeat_at == -float("inf")
         # Also those that another starter fires: a schedule lives while any process declares it.
         names = [name for name, job in declared_jobs().items() if job.spec.is_scheduled]
@@ -212,7 +223,7 @@ class JobScheduler:
 
         def store(using: str) -> None:
             found = SchedulerRow.objects.using(using)
-            values = {name: getattr(row, name) for name in ("seen_at", "started_at", "node", "pid")}
+            values = {name: getattr(row, name) for name in _REPORTED}
             if not found.filter(pk=row.pk).update(**values):
                 found.bulk_create([row], ignore_conflicts=True)
             if is_first and row.kind != SchedulerRow.Kind.BEAT:  # it has imported every module
@@ -243,6 +254,16 @@ class JobScheduler:
             for entry, row in changed:
                 if entry.has_stored_schedule and entry.name not in theirs:
                     entry.store(row, row.tick)
+
+
+def _details(starter: Starter) -> dict[str, dict[str, object]]:
+    """What a process that lacks a job's code must know, to say whether the job can start."""
+    found: dict[str, dict[str, object]] = {}
+    for name, job in starter.jobs.items():
+        known = {"nodes": job.spec.nodes, "needs": needs(job), "error": starter.errors.get(name)}
+        if filled := {key: value for key, value in known.items() if value}:
+            found[name] = dict(filled)
+    return found
 
 
 def _retire_schedules(seen_before: int) -> None:

@@ -17,9 +17,11 @@ class Starter(ABC):
     """One way to start a waiting call. The defaults suit a queue."""
 
     jobs: Mapping[str, DeclaredJob]  # the declared jobs that it starts, by name
-    kinds: tuple[str, ...] = (Kind.TICK, Kind.ONE_OFF, Kind.BY_HAND)
+    kinds: tuple[str, ...] = (Kind.TICK, Kind.ONE_OFF, Kind.BY_HAND, Kind.BACKFILL)
     least_life = 0.0  # the seconds for which a call does not expire, from its first start
-    has_budget = True  # whether `recover` limits the starts that leave no trace
+    # A queue's workers choose the node, and `recover` limits its messages that leave no trace.
+    is_queue = True
+    errors: Mapping[str, str] = {}  # by job: why the last process that it started began no run
 
     def room_for(self, job: DeclaredJob, controls: Controls) -> int:
         """How many of the job's calls it can start now."""

@@ -162,13 +162,18 @@ class Sweep:
         spec = to.job.spec
         holders = deaths.in_the_way(runs, spec.lock_options.backend, [call.key]) if runs else []
         if spec.limit or spec.has_keys or not holders:
-            return to.calls.append(call)
+            to.calls.append(call)
+            return
         reason = f"Lock {call.key!r} is held by {holders[0].node} (pid {holders[0].pid})."
         if call.is_fresh_tick and spec.asks_to_skip and spec.lock_options.wait == 0:
-            return calls.skip(call, reason)
+            calls.skip(call, reason)
+            return
         if call.reason != reason:
             busy.setdefault(reason, []).append(call.pk)
-        return to.calls.append(call) if self._starter.is_taken(call) else to.passed.add(call.key)
+        if self._starter.is_taken(call):
+            to.calls.append(call)
+        else:
+            to.passed.add(call.key)
 
     def _start(self, call: Call) -> bool:
         """Return False if another sweep has picked the call first."""
@@ -181,7 +186,7 @@ class Sweep:
             "reason": "",
         }
         if not calls.move(
-            call, picked | ({} if starter.has_budget else self._sent(call, expires_at))
+            call, picked | ({} if starter.is_queue else self._sent(call, expires_at))
         ):
             return False
         try:
@@ -193,7 +198,7 @@ class Sweep:
             logger.error("Cannot start %s, and will try again: %s", call.job, describe(error))
             calls.put_off(call, describe(error))
         else:
-            if starter.has_budget:  # only now, so that a sweep that dies first uses up nothing
+            if starter.is_queue:  # only now, so that a sweep that dies first uses up nothing
                 calls.move(call, self._sent(call, expires_at))
         return True
 

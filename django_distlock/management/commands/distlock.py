@@ -5,6 +5,7 @@ import getpass
 import json
 import os
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 from django.core.management.base import (
@@ -16,14 +17,27 @@ from django.core.management.base import (
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import DatabaseError
 
-from django_distlock import conf
+from django_distlock import conf, wording
 from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs import registry
+from django_distlock.jobs.arguments import Arguments
+from django_distlock.jobs.triggers import Trigger
 from django_distlock.locks.semaphore import permit_of
 from django_distlock.management import reports, scheduler
-from django_distlock.operations import actions, backfill, by_hand, jobs, locks, nodes, pruning
-from django_distlock.operations.reading import ledger_is_down
+from django_distlock.models import Run
+from django_distlock.operations import (
+    actions,
+    backfill,
+    by_hand,
+    jobs,
+    locks,
+    nodes,
+    pruning,
+    reruns,
+)
+from django_distlock.operations.declared import Declaration, declarations
+from django_distlock.operations.reading import ledger_is_down, read
 from django_distlock.operations.status import current_status
 from django_distlock.process import exits
 from django_distlock.process.foreground import run_in_foreground
@@ -47,6 +61,8 @@ _ACTIONS = (
     "resume",
     "pin",
     "run",
+    "rerun",
+    "dismiss",
     "prune",
     "scheduler",
 )
@@ -58,6 +74,7 @@ _EXAMPLES = """examples:
   manage.py distlock release tickets:42 --reason "The worker hangs"
   manage.py distlock pin shop.tasks.warm_cache web-1 'batch-*'
   manage.py distlock run shop.tasks.warm_cache --tick yesterday
+  manage.py distlock run shop.tasks.send_report --args '[42]'
 """
 
 
@@ -93,9 +110,18 @@ class Command(BaseCommand):
         add("name", metavar="NAME")
         add("--reason", required=True, metavar="TEXT", help="Kept with the event.")
         add("--backend", metavar="ALIAS", help="Needed if the name is held on several aliases.")
+        for name in ("pause", "resume", "pin", "run", "rerun", "dismiss"):
+            parsers[name].add_argument("--reason", default="", metavar="TEXT")
         for name in ("pause", "resume", "pin", "run"):
             parsers[name].add_argument("job", metavar="JOB")
-            parsers[name].add_argument("--reason", default="", metavar="TEXT")
+        for name in ("rerun", "dismiss"):
+            add = parsers[name].add_mutually_exclusive_group(required=True).add_argument
+            add("run", metavar="RUN_ID", nargs="?", type=int, help="As `history` shows it.")
+            add("--job", metavar="JOB", help="All of this job's failed keys.")
+        parsers["run"].add_argument("--args", dest="job_args", metavar="JSON", help="A list.")
+        parsers["run"].add_argument(
+            "--kwargs", dest="job_kwargs", metavar="JSON", help="An object."
+        )
         parsers["pin"].add_argument("nodes", metavar="NODE", nargs="*", help="A name or a glob.")
         parsers["run"].add_argument(
             "--tick", metavar="TIME", help="Backfill the tick of this date or time, in its zone."
@@ -141,7 +167,7 @@ class Command(BaseCommand):
             raise ValueError(f"--limit must be between 1 and {_MAX_RUNS:,}.")
         runs = jobs.history(None if typed is None else jobs.find_job(typed), limit)
         rows = [reports.run_row(run) for run in runs]
-        columns = ["started_at", "job", "key", "status", "duration", "node", "pid", "reason"]
+        columns = ["started_at", "id", "job", "key", "status", "duration", "node", "pid", "reason"]
         if all(run.key == run.job for run in runs):
             columns.remove("key")
         self._print(rows, reports.table(rows, columns) if rows else "No run is on record.")
@@ -149,7 +175,8 @@ class Command(BaseCommand):
     def _status(self) -> None:
         """Report on backends and jobs. Exits 1 for a problem, and with --strict for a warning."""
         status = current_status()
-        problems, warnings, summaries = status.problems, status.warnings, status.jobs or []
+        problems, warnings = wording.problems(status), wording.warnings(status)
+        summaries = status.jobs or []
         backends = [
             reports.backend_row(each, status.backend_problems.get(each.alias, ""))
             for each in status.backends
@@ -231,28 +258,67 @@ class Command(BaseCommand):
             self._say(f"{'Already pinned there' if patterns else 'Not pinned'}: {job.name}.")
         else:
             self._say(f"Pinned {job.name} {event.detail}." if patterns else f"Unpinned {job.name}.")
-        for warning in nodes.pin_warnings(job.name, patterns, known):
-            self.stderr.write(printable(f"Warning: {warning}"))
+        for finding in nodes.pin_findings(job, declarations().get(job.name, Declaration()), known):
+            self.stderr.write(printable(f"Warning: {wording.Wording(job.name)(finding)}"))
 
     def _run(self) -> None:
         """Run a job now, in this process and under its lock, even if its tick is used."""
-        typed, tick = self._options["job"], self._options["tick"]
-        own_process = compat.called_from_command_line(self)
+        job, tick = self._declared(self._options["job"]), self._options["tick"]
         try:
-            job = _find_declared(typed)
-        except LookupError:
-            self.check()  # which imports the URLs, and so the jobs that views declare
-            job = _find_declared(typed)
-        by_hand.check_needs_no_arguments(job.spec.name, job.required_arguments)
+            typed = (_from_json(self._options[f"job_{name}"], name) for name in ("args", "kwargs"))
+            given = by_hand.arguments_for(job, *typed)
+        except TypeError as error:
+            raise ValueError(error) from None
         try:
             instant = None if tick is None else backfill.instant_for(job.spec, tick, ledger.now())
         except ValueError as error:
             raise CommandError(printable(f"--tick: {error}"), returncode=exits.USAGE) from None
-        trigger = by_hand.begin(job, instant, **self._who_and_why())
-        run = run_in_foreground(job, trigger, self.stderr.write, own_process=own_process)
-        row = reports.run_row(run)
+        self._run_here(job, by_hand.begin(job, instant, **self._who_and_why()), given)
+
+    def _rerun(self) -> None:
+        """Repeat a failed run on its own tick, in this process."""
+        name, run = self._failure()
+        job, total, failed = self._declared(name), 0, 0
+        for each in [run] if run else chain.from_iterable(reruns.failed_runs(name)):
+            [rerun], total = reruns.plan(job, [each]), total + 1
+            try:
+                self._run_here(job, reruns.begin(rerun, **self._who_and_why()), rerun.arguments)
+            except (CommandError, ValueError) as error:
+                if run:
+                    raise
+                failed += 1
+                self.stderr.write(printable(error))
+        if failed:
+            raise CommandError(f"{failed:,} of {total:,} did not succeed.")
+        if not total:
+            self._say(f"No key of {name} has failed.")
+
+    def _dismiss(self) -> None:
+        """Stop showing a failure that needs no more attention."""
+        name, run = self._failure()
+        count = reruns.dismiss(name, run, ledger.now_in_micros(), **self._who_and_why())
+        self._say(f"Dismissed {count:,} failure(s)." if count else "Nothing to dismiss.")
+
+    def _failure(self) -> tuple[str, Run | None]:
+        if (pk := self._options["run"]) is None:
+            return jobs.find_job(self._options["job"]).name, None
+        for run in read(Run.objects.filter(pk=pk)):
+            return run.job, run
+        raise LookupError(f"No run has the id {pk}. It may have been pruned.")
+
+    def _declared(self, typed: str) -> registry.DeclaredJob:
+        try:
+            return _find_declared(typed)
+        except LookupError:
+            self.check()  # which imports the URLs, and so the jobs that views declare
+            return _find_declared(typed)
+
+    def _run_here(self, job: registry.DeclaredJob, trigger: Trigger, given: Arguments) -> None:
+        own_process = compat.called_from_command_line(self)
+        run = run_in_foreground(job, trigger, given, self.stderr.write, own_process=own_process)
+        row, key = reports.run_row(run), "" if run.key == run.job else f" (key {run.key!r})"
         for_tick = f", for the tick {local_time(row['tick'], run.tick.tzinfo)}" if run.tick else ""
-        self._say(f"{run.job} succeeded in {brief(row['duration'])}{for_tick}.")
+        self._say(f"{run.job}{key} succeeded in {brief(row['duration'])}{for_tick}.")
 
     def _prune(self) -> None:
         """Remove records older than DISTLOCK_RETENTION, and what idle locks left behind."""
@@ -289,6 +355,14 @@ class Command(BaseCommand):
         if self._options["verbosity"]:
             self.stdout.write(printable(line))
             self.stdout.flush()
+
+
+def _from_json(text: str | None, option: str) -> object:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        example = {"args": '[42, "eu"]', "kwargs": '{"full": true}'}[option]
+        raise ValueError(f"--{option} is not JSON: {error}. Write it as '{example}'.") from None
 
 
 def _find_declared(typed: str) -> registry.DeclaredJob:

@@ -1,0 +1,190 @@
+"""Acting on a failure: running it again on its own tick, or dismissing it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from django.db.models import F, Q
+
+from django_distlock.db import orm
+from django_distlock.jobs.arguments import Arguments, supplied_by_its_queue
+from django_distlock.jobs.registry import DeclaredJob
+from django_distlock.jobs.ticks import from_micros, to_micros
+from django_distlock.jobs.triggers import Trigger
+from django_distlock.jobs.wrappers import signature_of
+from django_distlock.models import Call, Event, Failure, Kind, Run, Schedule
+from django_distlock.operations.actions import new_event, store_event
+from django_distlock.operations.by_hand import UNDECLARED, check_not_paused
+from django_distlock.operations.declared import parse_stored
+from django_distlock.operations.jobs import DROPS_SHOWN_FOR, recent_failures
+from django_distlock.operations.reading import read
+from django_distlock.runs import calls, failed_keys, ledger, steps
+from django_distlock.utils.batches import batches
+
+_BATCH = 200
+
+
+class Rerun(NamedTuple):
+    run: Run
+    arguments: Arguments
+    obstacle: str  # why it cannot be run again. Empty if it can.
+
+
+def has_failed(run: Run) -> bool:
+    """Whether it has ended as failed, crashed or lost, or was dropped."""
+    is_dropped = run.status == Run.Status.SKIPPED and bool(run.dropped or run.error)
+    return bool(run.finished_at) and (is_dropped or run.status in failed_keys.FAILURES)
+
+
+def task_id_of(run: Run, number: int) -> str:
+    """The task id of one of a run's repeats, which count from 1."""
+    return f"rerun-{run.pk}-{number}"
+
+
+def plan(job: DeclaredJob | None, runs: Sequence[Run]) -> list[Rerun]:
+    """How each of these runs of one job would be repeated, in three queries."""
+    repeats = {run.pk: task_id_of(run, run.reruns) for run in runs}
+    ids = {*map(calls.id_of, repeats.values()), *(run.call_id for run in runs if run.call_id)}
+    by_id = {call.pk: call for call in calls.rows(lambda rows: list(rows.filter(pk__in=ids)))}
+    went_well = Q(status=Run.Status.SUCCEEDED) | Q(finished_at=None)
+    done = Run.objects.filter(went_well, task_id__in=repeats.values()).values_list("task_id")
+    repeated = {task_id for (task_id,) in read(done)}
+    names = {run.schedule for run in runs} - {""}
+    schedules = {each.name: each for each in read(Schedule.objects.filter(name__in=names))}
+
+    def arguments_of(run: Run) -> Arguments:
+        own, repeat = by_id.get(run.call_id or ""), by_id.get(calls.id_of(repeats[run.pk]))
+        if not has_failed(run):
+            raise ValueError("Only a run that has failed, crashed or been dropped is run again.")
+        if (own and own.is_open) or (repeat and repeat.is_open):
+            raise ValueError("It is already waiting to be started again, or is running.")
+        if (own and own.outcome == Run.Status.SUCCEEDED) or repeats[run.pk] in repeated:
+            raise ValueError("It has already been run again.")
+        if job is None:
+            raise ValueError(f"This process does not have the code of {run.job}. {UNDECLARED}")
+        return _arguments(job, run, schedules.get(run.schedule))
+
+    found = []
+    for run in runs:
+        try:
+            found.append(Rerun(run, arguments_of(run), ""))
+        except (TypeError, ValueError) as error:
+            found.append(Rerun(run, Arguments(), str(error)))
+    return found
+
+
+def _arguments(job: DeclaredJob, run: Run, schedule: Schedule | None) -> Arguments:
+    supplied, given = len(supplied_by_its_queue(job)), Arguments()
+    if run.schedule:
+        if not (schedule and schedule.job == run.job):
+            raise ValueError(f"Its schedule {run.schedule!r}, which had its arguments, is gone.")
+        given = parse_stored(job, schedule)[1]
+    elif run.given is not None or run.kind in (Kind.DIRECT, Kind.MESSAGE):
+        most = len(signature_of(job.function).parameters) if run.given is None else run.given
+        if most > supplied:
+            raise ValueError("Its arguments were not kept. Use `distlock run` with --args.")
+    try:
+        key = given.key_for(job)
+    except Exception:
+        key = None
+    if key is None or run.key not in ("", key):
+        raise ValueError("Its job or its schedule has changed, and would now run with another key.")
+    return given
+
+
+def failed_runs(job: str) -> Iterator[list[Run]]:
+    """The run of each of the job's failed keys, in batches."""
+    ids = read(recent_failures(ledger.now()).filter(job=job).values_list("run_id", flat=True))
+    for batch in batches(sorted(ids), _BATCH):
+        yield read(Run.objects.filter(pk__in=batch).defer("output").order_by("pk"))
+
+
+def request(
+    job: DeclaredJob, runs: Iterator[list[Run]], *, actor: str, reason: str = ""
+) -> tuple[int, int]:
+    """Ask the sweep to repeat these runs. Return how many are asked for, and how many cannot be.
+
+    Raises:
+        ValueError: The job is paused, or the reason is not valid text.
+        LockUnavailable: The ledger did not answer. Some requests may have been stored.
+    """
+    event, asked, refused = new_event(Event.Kind.REQUESTED, job.spec.name, actor, reason), 0, 0
+    check_not_paused(job.spec.name)
+    try:
+        for batch in runs:
+            ready = [each for each in plan(job, batch) if not each.obstacle]
+            # A request that races with this one makes the same ids.
+            calls.add_all(_call(job, each) for each in ready)
+            asked, refused = (
+                asked + _count([each.run for each in ready]),
+                refused + len(batch) - len(ready),
+            )
+            event.run_id = ready[0].run.pk if ready else event.run_id
+    finally:
+        if asked:
+            event.run_id = event.run_id if asked == 1 else None
+            event.detail = (
+                f"to run {asked:,} failed runs again"
+                if asked > 1
+                else f"to run {event.run_id} again"
+            )
+            store_event(event)
+    return asked, refused
+
+
+def _call(job: DeclaredJob, rerun: Rerun) -> Call:
+    run, now = rerun.run, ledger.now()
+    call = calls.new(_kind(run), run.job, task_id_of(run, run.reruns + 1), now)
+    call.key, call.recover = rerun.arguments.key_for(job), job.spec.recover
+    call.schedule, call.zone, call.arguments = run.schedule, run.zone, rerun.arguments.to_json()
+    call.tick = to_micros(orm.loaded(run.tick)) if run.tick else None
+    vars(call).update(steps.due(call.fired_at, call.fired_at + steps.RECOVERY_LIFE))
+    return call
+
+
+def _kind(run: Run) -> Kind:
+    return Kind.BACKFILL if run.tick else Kind.BY_HAND
+
+
+def _count(runs: Sequence[Run]) -> int:
+    """Count a repeat of each. Return how many no other request has counted since they were read."""
+    won = 0
+    for number in {run.reruns for run in runs}:
+        same = Q(pk__in=[run.pk for run in runs if run.reruns == number], reruns=number)
+        won += ledger.runs(lambda rows: rows.filter(same).update(reruns=F("reruns") + 1))  # noqa: B023
+    return won
+
+
+def begin(rerun: Rerun, *, actor: str, reason: str) -> Trigger:
+    """Record that an operator repeats a run in this process. Raises ValueError if none may."""
+    run = rerun.run
+    event = new_event(Event.Kind.STARTED, run.job, actor, reason)
+    check_not_paused(run.job)
+    if rerun.obstacle or not _count([run]):
+        why = rerun.obstacle or "Someone else has just asked for it."
+        raise ValueError(f"Run {run.pk} cannot be run again. {why}")
+    event.detail, event.run_id = f"in the foreground, to run {run.pk} again", run.pk
+    store_event(event)
+    return Trigger(ledger.now(), task_id_of(run, run.reruns + 1), 0, _kind(run), repeats=run)
+
+
+def dismiss(job: str, run: Run | None, until: int, *, actor: str, reason: str = "") -> int:
+    """Stop showing one run's failure, or all of the job's. Return how many keys and drops that was.
+
+    Args:
+        until: When the operator looked, in microseconds. A later failure stays.
+    """
+    event = new_event(Event.Kind.DISMISSED, job, actor, reason)
+    keys = Failure.objects.filter(job=job, at__lte=until, **({"run_id": run.pk} if run else {}))
+    seen = from_micros(until)
+    drops = (
+        Q(pk=run.pk)
+        if run
+        else Q(job=job, finished_at__range=(orm.stored(seen - DROPS_SHOWN_FOR), orm.stored(seen)))
+    )
+    count = ledger.query(lambda using: keys.using(using).delete()[0])
+    dropped = ledger.runs(lambda rows: rows.filter(drops, dropped=True).update(dropped=False))
+    if count := count or dropped:
+        event.detail = f"the failure of run {run.pk}" if run else f"{count:,} failure(s)"
+        event.run_id = run.pk if run else None
+        store_event(event)
+    return count
