@@ -9,7 +9,7 @@ import pytest
 from django.core.checks import run_checks
 from django.test import override_settings
 
-from django_distlock import Lock, LockLost, LockUnavailable
+from django_distlock import Lock, LockLost, LockUnavailable, wording
 from django_distlock.backends import get_backend
 from django_distlock.operations.status import current_status
 from tests.support.app.models import Counter
@@ -254,8 +254,8 @@ def test_the_deploy_check_tries_each_server(store, members):
 def test_status_warns_of_a_server_that_is_down_or_sits_out(store):
     def warnings():
         status = current_status(with_jobs=False)
-        assert status.problems == []
-        return str(status.warnings)
+        assert wording.problems(status) == []
+        return str(wording.warnings(status))
 
     assert warnings() == "[]"
     token()

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from django_distlock import LockUnavailable
+from django_distlock import LockUnavailable, wording
 from django_distlock.jobs import registry
 from django_distlock.models import BeatEntry, Call, Housekeeping, SchedulerRow
 from django_distlock.operations.declared import declarations
@@ -60,10 +60,10 @@ def test_between_the_runs_of_a_timer_only_what_is_overdue_counts(cluster, declar
     once(cluster, NOON + HOUR, "job")
     assert (ticks, SchedulerRow.objects.count()) == ([NOON + HOUR], 1)
     cluster.at(NOON + 1.9 * HOUR)
-    assert current_status().problems == []
+    assert wording.problems(current_status()) == []
     assert b"\ndistlock_scheduler_last_seen" not in exposition(current_status())
     cluster.at(NOON + 2.5 * HOUR)
-    assert ["is overdue" in problem for problem in current_status().problems] == [True]
+    assert ["is overdue" in problem for problem in wording.problems(current_status())] == [True]
 
 
 def test_a_timer_does_not_hide_that_the_scheduler_of_another_job_is_dead(cluster, declare):
@@ -74,7 +74,9 @@ def test_a_timer_does_not_hide_that_the_scheduler_of_another_job_is_dead(cluster
     once(cluster, NOON + HOUR / 2, "job")
     status = current_status()
     assert status.scheduler_last_seen == NOON
-    assert ["'other' has a schedule, but no" in problem for problem in status.problems] == [True]
+    assert [
+        "'other' has a schedule, but no" in problem for problem in wording.problems(status)
+    ] == [True]
 
 
 def test_a_timers_schedule_is_retired_only_once_the_timer_is_replaced(
@@ -97,7 +99,7 @@ def test_after_a_change_of_time_zone_a_job_waits_for_its_next_due_time(cluster, 
     once(cluster, NOON + HOUR, "job")
     settings.TIME_ZONE = "America/New_York"
     cluster.at(NOON + 8 * HOUR, new := cluster.start("job"))
-    assert current_status().problems == []
+    assert wording.problems(current_status()) == []
     cluster.at(NOON + 30 * HOUR, new)
     assert ticks == [NOON + HOUR, NOON + 30 * HOUR]
 
@@ -124,7 +126,7 @@ def test_after_a_rollback_the_schedule_that_is_fired_is_shown(cluster, declare, 
     cluster.at(NOON + (70 if is_killed else 40) * SECOND, old)
     assert declarations()["job"].schedule.describe() == "every 1 h"
     cluster.at(NOON + HOUR, old)
-    assert (ticks, current_status().problems) == ([NOON + HOUR], [])
+    assert (ticks, wording.problems(current_status())) == ([NOON + HOUR], [])
 
 
 @pytest.fixture
@@ -156,12 +158,12 @@ def test_a_broken_module_is_named_and_retires_nothing_until_a_clean_start(
     module.write_text("")  # this process has other code than that scheduler
     long_enough_to_retire(cluster, NOON, old)
     assert BeatEntry.objects.exists()
-    assert current_status().problems[0].endswith(cause)
+    assert wording.problems(current_status())[0].endswith(cause)
     assert cause in text(operator().get(JOBS))
 
     load_jobs()
     cluster.at(NOON + 150 * SECOND, cluster.start(), old)
-    assert (current_status().problems, BeatEntry.objects.count()) == ([], 0)
+    assert (wording.problems(current_status()), BeatEntry.objects.count()) == ([], 0)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +186,7 @@ def test_only_a_library_may_need_a_missing_queue(
         with pytest.raises(ValueError, match=missing):
             load_jobs()
     assert Housekeeping.objects.exclude(import_errors="").exists() != is_tolerated
-    assert len(current_status().problems) == (not is_tolerated)
+    assert len(wording.problems(current_status())) == (not is_tolerated)
 
 
 @pytest.mark.parametrize(

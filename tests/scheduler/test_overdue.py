@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from django_distlock import single_instance
+from django_distlock import single_instance, wording
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.jobs.triggers import Trigger
@@ -59,7 +59,7 @@ def test_each_missed_time_is_logged_once_in_the_words_of_status(look, monkeypatc
     assert look() == []
 
     clock.now += 2 * HOUR
-    lines = sorted(line for line in current_status().problems if "overdue" in line)
+    lines = sorted(line for line in wording.problems(current_status()) if "overdue" in line)
     assert len(lines) == 3
     assert look() == lines
     clock.now += 2 * HOUR
@@ -72,7 +72,7 @@ def test_each_missed_time_is_logged_once_in_the_words_of_status(look, monkeypatc
     assert look() == []
     clock.now += 2 * HOUR
     [line] = look()
-    assert line in set(current_status().problems) - set(lines)
+    assert line in set(wording.problems(current_status())) - set(lines)
     del job  # it is declared only while it lives
 
 

@@ -9,7 +9,7 @@ import pytest
 import time_machine
 from django.core.management import call_command
 
-from django_distlock import current_run, single_instance
+from django_distlock import current_run, single_instance, wording
 from django_distlock.jobs import registry
 from django_distlock.models import Run
 from django_distlock.operations.status import current_status
@@ -67,4 +67,4 @@ def statuses():
 
 
 def unfired():
-    return [line for line in current_status().problems if "not fired" in line]
+    return [line for line in wording.problems(current_status()) if "not fired" in line]

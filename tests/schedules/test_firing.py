@@ -4,7 +4,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from django_distlock import add_schedule, remove_schedule, single_instance
+from django_distlock import add_schedule, remove_schedule, single_instance, wording
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.models import Call, Job, Run, Schedule
 from django_distlock.operations.pruning import prune
@@ -202,7 +202,7 @@ def test_a_broken_schedule_is_kept_and_reported_and_stops_no_other(
     assert "The stored schedule 'broken' is not fired" in problem
     assert why in problem
     switch("broken", False)
-    assert current_status().problems == []
+    assert wording.problems(current_status()) == []
     add_schedule("broken", report, "1h", args=[1])
     switch("broken", True)
     clock.run_at(NOON + 2 * HOUR)
@@ -226,13 +226,13 @@ def test_a_changed_signature_is_a_problem_before_it_is_due_and_update_can_mend_i
 
 def test_status_shows_the_next_run_and_what_is_overdue(clock, report):
     add_schedule("a", report, "1h", args=[1])
-    [problem] = current_status().problems
+    [problem] = wording.problems(current_status())
     assert "no live scheduler" in problem
     clock.run_at(NOON)
     status = current_status()
-    assert (status.problems, [job.next_run for job in status.jobs]) == ([], [NOON + HOUR])
+    assert (wording.problems(status), [job.next_run for job in status.jobs]) == ([], [NOON + HOUR])
     clock.move_to(NOON + 3 * DAY)
-    [problem] = current_status().problems
+    [problem] = wording.problems(current_status())
     assert "overdue" in problem
 
 
@@ -252,7 +252,7 @@ def test_without_use_tz_a_time_in_the_hour_that_repeats_is_not_early(naive, cloc
     clock.move_to(start := utc("2030-10-27 00:00"))  # the first 02:00 in Berlin
     add_schedule("a", report, "30 1 * * *", args=[1], timezone="UTC")  # the second 02:30
     clock.run_at(start + 0.75 * HOUR)
-    assert (report.calls, current_status().problems) == ([], [])
+    assert (report.calls, wording.problems(current_status())) == ([], [])
     clock.run_at(start + 1.5 * HOUR, start + 2 * HOUR)
     assert (report.calls, caplog.text) == ([1], "")
 
