@@ -14,14 +14,7 @@ from django_distlock.models import Event
 from django_distlock.operations import by_hand
 from django_distlock.operations.jobs import JobSummary
 from django_distlock.utils.durations import brief
-
-# How a finding begins before the job's name, and how it begins without the name.
-_OPENINGS = {
-    "The job": "It",
-    "The last run of": "The last run",
-    "A call of": "A call",
-    "It is unknown whether": "It is unknown whether it",
-}
+from django_distlock.wording import Wording
 
 
 @dataclass
@@ -41,23 +34,11 @@ class JobRow:
 
     def findings(self) -> list[tuple[str, str]]:
         """The level and the text of each thing that `distlock status` says about the job."""
-        summary = self.summary
-        found = [("problem", text) for text in summary.problems]
-        level = "problem" if summary.last_run_failed else "warning"
-        # A failure is the first of the warnings. It is red here, as its outcome is.
-        found += [(level if n == 0 else "warning", text) for n, text in enumerate(summary.warnings)]
-        return [(level, self._reworded(text)) for level, text in found]
+        words = Wording(None, cells.zone(), self.admin.has_permission(self.request, "view_run"))
+        return [("problem" if f.is_problem else "warning", words(f)) for f in self.summary.findings]
 
-    def _reworded(self, finding: str) -> str:
-        """Without the job's name, which stands above it, and without what the user may not see."""
-        if not self.admin.has_permission(self.request, "view_run"):
-            for run in filter(None, (self.summary.last_ended, self.summary.dropped)):
-                finding = finding.rstrip().removesuffix(f" {run.reason}".rstrip())
-        name = repr(self.summary.job.name)
-        for opening, shorter in _OPENINGS.items():
-            if finding.startswith(named := f"{opening} {name}"):
-                finding = shorter + finding.removeprefix(named)
-        return cells.shorten(cells.in_zone(finding), 400 if self.on_own_page else 240)
+    def needs_attention(self) -> bool:
+        return bool(self.summary.findings)
 
     def paused_by(self) -> str:
         return self._who(Event.Kind.PAUSED)

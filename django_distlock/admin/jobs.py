@@ -22,8 +22,9 @@ from django_distlock.operations import actions, by_hand, jobs, nodes
 from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.jobs import JobSummary
 from django_distlock.operations.reading import read
-from django_distlock.operations.restarts import waiting_calls, why_it_waits
+from django_distlock.operations.waiting import WAITING
 from django_distlock.runs import ledger
+from django_distlock.wording import Wording
 
 _EFFECTS = {
     "run": "A scheduler or a beat starts the job once its lock is free, even if its tick is used.",
@@ -80,6 +81,16 @@ class JobAdmin(ReadOnlyAdmin):
             path("", view(self.changelist_view), name="django_distlock_job_changelist"),
             re_path(f"{job}/change/$", view(self.job_view), name="django_distlock_job_change"),
             re_path(action, view(self.action_view), name="django_distlock_job_action"),
+            re_path(
+                "^run/([0-9]{1,18})/again/$",
+                view(self.rerun_view),
+                name="django_distlock_job_rerun",
+            ),
+            re_path(
+                "^run/([0-9]{1,18})/dismiss/$",
+                view(self.rerun_view),
+                name="django_distlock_job_dismiss",
+            ),
         ]
 
     @needs_ledger
@@ -90,9 +101,7 @@ class JobAdmin(ReadOnlyAdmin):
         everything = status.jobs or []
         _store_new_jobs(everything)
         found = [each for each in everything if has_words(query, *_searched(each))]
-        found.sort(
-            key=lambda each: (not each.problems, not each.last_run_failed, not each.warnings)
-        )
+        found.sort(key=lambda each: (not each.has_problem, not each.findings))
         page = Paginator(found, self.list_per_page).get_page(request.GET.get("p"))
         changes, now = actions.last_changes([each.job for each in page]), ledger.now()
         rows = [JobRow(self, request, each, changes, now) for each in page]
@@ -104,7 +113,7 @@ class JobAdmin(ReadOnlyAdmin):
             query=query,
             page=page,
             rows=rows,
-            in_trouble=sum(each.needs_attention for each in everything),
+            in_trouble=sum(bool(each.findings) for each in everything),
             paused=sum(each.job.paused for each in everything),
             overdue_entries=[(n, cells.time(at)) for n, at in status.overdue_beat_entries or ()],
             scheduler_last_seen=cells.relative(status.scheduler_last_seen, now),
@@ -120,12 +129,8 @@ class JobAdmin(ReadOnlyAdmin):
         stored = Schedule.objects.filter(job=job.name).values("pk")[:1]
         has_stored = self.may_view_schedules(request) and read(stored)
         calls = [
-            (
-                call,
-                cells.time(from_micros(call.fired_at)),
-                cells.in_zone(why_it_waits(call, is_paused=job.paused, with_reason=sees_runs)),
-            )
-            for call in waiting_calls(job.name, _CALLS_SHOWN + 1)
+            (call, cells.time(from_micros(call.fired_at)), call.reason if sees_runs else "")
+            for call in read(WAITING.filter(job=job.name)[: _CALLS_SHOWN + 1])
         ]
         return self.render_page(
             request,
@@ -161,6 +166,9 @@ class JobAdmin(ReadOnlyAdmin):
         except LockUnavailable as error:
             return self.go_back(request, f"The request is not confirmed. {error}", messages.ERROR)
 
+    def rerun_view(self, request: HttpRequest, pk: str) -> HttpResponse:
+        return self.go_back(request, "Use `distlock rerun`.", messages.WARNING)
+
     def back_url(self, request: HttpRequest) -> str:
         if request.GET.get("back") == "job" and request.resolver_match:
             return self.url("job_change", request.resolver_match.args[0])
@@ -192,7 +200,8 @@ class JobAdmin(ReadOnlyAdmin):
             action = "pin" if job.nodes else "unpin"
         else:
             event = getattr(actions, action)(job, **who)
-        warnings = nodes.pin_warnings(job.name, job.nodes, known) if action == "pin" else []
+        found = nodes.pin_findings(job, declarations().get(job.name, Declaration()), known)
+        warnings = [*map(Wording(job.name), found)] if action == "pin" else []
         if warnings:
             text = cells.shorten(" ".join(warnings), 1000)
             url = self.url("job_action", job.pk, "unpin")
@@ -207,8 +216,8 @@ class JobAdmin(ReadOnlyAdmin):
     def _run_view(self, request: HttpRequest, job: Job) -> HttpResponse:
         declared = declarations().get(job.name, Declaration())
         by_hand.check_can_request(job.name, declared)
-        obstacle = by_hand.why_it_may_wait(job, declared)
-        warning = obstacle and f"{obstacle} {_WAITS}"
+        obstacle = declared.obstacle(job)
+        warning = f"{Wording(job.name)(obstacle)} {_WAITS}" if obstacle else ""
         form = ReasonForm(request.POST if request.method == "POST" else None)
         if not form.is_valid():
             facts = {"Job": cells.name(job.name), "Warning": warning}
@@ -216,7 +225,9 @@ class JobAdmin(ReadOnlyAdmin):
                 request, form, title="Run now", facts=facts, effect=_EFFECTS["run"]
             )
         actor = str(request.user.get_username())
-        event = by_hand.request(job, declared, actor=actor, **form.cleaned_data)
+        event = by_hand.request(
+            job, declared, by_hand.last_request_id(job.name), actor=actor, **form.cleaned_data
+        )
         done = f"A run of {job.name!r} {'is' if event else 'was already'} requested. {warning}"
         level = messages.SUCCESS if event and not warning else messages.WARNING
         return self.go_back(request, done.strip(), level)
