@@ -17,6 +17,8 @@
         finish.set()
         running.result()
 
+A `pytest.param` can have a `stores` mark too, so that not every case runs on every store.
+
 `store` points this process at empty tables, with no wrapping transaction, so do not combine it
 with `db`. It has `.name`, `.settings()` and `.server` (None on SQLite), which can `stop()`,
 `start()`, `kill()`, `restart()`, `freeze()` and `thaw()`. The database alias "other" is a second,
@@ -38,6 +40,7 @@ on it. `lease` is its LEASE, which is the only way to shorten one on ZooKeeper.
 
 A process may wait a second for the CPU, so give a short lease only to a node that must lose it.
 Tests that start a whole cluster share `xdist_group("clusters")`, so that only one runs at a time.
+Mark a test `long` if it takes over 15 s.
 """
 
 import fcntl
@@ -106,19 +109,45 @@ def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("each_vendor"):
         names = list(VENDORS)
     for mark in metafunc.definition.iter_markers("stores"):
-        excluded = mark.kwargs.get("exclude", ())
-        if unknown := {*mark.args, *excluded} - set(STORES):
-            raise ValueError(f"Unknown stores {sorted(unknown)}; choose from {list(STORES)}.")
-        names = [name for name in names if name in (mark.args or STORES) and name not in excluded]
+        names = [name for name in names if _allows(mark, name)]
     metafunc.parametrize("store", names, indirect=True)
 
 
+def _allows(mark, store):
+    excluded = mark.kwargs.get("exclude", ())
+    if unknown := {*mark.args, *excluded} - set(STORES):
+        raise ValueError(f"Unknown stores {sorted(unknown)}; choose from {list(STORES)}.")
+    return store in (mark.args or STORES) and store not in excluded
+
+
+def _store_of(item):
+    return item.callspec.params.get("store") if hasattr(item, "callspec") else None
+
+
+def _is_wanted(item):
+    """A `pytest.param` may have a `stores` mark of its own."""
+    store = _store_of(item)
+    return not store or all(_allows(mark, store) for mark in item.iter_markers("stores"))
+
+
+def _turn(item):
+    """Long tests go early and `alone` ones last, so that no worker waits long for another."""
+    return bool(item.get_closest_marker("alone")), not item.get_closest_marker("long")
+
+
 def pytest_collection_modifyitems(config, items):
+    items[:] = filter(_is_wanted, items)
+    if hasattr(config, "workerinput"):
+        items.sort(key=_turn)
+    for item in items:
+        # One worker starts these stores' servers, which use the CPU even when idle.
+        if _store_of(item) in CONFORMANCE_STORES and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(_store_of(item)))
     if not (vendor := config.getoption("--vendor")):
         return
     selected, deselected = [], []
     for item in items:
-        store = item.callspec.params.get("store") if hasattr(item, "callspec") else None
+        store = _store_of(item)
         (selected if store and runs_on(store, vendor) else deselected).append(item)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
@@ -202,10 +231,12 @@ def sqlite_template(tmp_path_factory, django_db_blocker):
 @pytest.fixture
 def store(request, servers, sqlite_template, tmp_path, django_db_blocker):
     store = Store(request.param, servers, tmp_path)
-    if not store.database_server:
-        shutil.copy(sqlite_template, tmp_path)
     with django_db_blocker.unblock(), use_settings(store.settings()):
-        store.empty()
+        if store.database_server:
+            store.empty()
+        else:
+            shutil.copy(sqlite_template, tmp_path)
+            connection.ensure_connection()
         yield store
         if store.server:
             store.server.start()

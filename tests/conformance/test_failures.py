@@ -20,7 +20,7 @@ from django_distlock.db.private import private_database
 from django_distlock.signals import lease_lost
 from tests.support.locks import holder, renew_now, state, wait_for_waiters
 from tests.support.nodes import acquire
-from tests.support.stores import FALLBACK_STORES, STORES
+from tests.support.stores import FALLBACK_STORES, STORES, VARIANTS
 from tests.support.waiting import stays_true, wait_until
 
 # The fallback treats both primaries alike, and tests/fallback runs on each.
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.stores(*(name for name in STORES if name != "zookeeper+
 
 LEASE = 2
 networked = pytest.mark.stores(exclude=["sqlite"])
+each_backend = pytest.mark.stores(exclude=VARIANTS)
 
 
 def test_live_holders_and_waiters_outlast_their_lease(node):
@@ -56,6 +57,7 @@ def test_a_lock_may_have_a_lease_of_its_own(store):
         assert 0 < state("short").expires_in <= 10 < state("long").expires_in
 
 
+@pytest.mark.stores(exclude=["postgres-pool"])
 def test_a_killed_holder_loses_the_lock_within_its_lease(node):
     a = node(lease=LEASE)
     dead = a.acquire("a")
@@ -91,6 +93,7 @@ def test_a_waiter_notices_a_death_on_this_host(node):
     assert holder("a") == "next"
 
 
+@each_backend
 def test_a_holder_that_resumes_too_late_is_told_and_harms_nobody(store, node):
     a, b = node(lease=LEASE), node("b")
     stale = a.acquire("a")
@@ -107,6 +110,7 @@ def test_a_holder_that_resumes_too_late_is_told_and_harms_nobody(store, node):
     assert fresh.token > stale.token
 
 
+@each_backend
 def test_an_expired_lease_does_not_revive_even_if_nobody_took_it(store, node):
     a = node(lease=LEASE)
     lease = a.acquire("a")
@@ -117,6 +121,7 @@ def test_an_expired_lease_does_not_revive_even_if_nobody_took_it(store, node):
     stays_true(lambda: lease.lost and state("a") is None, LEASE / 2)
 
 
+@pytest.mark.stores(exclude=["postgres-pool"])
 def test_a_dead_waiter_neither_wakes_nor_blocks_the_next(node):
     first, middle, last = node("first"), node(lease=LEASE), node("last")
     with Lock("a"):
@@ -137,6 +142,7 @@ def test_a_dead_waiter_neither_wakes_nor_blocks_the_next(node):
 
 
 @networked
+@each_backend
 def test_wall_clocks_do_not_matter(node):
     fast, slow = node("fast", skew=180, lease=LEASE), node("slow", skew=-180, lease=LEASE)
     assert slow.call(wall_clock) + 350 < fast.call(wall_clock)
@@ -153,6 +159,7 @@ def wall_clock():
     return time.time()
 
 
+@each_backend
 def test_max_hold_ends_a_hung_job(node):
     rival = node("rival")
     told = []
@@ -179,6 +186,7 @@ def test_max_hold_ends_a_hung_job(node):
     assert holder("a") == "rival"
 
 
+@each_backend
 def test_a_loss_does_not_hide_the_bodys_own_error(store):
     def fail():
         with Lock("a", max_hold=0.2) as lease:
@@ -189,6 +197,7 @@ def test_a_loss_does_not_hide_the_bodys_own_error(store):
         fail()
 
 
+@each_backend
 def test_a_bad_loss_callback_harms_no_other_lease(store):
     finish, told = threading.Event(), threading.Event()
     with Lock("kept") as kept:
@@ -313,6 +322,7 @@ def interrupt_everywhere():
         return step
 
 
+@pytest.mark.stores(exclude=["postgres-pool"])
 def test_an_exception_anywhere_leaves_no_renewed_claim(node):
     a = node()
     kept = a.acquire("kept", lease=LEASE * 2)

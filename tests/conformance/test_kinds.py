@@ -32,7 +32,7 @@ from tests.support.locks import holder, state, wait_for_waiters
 from tests.support.stores import STORES
 from tests.support.waiting import stays_true, wait_until
 
-from .test_failures import Interrupt, interrupt_at
+from .test_failures import Interrupt, each_backend, interrupt_at
 
 # Both kinds are made of exclusive claims, for which these stores add nothing to the others.
 pytestmark = pytest.mark.stores(*(set(STORES) - {"postgres-pool", "zookeeper+table"}))
@@ -73,6 +73,7 @@ def held_names():
 
 
 @each_kind
+@each_backend
 def test_it_is_renewed_and_is_free_within_a_lease_of_a_death(node, kind):
     a = node("web-7", lease=LEASE)
     dead = a.call(take, kind)
@@ -94,6 +95,7 @@ def write(lease):
 
 
 @each_kind
+@each_backend
 def test_a_frozen_holder_is_told_and_cannot_write(store, node, kind):
     a = node(lease=LEASE)
     stale = a.call(take, kind)
@@ -116,6 +118,7 @@ def hold_until_told(kind, holding, told):
 
 @networked
 @each_kind
+@each_backend
 def test_a_holder_that_is_cut_off_is_told_before_the_next_is_granted(node, flag, kind):
     a, told = node(lease=LEASE, relay=True), flag()
     stale = a.call(hold_until_told, kind, flag(), told)
@@ -369,6 +372,7 @@ def test_waiters_get_permits_in_arrival_order_and_nobody_overtakes(node):
         lease.release()
 
 
+@each_backend
 def test_a_dead_first_waiter_does_not_block_the_queue(node):
     lease, first = permit(1), node(lease=LEASE)
     first.start(permit, 1)
@@ -421,6 +425,7 @@ def transfer(payer, payee, times):
             Counter.write(Counter.read() + 1)
 
 
+@each_backend
 def test_opposite_orders_do_not_deadlock(node):
     orders = [("a", "b"), ("b", "c"), ("c", "a")]
     calls = [node().start(transfer, *order, 5) for order in orders]

@@ -48,7 +48,8 @@ def test_a_lock_reentered_before_the_commit_outlives_it(node):
     kept.release()
 
 
-def test_an_interrupted_commit_frees_the_lock(store):
+def test_an_interrupted_commit_frees_the_lock(store, settings):
+    settings.DISTLOCK = store.locks(LEASE=4)  # ZooKeeper ignores the lock's own
     interrupted = mock.patch.object(connection, "_commit", side_effect=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt), interrupted, transaction.atomic(), Lock("a", lease=1):
         pass

@@ -11,13 +11,17 @@ from django_distlock.backends import get_backend
 from django_distlock.locks.lease import held_lock
 from tests.support.app.models import Counter
 from tests.support.locks import holder, renew_now, state
+from tests.support.stores import DATABASE_STORES, STORES
 from tests.support.waiting import stays_true, wait_until
 
-pytestmark = pytest.mark.with_fallback_too
+# A pool and PgBouncer have a part in transactions. The other variants have none.
+pytestmark = pytest.mark.stores(*(set(STORES) - {"cluster", "zookeeper+table"}))
 
 
 # On SQLite, a rival cannot write its claim while this process has a transaction open.
 concurrent_writers = pytest.mark.stores(exclude=["sqlite"])
+# A row lock is in the database, wherever the other locks are.
+each_database = pytest.mark.stores(*DATABASE_STORES, "redis")
 
 
 class Rollback(Exception):
@@ -181,6 +185,7 @@ def increment_under_row_lock(times, go):
             Counter.write(value + 1)
 
 
+@each_database
 def test_transaction_lock_excludes_even_on_first_use(node, flag):
     go = flag()
     calls = [node().start(increment_under_row_lock, 8, go) for _ in range(3)]
@@ -197,6 +202,7 @@ def hold_row_lock(inside, finish):
         finish.wait()
 
 
+@each_database
 def test_transaction_lock_is_busy_until_its_holder_dies(store, node, flag):
     a, inside = node(), flag()
     a.start(hold_row_lock, inside, flag())

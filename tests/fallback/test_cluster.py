@@ -28,6 +28,7 @@ from tests.support.stores import FALLBACK_STORES
 from tests.support.waiting import stays_true, wait_until
 
 pytestmark = pytest.mark.stores(*FALLBACK_STORES)
+# For what happens on the table and in the switch, which is the same for each primary.
 on_redis = pytest.mark.stores("redis+table")
 
 LEASE = 4
@@ -61,6 +62,7 @@ def order(lease):
     return lease.epoch, lease.token
 
 
+@pytest.mark.long
 def test_grants_go_on_without_the_primary_and_return_to_it(store, node):
     a = node()  # it has never reached the primary
     leases = [node().acquire("a")]
@@ -85,6 +87,7 @@ def fire(fired_at):
     return JobRun(spec, "job", Trigger(fired_at)).run(lambda: time.sleep(0.05))
 
 
+@on_redis
 def test_each_tick_of_the_pause_runs_late_and_once(store, node):
     nodes, now = [node(), node(), node()], datetime.now(UTC).replace(microsecond=0)
     store.server.kill()
@@ -110,6 +113,7 @@ def increment(lease):
 
 
 @faults
+@pytest.mark.long
 def test_a_long_job_keeps_its_lock_through_the_switch_and_back(node, fault):
     a, b = node(relay=True), node()
     lease = a.acquire("a")
@@ -145,6 +149,8 @@ def take_turns(stop):
     return grants
 
 
+@on_redis
+@pytest.mark.long
 def test_one_node_alone_loses_the_primary(node, flag):
     nodes, stop = [node(relay=True), node(), node()], flag()
     turns = [each.start(take_turns, stop) for each in nodes]
@@ -181,6 +187,7 @@ def die_in_mid_switch():
         flip()
 
 
+@on_redis
 def test_others_finish_the_switch_of_a_node_that_died_in_it(node):
     a, b = node(), node()
     lease = b.acquire("a")
@@ -197,6 +204,7 @@ def acquire_and_count_news(name, go):
     return logger.warning.call_count
 
 
+@on_redis
 def test_nodes_that_flip_at_once_make_one_switch(store, node, flag):
     go = flag()
     calls = [node().start(acquire_and_count_news, name, go) for name in "abcd"]
@@ -206,6 +214,7 @@ def test_nodes_that_flip_at_once_make_one_switch(store, node, flag):
     assert epochs() == [1]
 
 
+@on_redis
 @pytest.mark.parametrize(
     "deleted", [[SwitchRow], [Event], [Event, SwitchRow]], ids=["row", "event", "both"]
 )
@@ -287,6 +296,7 @@ def test_one_lost_reply_does_not_switch(node, during):
     assert (a.relay.replies_to_lose, epochs()) == (0, [])
 
 
+@on_redis
 def test_a_healthy_primary_costs_one_read_for_a_grant_and_nothing_when_idle(store):
     def spy(owner, name):
         return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
@@ -311,6 +321,7 @@ def test_a_healthy_primary_costs_one_read_for_a_grant_and_nothing_when_idle(stor
     assert 30 < reading.call_count < 70
 
 
+@on_redis
 def test_a_forced_release_works_on_the_table(node):
     a = node(relay=True)
     a.relay.cut()
@@ -320,6 +331,7 @@ def test_a_forced_release_works_on_the_table(node):
     assert Lock("a").acquire().release() is None
 
 
+@on_redis
 def test_a_dead_neighbour_is_cleared_on_the_table(store, node):
     store.server.kill()
     a = node(same_host=True)

@@ -2,7 +2,9 @@
 
 import _thread
 import asyncio
+import atexit
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -98,6 +100,7 @@ def refuse_thread(*args):
 
 if __name__ == "__main__":
     django.setup()
+    atexit.unregister(gc.freeze)  # the short cut of tests/settings.py: these must exit in full
     # On its own machine, a dead holder's lock is taken at once, whether or not it was released.
     holder.MACHINE = "another-machine"
     globals()[sys.argv[1]](*sys.argv[2:])

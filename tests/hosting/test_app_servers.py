@@ -71,8 +71,17 @@ def test_each_worker_gets_a_database_session_of_its_own(project, store):
     assert len({answer["session"] for answer in answers}) == WORKERS
 
 
+# Each client meets a fork without hooks, and gevent. tests/conformance has plain forks and asyncio.
 @pytest.mark.stores("postgres", "redis", "zookeeper", "redis+table")
-@pytest.mark.parametrize("server", SERVERS)
+@pytest.mark.parametrize(
+    "server",
+    [
+        pytest.param("uwsgi", marks=pytest.mark.stores(exclude=["redis"])),
+        pytest.param("gunicorn-gevent", marks=pytest.mark.stores(exclude=["redis"])),
+        pytest.param("gunicorn", marks=pytest.mark.stores("redis")),
+        pytest.param("uvicorn", marks=pytest.mark.stores("postgres")),
+    ],
+)
 def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_path, server):
     url = f"/{'async' if server == 'uvicorn' else 'sync'}/{ROUNDS}"
     answers = ask_each_worker(project, store, server, url)
@@ -86,6 +95,7 @@ def test_workers_exclude_each_other_and_renew_their_leases(project, store, tmp_p
 
 @pytest.mark.xfail(NEEDS_HOOKS, run=False, reason="This Python needs fork hooks: docs/deploying.md")
 @pytest.mark.with_fallback_too
+@pytest.mark.stores(exclude=["pgbouncer", "zookeeper+table"])
 def test_a_child_forked_without_hooks_is_a_rival_that_does_no_harm(project, store):
     project.configure(DISTLOCK=store.locks(LEASE=LEASE))
     parent = project.start("tests.hosting.programs", "fork_without_hooks", stderr=None)

@@ -26,7 +26,13 @@ on_postgres = pytest.mark.stores("postgres", "postgres-pool", "pgbouncer")
 each_server = pytest.mark.stores("postgres", "pgbouncer", "mariadb")
 each_blockage = pytest.mark.parametrize(
     "blockage",
-    [faults.tables_locked, faults.alter_table_waiting, faults.rows_locked, faults.commits_stalled],
+    [
+        faults.tables_locked,
+        faults.commits_stalled,
+        # To PgBouncer, these are the same as the first: a statement that waits for a lock.
+        pytest.param(faults.alter_table_waiting, marks=pytest.mark.stores(exclude=["pgbouncer"])),
+        pytest.param(faults.rows_locked, marks=pytest.mark.stores(exclude=["pgbouncer"])),
+    ],
 )
 
 
@@ -104,6 +110,7 @@ def fail_to_run_jobs(names):
 
 @each_server
 @pytest.mark.parametrize("blockage", [faults.tables_locked, faults.commits_stalled])
+@pytest.mark.long
 def test_a_blocked_database_collects_no_sessions(store, node, sessions, blockage):
     def count():
         counts.append(len(sessions()))

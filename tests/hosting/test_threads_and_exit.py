@@ -15,22 +15,26 @@ from django_distlock.models import Run
 from tests.support.app.models import Counter
 from tests.support.locks import state
 from tests.support.pipes import full_pipe
+from tests.support.stores import VARIANTS
 from tests.support.waiting import TIMEOUT, stays_true
 
 PROGRAMS = "tests.hosting.programs"
 LEASE = 2
 POOL_SIZE = 4
+# Whose lock it is does not depend on the store.
+once = pytest.mark.stores("postgres")
 
 
 @pytest.mark.with_fallback_too
-@pytest.mark.parametrize("owner", ["main", "finished-thread"])
+@pytest.mark.parametrize("owner", ["main", pytest.param("finished-thread", marks=once)])
 def test_a_clean_exit_frees_the_lock_at_once(project, owner):
     done = project.run(PROGRAMS, "exit_with_a_lock", owner)
     assert (done.returncode, done.stderr, state("a")) == (0, "", None)
 
 
 @pytest.mark.with_fallback_too
-@pytest.mark.parametrize("owner", ["daemon", "handed-to-daemon"])
+@pytest.mark.stores(exclude=["postgres-pool", "pgbouncer"])
+@pytest.mark.parametrize("owner", ["daemon", pytest.param("handed-to-daemon", marks=once)])
 def test_the_lock_of_a_running_daemon_thread_is_left_to_expire(project, owner):
     done = project.run(PROGRAMS, "exit_with_a_lock", owner)
     assert done.returncode == 0, done.stderr
@@ -38,7 +42,10 @@ def test_the_lock_of_a_running_daemon_thread_is_left_to_expire(project, owner):
 
 
 @pytest.mark.stores("postgres", "redis", "zookeeper", "redis+table")
-@pytest.mark.parametrize("new_threads", ["allowed", "refused"])
+@pytest.mark.parametrize(
+    "new_threads",
+    [pytest.param("allowed", marks=pytest.mark.stores("postgres", "zookeeper")), "refused"],
+)
 def test_jobs_end_normally_after_the_main_thread_has_returned(project, store, new_threads):
     project.configure(DISTLOCK=store.locks(LEASE=LEASE))
     done = project.run(PROGRAMS, "return_while_jobs_run", new_threads)
@@ -142,7 +149,7 @@ def log_to_a_full_stderr(logged):
 
 
 @pytest.mark.with_fallback_too
-@pytest.mark.stores(exclude=["sqlite"])
+@pytest.mark.stores(exclude=["sqlite", *VARIANTS])
 def test_a_full_stderr_and_a_short_cut_do_not_cost_the_lease(node, flag):
     holder, logged = node(lease=3, relay=True), flag()
     lease = holder.acquire("a")

@@ -76,6 +76,7 @@ def leave_calls_waiting(site, today, queue):
 
 
 @pytest.mark.each_vendor
+@pytest.mark.long
 def test_each_waiting_call_starts_once_on_its_tick_with_its_arguments(site, store, today):
     queue = f"{store.prefix}-orders"
     task_id = leave_calls_waiting(site, today, queue)

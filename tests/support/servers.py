@@ -357,7 +357,7 @@ class ZooKeeper(Server):
     def command(self):
         lines = [f"{name}={value}\n" for name, value in self.config().items()]
         (self.folder / "zoo.cfg").write_text("".join(lines))
-        small = ["-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+        small = ["-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
         return ["java", *small, "-cp", self.jar, self.main_class, "zoo.cfg"]
 
     def ask(self, word):

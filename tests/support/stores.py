@@ -81,6 +81,8 @@ STORES = {
 FALLBACK_STORES = ("redis+table", "zookeeper+table")
 # Only for tests that name them, and for tests/conformance: the rest would learn nothing new.
 CONFORMANCE_STORES = ("cluster", "redlock")
+# Each is another store's backend, set up in another way. A slow test names those that it concerns.
+VARIANTS = ("postgres-pool", "pgbouncer", "cluster", "zookeeper+table")
 VENDORS = ("sqlite", "postgres", "mariadb")
 DATABASE_STORES = tuple(name for name, spec in STORES.items() if not spec.lock_server)
 
@@ -149,9 +151,10 @@ class Store:
         tables = {model._meta.db_table for model in models}
         if not tables <= set(connection.introspection.table_names()):
             call_command("migrate", run_syncdb=True, verbosity=0)
+        deletes = [f"DELETE FROM {connection.ops.quote_name(table)}" for table in tables]
         with connection.cursor() as cursor:
-            for table in tables:
-                cursor.execute(f"DELETE FROM {connection.ops.quote_name(table)}")
+            for statement in [";".join(deletes)] if connection.vendor == "postgresql" else deletes:
+                cursor.execute(statement)
 
 
 @contextlib.contextmanager

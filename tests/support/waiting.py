@@ -8,22 +8,27 @@ TIMEOUT = 30
 
 def wait_until(condition, timeout=TIMEOUT):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"{condition!r} was still {value!r} after {timeout} s")
-        time.sleep(0.02)
+        _pause(waited, 0.02)
     return value
 
 
 def stays_true(condition, seconds):
     """Fail if `condition()` is ever false in the next `seconds`."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while True:
         assert condition(), f"{condition!r} became false"
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             return
-        time.sleep(0.05)
+        _pause(waited, 0.05)
+
+
+def _pause(waited, shortest):
+    """Most conditions are queries, so a long wait asks less often."""
+    time.sleep(min(max(waited / 10, shortest), 0.1))
 
 
 @dataclass(frozen=True)

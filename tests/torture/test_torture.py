@@ -61,6 +61,7 @@ def test_a_run_fails_if_time_ends_before_the_faults_that_were_asked_for(
         ("pause", ("redis+table", "--faults", 0), "two holders"),
     ],
 )
+@pytest.mark.long
 def test_the_checker_finds_a_missing_safeguard(torture, safeguard, arguments, found):
     done = torture("--sabotage", safeguard, *arguments)
     assert done.returncode == 1
