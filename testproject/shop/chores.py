@@ -3,33 +3,50 @@
 import random
 import time
 
-from django_distlock import current_lease, single_instance
+from django.core.cache import cache
+
+from django_distlock import checkpoint, current_run, single_instance
 
 from .optional_celery import shared_task
 
+SUPPLIERS = ("drinks", "posters", "shirts")
+
 
 @shared_task
-@single_instance
-def sync_stock() -> None:
-    """Its supplier is unreliable."""
-    time.sleep(random.uniform(0.2, 1))
-    if random.random() < 0.3:
+@single_instance(key="stock:{supplier}")
+def sync_stock(supplier: str) -> None:
+    """It fails for one supplier, and works if someone runs it again."""
+    time.sleep(random.uniform(0.2, 0.6))
+    if supplier == "posters" and _is_first_try():
         raise ConnectionError("The supplier's stock feed did not answer.")
+
+
+@shared_task
+@single_instance(retries=3, retry_delay="5m")
+def send_newsletter() -> None:
+    """It fails at first, and its retry waits long enough to be cancelled."""
+    if _is_first_try():
+        raise ConnectionError("The mail service asks us to slow down.")
+
+
+@shared_task
+@single_instance(keys=["export:invoices", "export:orders"], wait=20, on_busy="requeue")
+def export_orders(everything: bool = False) -> None:
+    """With `everything`, it hangs until someone force-releases one of its locks."""
+    while everything:
+        checkpoint()
+        time.sleep(0.2)
 
 
 @shared_task
 @single_instance
 def rebuild_search_index() -> None:
-    """It is often still running at its next call, which then skips."""
-    time.sleep(random.uniform(1, 4))
+    """It works, so it is the one to pause or pin."""
+    time.sleep(random.uniform(0.5, 2))
 
 
-@shared_task
-@single_instance(wait="1d")
-def export_orders() -> None:
-    """It hangs until someone force-releases its lock."""
-    lease = current_lease()
-    assert lease
-    while not lease.lost:
-        time.sleep(0.2)
-    export_orders.delay()  # The waiter takes over, and this call is the next waiter.
+def _is_first_try() -> bool:
+    run = current_run()
+    assert run
+    call = run.tick.timestamp() if run.tick else run.task_id
+    return cache.add(f"tried:{run.key}:{call}", True, timeout=86400)

@@ -10,15 +10,23 @@ from typing import NoReturn
 from django.contrib.auth.models import User
 from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
 from django.core.wsgi import get_wsgi_application
+from django.utils import timezone
 
-from config import USE_CELERY
+from django_distlock import add_schedule
+from django_distlock.models import Run
 from shop import chores
 
 from .cluster import Cluster, ClusterError
 from .servers import HOST, Server
 from .story import sign_customers_up
 
-CHORE_SECONDS = 2
+THINGS_TO_TRY = """\
+Things to try:
+  sync_stock            fails for one supplier: run it again, or dismiss the failure
+  export_orders         hangs, and a call waits behind it: force-release it under Live locks
+  send_newsletter       has failed, and waits for its retry: cancel that call
+  rebuild_search_index  works: run it now, pause it, or pin it to a node
+  send_report           has a schedule for each customer: change one under Schedules"""
 
 
 def serve(server: Server | None, *, port: int) -> NoReturn:
@@ -27,23 +35,38 @@ def serve(server: Server | None, *, port: int) -> NoReturn:
     User.objects.create_superuser("admin", password=password)
     with Cluster() as cluster, _web_server(port) as url:
         # Threads, because the export and its waiter would each take up a whole solo worker.
-        cluster.start(server, "threads", "--concurrency=4", "--include=shop.chores")
-        print(f"\n  Admin:     {url}\n  Username:  admin\n  Password:  {password}\n")
+        cluster.start(server, "threads", "--concurrency=4")
         sign_customers_up()
-        print("Each customer has a report under Schedules. One fails at first, and is retried.")
-        if USE_CELERY:
-            for _ in ("holder", "waiter"):
-                chores.export_orders.delay()
-            print("export_orders hangs with its lock: force-release it under Live locks.")
+        _start_chores(cluster)
+        print(f"\n  Admin:     {url}\n  Username:  admin\n  Password:  {password}\n")
+        print(THINGS_TO_TRY)
         print("Or kill a process, and see what the admin shows:")
         for name, pid in cluster.pids().items():
             print(f"  kill -9 {pid:<8} # {name}")
         print("Ctrl-C stops everything.")
-        while True:
-            if USE_CELERY:
-                chores.sync_stock.delay()
-                chores.rebuild_search_index.delay()
-            cluster.report_deaths(CHORE_SECONDS)
+        cluster.report_deaths()
+
+
+def _start_chores(cluster: Cluster) -> None:
+    """Each starts now, and comes back later, so an action can be tried more than once."""
+    now = timezone.now()
+    for name in chores.SUPPLIERS:
+        add_schedule(f"first-stock:{name}", chores.sync_stock, now, args=[name])
+    add_schedule("first-newsletter", chores.send_newsletter, now)
+    add_schedule("search-index", chores.rebuild_search_index, "15s")
+
+    # A quick export comes first, so that the admin knows how long one should take.
+    exports = Run.objects.filter(job="shop.chores.export_orders")
+    add_schedule("first-export", chores.export_orders, now)
+    cluster.wait_until(exports.filter(status=Run.Status.SUCCEEDED).exists, "an export")
+    add_schedule("first-full-export", chores.export_orders, timezone.now(), args=[True])
+    cluster.wait_until(exports.filter(status=Run.Status.RUNNING).exists, "the export that hangs")
+    add_schedule("second-export", chores.export_orders, timezone.now())
+
+    for name in chores.SUPPLIERS:
+        add_schedule(f"stock:{name}", chores.sync_stock, "5m", args=[name])
+    add_schedule("newsletter", chores.send_newsletter, "15m")
+    add_schedule("full-export", chores.export_orders, "15m", args=[True])
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from django.conf import settings
 
@@ -132,10 +132,9 @@ class Cluster:
                 raise ClusterError(f"Waited {timeout:g} s for {what}.\n{tails}")
             time.sleep(0.05)
 
-    def report_deaths(self, seconds: float) -> None:
-        """For that long, print each process that stops, and carry on without it."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+    def report_deaths(self) -> NoReturn:
+        """Until a signal arrives, print each process that stops, and carry on without it."""
+        while True:
             for key in self._dead():
                 code = self._processes.pop(key).returncode
                 if code > 0:  # it failed, and its log says why
