@@ -13,7 +13,7 @@ SUPPLIERS = ("drinks", "posters", "shirts")
 
 
 @shared_task
-@single_instance(key="stock:{supplier}")
+@single_instance(key="stock:{supplier}", on_busy="requeue")
 def sync_stock(supplier: str) -> None:
     """It fails for one supplier, and works if someone runs it again."""
     time.sleep(random.uniform(0.2, 0.6))
