@@ -153,6 +153,7 @@ class Run(models.Model):
             models.Index(fields=["series", "started_at"], name="distlock_run_series"),
             models.Index(fields=["running_under"], name="distlock_run_running"),
             models.Index(fields=["task_id"], name="distlock_run_task"),
+            models.Index(fields=["schedule", "started_at"], name="distlock_run_schedule"),
             models.Index(fields=["started_at"], name="distlock_run_started"),
             # By the end, which no other index orders, so that no planner prefers the one above.
             models.Index(fields=["job", "finished_at", "status"], name="distlock_run_job"),
@@ -458,7 +459,11 @@ class Event(models.Model):
 
     class Meta:
         default_permissions = ("view",)
-        indexes = [models.Index(fields=["created_at"], name="distlock_event_created")]
+        indexes = [
+            models.Index(fields=["created_at"], name="distlock_event_created"),
+            models.Index(fields=["run_id"], name="distlock_event_run"),
+            models.Index(fields=["call_id"], name="distlock_event_call"),
+        ]
         constraints = [
             models.UniqueConstraint(fields=["nonce"], name="distlock_event_nonce"),
             models.UniqueConstraint(fields=["switch", "epoch"], name="distlock_event_switch"),

@@ -20,6 +20,11 @@ class Migration(migrations.Migration):
             "kind",
             models.CharField(choices=[(k, k.title()) for k in _KINDS.split()], max_length=10),
         ),
+        migrations.AddIndex(
+            "run", models.Index(fields=["schedule", "started_at"], name="distlock_run_schedule")
+        ),
+        migrations.AddIndex("event", models.Index(fields=["run_id"], name="distlock_event_run")),
+        migrations.AddIndex("event", models.Index(fields=["call_id"], name="distlock_event_call")),
         migrations.CreateModel(
             name="Failure",
             fields=[
