@@ -38,7 +38,9 @@ def newest_copy_follows():
         "SELECT query FROM pg_stat_activity WHERE starts_with(application_name, 'django_distlock')"
         " ORDER BY backend_start DESC"
     )
-    return query.startswith(('SELECT "django_distlock_call"', 'SELECT "django_distlock_run"'))
+    # Between two looks, its latest query is for the holder's heartbeat.
+    tables = ("call", "run", "heartbeat")
+    return query.startswith(tuple(f'SELECT "django_distlock_{table}"' for table in tables))
 
 
 def started():
@@ -105,7 +107,8 @@ def test_without_a_tick_a_new_run_replaces_the_crashed_one(project):
     first = running(project, *COMMAND)
     first.kill()
     first.wait()
-    assert "is not recovered" in start(project, *COMMAND).communicate("\n", timeout=TIMEOUT)[1]
+    _, err = start(project, *COMMAND).communicate("\n", timeout=TIMEOUT)
+    assert "is not started again, since a later tick or run" in err
     assert [run.status for run in started()] == ["crashed", "succeeded"]
     assert not open_calls()
 

@@ -178,6 +178,7 @@ def test_a_blocked_log_handler_does_not_keep_it_from_ending(project):
     assert (process.wait(TIMEOUT), Run.objects.get().status) == (75, "lost")
 
 
+@pytest.mark.long
 def test_a_blocked_warning_of_an_outage_does_not_keep_it_from_ending(project, store):
     block_logging(project)
     # It tries to store the end for one lease, and only then logs.

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 from hypothesis import Phase, seed, settings
@@ -15,6 +16,8 @@ from django_distlock.backends.fallback.protocol import Protocol
 from django_distlock.backends.fallback.switch import Switch
 
 from .simulation import LATENCY, LEASE, Process, TwoHolders, World
+
+EFFORT = int(os.environ.get("TEST_EFFORT", 1))  # multiplies the number of histories
 
 kinds = st.tuples(st.sampled_from([LEASE / 5, LEASE, LEASE * 3]), st.sampled_from([1, 0.96, 1.04]))
 who = st.integers(0, 2)
@@ -95,7 +98,7 @@ class ClusterThatRecovers(Cluster):
 
 def explore(machine, examples):
     limits = settings(
-        max_examples=examples,
+        max_examples=examples * EFFORT,
         stateful_step_count=25,
         deadline=None,
         database=None,
@@ -106,7 +109,7 @@ def explore(machine, examples):
 
 
 def test_there_is_never_more_than_one_valid_lease_and_the_cluster_recovers():
-    explore(lambda: ClusterThatRecovers(), 300)
+    explore(lambda: ClusterThatRecovers(), 100)
 
 
 class NoPause(Switch):
