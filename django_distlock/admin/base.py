@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
-from django.utils.http import urlencode
+from django.utils.http import url_has_allowed_host_and_scheme, urlencode
 
 from django_distlock import conf
 from django_distlock.admin import cells
@@ -102,16 +102,23 @@ class LedgerAdmin(ModelAdmin):
         path = reverse(f"admin:django_distlock_{name}", args=args, current_app=self.admin_site.name)
         return f"{path}?{urlencode(query)}" if query else path
 
+    def action_url(self, request: HttpRequest, name: str, *args: object) -> str:
+        """The address of a form that returns to this page, with its search and its place."""
+        return self.url(name, *args, back=request.get_full_path())
+
     def render_page(self, request: HttpRequest, template: str, **context: object) -> HttpResponse:
         request.current_app = self.admin_site.name
         context |= self.shared_context(request)
         context |= {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
+        apps: Any = context["available_apps"]
+        context["may_list_app"] = any(app["app_label"] == self.opts.app_label for app in apps)
         return TemplateResponse(request, f"admin/django_distlock/{template}.html", context)
 
     def render_confirmation(
         self, request: HttpRequest, form: forms.Form, **context: object
     ) -> HttpResponse:
-        urls = {"back": self.back_url(request), "list_url": self._list_url(request)}
+        list_url = self.has_view_permission(request) and self._list_url(request)
+        urls = {"back": self.back_url(request), "list_url": list_url}
         return self.render_page(request, "confirm", form=form, **urls, **context)
 
     def go_back(
@@ -120,8 +127,20 @@ class LedgerAdmin(ModelAdmin):
         self.message_user(request, text, level)
         return HttpResponseRedirect(self.back_url(request))
 
+    def report(self, request: HttpRequest, done: str, *warnings: str) -> HttpResponse:
+        """Go back and say what was done, as a warning if any of `warnings` is not empty."""
+        level = messages.WARNING if any(warnings) else messages.SUCCESS
+        return self.go_back(request, " ".join(filter(None, [done, *warnings])), level)
+
     def back_url(self, request: HttpRequest) -> str:
-        """Where an action's form returns to."""
+        """Where an action's form returns to. That is never outside the admin."""
+        back = request.GET.get("back", "")
+        is_ours = back.startswith(reverse("admin:index", current_app=self.admin_site.name))
+        if is_ours and back.isprintable() and url_has_allowed_host_and_scheme(back, None):
+            return back
+        return self.default_back_url(request)
+
+    def default_back_url(self, request: HttpRequest) -> str:
         return self._list_url(request)
 
     def _list_url(self, request: HttpRequest) -> str:

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from django.http import HttpRequest
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 
 from django_distlock.admin import cells, charts
-from django_distlock.admin.base import ReadOnlyAdmin
+from django_distlock.admin.job_actions import JobViews
+from django_distlock.admin.job_failures import subject
 from django_distlock.models import Event
 from django_distlock.operations import by_hand
+from django_distlock.operations.declared import Declaration
+from django_distlock.operations.findings import Finding, Trouble
 from django_distlock.operations.jobs import JobSummary
 from django_distlock.utils.durations import brief
 from django_distlock.wording import Wording
@@ -19,7 +22,7 @@ from django_distlock.wording import Wording
 
 @dataclass
 class JobRow:
-    admin: ReadOnlyAdmin
+    admin: JobViews
     request: HttpRequest
     summary: JobSummary
     changes: Mapping[tuple[str, str], Event]  # from `actions.last_changes`
@@ -34,8 +37,26 @@ class JobRow:
 
     def findings(self) -> list[tuple[str, str]]:
         """The level and the text of each thing that `distlock status` says about the job."""
-        words = Wording(None, cells.zone(), self.admin.has_permission(self.request, "view_run"))
-        return [("problem" if f.is_problem else "warning", words(f)) for f in self.summary.findings]
+        return [
+            ("problem" if is_grave(each) else "warning", self._worded(each))
+            for each in self.summary.findings
+        ]
+
+    def _worded(self, finding: Finding) -> str:
+        sees_runs, runs = self.admin.sees_runs(self.request), self.summary.failures
+        words, longest = Wording(None, cells.zone(), sees_runs), 400 if self.on_own_page else 240
+        if finding.trouble is not Trouble.FAILED or not (sees_runs and runs):
+            return cells.shorten(words(finding), longest)
+        links = [(self.admin.url("run_change", run.pk), subject(run)) for run in runs]
+        if (number := self.summary.failed_keys) == 1:
+            text = cells.shorten(words(finding), longest)
+            return format_html('{} <a href="{}">Open the run</a>', text, links[0][0])
+        if more := number - len(runs):
+            url = self.admin.url("job_failures", self.summary.job.pk)
+            links.append((url, f"and {more:,} more"))
+        text = words(Finding(Trouble.FAILED, number=number, runs=[]))
+        newest = format_html_join(", ", '<a href="{}">{}</a>', links)
+        return format_html("{} The newest: {}.", text, newest)
 
     def needs_attention(self) -> bool:
         return bool(self.summary.findings)
@@ -91,22 +112,43 @@ class JobRow:
             with suppress(ValueError):
                 by_hand.check_can_request(job.name, self.summary.declared)
                 offered.append("run")
-        offered += ["resume" if job.paused else "pause", "pin", *(["unpin"] if job.nodes else [])]
-        query = {"back": "job"} if self.on_own_page else {}
-        return [
+        steers = can_be_steered(self.summary.declared)
+        applies = {
+            "pause": steers and not job.paused,
+            "resume": job.paused,
+            "pin": steers,
+            "unpin": job.nodes,
+        }
+        offered += [action for action, it_does in applies.items() if it_does]
+        found = [
             (
                 "Run now" if action == "run" else action.capitalize(),
-                self.admin.url("job_action", job.pk, action, **query),
+                self.admin.action_url(self.request, "job_action", job.pk, action),
             )
             for action in offered
             if self.admin.has_permission(self.request, permission_for(action))
         ]
+        # With failed keys, their table has this link.
+        is_dropped = self.on_own_page and self.summary.dropped and not self.summary.failed_keys
+        if is_dropped and (url := self.admin.offer(self.request, "dismiss_all", job.pk)):
+            found.append(("Dismiss", url))
+        return found
 
     def _time(self, instant: datetime | None) -> str:
         relative = cells.relative(instant, self.now)
         if instant and self.on_own_page:
             return format_html("{} ({})", cells.time(instant), relative)
         return relative
+
+
+def is_grave(finding: Finding) -> bool:
+    """A failure is only a warning to `distlock status`. It is red here, as its outcome is."""
+    return finding.is_problem or finding.trouble in (Trouble.FAILED, Trouble.LOCK_LOST)
+
+
+def can_be_steered(declared: Declaration) -> bool:
+    """A job with audit=False never reads its pause or its pin."""
+    return not declared.code or declared.code.spec.audit
 
 
 def permission_for(action: str) -> str:

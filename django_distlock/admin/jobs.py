@@ -1,30 +1,27 @@
 """The Jobs page, each job's own page, and the forms of its controls."""
 
-from typing import Any
-
 from django import forms
 from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404
-from django.urls import URLPattern, path, re_path
-from django.utils.html import format_html, format_html_join
+from django.urls import URLPattern
+from django.utils.html import format_html_join
 
+from django_distlock import wording
 from django_distlock.admin import cells
-from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger
+from django_distlock.admin.base import needs_ledger
 from django_distlock.admin.changelist import has_words
-from django_distlock.admin.job_rows import JobRow, permission_for
+from django_distlock.admin.job_actions import ID, ReasonForm, SeenForm, acts, counted
+from django_distlock.admin.job_failures import FailureViews
+from django_distlock.admin.job_rows import JobRow, can_be_steered, is_grave, permission_for
+from django_distlock.admin.job_waiting import WaitingViews
 from django_distlock.admin.records import results
-from django_distlock.errors import LockUnavailable
-from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import Job, Schedule
-from django_distlock.operations import actions, by_hand, jobs, nodes
+from django_distlock.operations import actions, by_hand, jobs, nodes, waiting
 from django_distlock.operations.declared import Declaration, declarations
 from django_distlock.operations.jobs import JobSummary
 from django_distlock.operations.reading import read
-from django_distlock.operations.waiting import WAITING
 from django_distlock.runs import ledger
-from django_distlock.wording import Wording
 
 _EFFECTS = {
     "run": "A scheduler or a beat starts the job once its lock is free, even if its tick is used.",
@@ -40,15 +37,6 @@ _UNCHANGED = {
     "unpin": "is not pinned",
 }
 _WAITS = "The request waits for an hour, and is then dropped."
-_CALLS_SHOWN = 20
-
-
-class ReasonForm(forms.Form):
-    reason = forms.CharField(
-        max_length=actions.LONGEST_REASON,
-        required=False,
-        help_text="Optional. Recorded with your name.",
-    )
 
 
 class PinForm(ReasonForm):
@@ -58,50 +46,53 @@ class PinForm(ReasonForm):
         widget=forms.Textarea({"rows": 3}),
         help_text="Names, or patterns such as web-*, with spaces or commas between them.",
     )
+    warned_of = forms.CharField(required=False, widget=forms.HiddenInput)
 
-    def __init__(self, data: Any, job: Job, known: list[str]) -> None:
-        super().__init__(data, initial={"nodes": "\n".join(job.nodes)})
-        self._known = known
+    def __init__(self, request: HttpRequest, job: Job) -> None:
+        super().__init__(request, nodes="\n".join(job.nodes))
+        self.known = nodes.known_nodes(job.name)
 
     def clean_nodes(self) -> tuple[str, ...]:
         try:
-            return nodes.parse_pin(self.cleaned_data["nodes"], self._known)
+            patterns = nodes.parse_pin(self.cleaned_data["nodes"], self.known)
         except ValueError as error:
             raise forms.ValidationError(str(error)) from error
+        if not patterns:
+            raise forms.ValidationError("Enter at least one node. To remove a pin, use Unpin.")
+        return patterns
+
+    def has_warned(self) -> bool:
+        """Whether the user has seen the warnings for these nodes. The next form says they have."""
+        pin = ",".join(self.cleaned_data["nodes"])
+        self.data = {**dict(self.data.items()), "warned_of": pin}
+        return bool(self.cleaned_data["warned_of"] == pin)
 
 
-class JobAdmin(ReadOnlyAdmin):
+class JobAdmin(FailureViews, WaitingViews):
     ordering = ["name"]
     search_fields = ["name"]
 
+    class Media:
+        css = {"all": ["django_distlock/admin.css", "django_distlock/jobs.css"]}
+
     def get_urls(self) -> list[URLPattern]:
-        view, job = self.admin_site.admin_view, "^([0-9]{1,18})"
-        action = f"{job}/({'|'.join(_EFFECTS)})/$"
         return [
-            path("", view(self.changelist_view), name="django_distlock_job_changelist"),
-            re_path(f"{job}/change/$", view(self.job_view), name="django_distlock_job_change"),
-            re_path(action, view(self.action_view), name="django_distlock_job_action"),
-            re_path(
-                "^run/([0-9]{1,18})/again/$",
-                view(self.rerun_view),
-                name="django_distlock_job_rerun",
-            ),
-            re_path(
-                "^run/([0-9]{1,18})/dismiss/$",
-                view(self.rerun_view),
-                name="django_distlock_job_dismiss",
-            ),
+            self.route("", self.changelist_view, "changelist"),
+            self.route(f"{ID}/change/", self.job_view, "change"),
+            self.route(f"{ID}/({'|'.join(_EFFECTS)})/", self.action_view, "action"),
+            *self.failure_urls(),
+            *self.waiting_urls(),
         ]
 
     @needs_ledger
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+    def changelist_view(self, request: HttpRequest, extra_context: object = None) -> HttpResponse:
         self.require_view_permission(request)
         status, query = self.status(request, with_jobs=True), request.GET.get("q", "").strip()
         self.require_ledger(request)
         everything = status.jobs or []
         _store_new_jobs(everything)
         found = [each for each in everything if has_words(query, *_searched(each))]
-        found.sort(key=lambda each: (not each.has_problem, not each.findings))
+        found.sort(key=_urgency)
         page = Paginator(found, self.list_per_page).get_page(request.GET.get("p"))
         changes, now = actions.last_changes([each.job for each in page]), ledger.now()
         rows = [JobRow(self, request, each, changes, now) for each in page]
@@ -110,6 +101,7 @@ class JobAdmin(ReadOnlyAdmin):
             "jobs",
             title="Jobs",
             status=status,
+            problems=wording.problems(status),
             query=query,
             page=page,
             rows=rows,
@@ -122,26 +114,21 @@ class JobAdmin(ReadOnlyAdmin):
     @needs_ledger
     def job_view(self, request: HttpRequest, pk: str) -> HttpResponse:
         self.require_view_permission(request)
-        job, now = self._job(request, pk), ledger.now()
+        job, now = self.job(request, pk), ledger.now()
         [summary] = jobs.summaries([job], declarations())
-        sees_runs = self.has_permission(request, "view_run")
-        runs = summary.recent[::-1] if sees_runs else []
+        runs = summary.recent[::-1] if self.sees_runs(request) else []
         stored = Schedule.objects.filter(job=job.name).values("pk")[:1]
         has_stored = self.may_view_schedules(request) and read(stored)
-        calls = [
-            (call, cells.time(from_micros(call.fired_at)), call.reason if sees_runs else "")
-            for call in read(WAITING.filter(job=job.name)[: _CALLS_SHOWN + 1])
-        ]
         return self.render_page(
             request,
             "job",
             title=job.name,
             list_url=self.url("job_changelist"),
             row=JobRow(self, request, summary, actions.last_changes([job]), now, on_own_page=True),
-            schedulers={(each.node, each.pid): each for each in summary.declared.schedulers},
+            schedulers={(each.node, each.pid): each for each in summary.declared.starters(job)},
             stored_url=has_stored and self.url("schedule_changelist", job=job.name),
-            calls=calls[:_CALLS_SHOWN],
-            more_calls=len(calls) > _CALLS_SHOWN,
+            failures=self.failures_context(request, job, summary.failed_keys, summary.failures),
+            waiting=self.waiting_context(request, summary),
             runs=[
                 (run, self.url("run_change", run.pk), cells.time(run.started_at), cells.key(run), r)
                 for run, r in zip(runs, results(self, runs), strict=True)
@@ -153,84 +140,98 @@ class JobAdmin(ReadOnlyAdmin):
             ],
         )
 
-    @needs_ledger
+    @acts
     def action_view(self, request: HttpRequest, pk: str, action: str) -> HttpResponse:
         self.require_permission(request, permission_for(action))
-        job = self._job(request, pk)
-        if action != "run":
-            return self._control_view(request, job, action)
-        try:
-            return self._run_view(request, job)
-        except ValueError as error:
-            return self.go_back(request, f"Nothing was started. {error}", messages.ERROR)
-        except LockUnavailable as error:
-            return self.go_back(request, f"The request is not confirmed. {error}", messages.ERROR)
+        job = self.job(request, pk)
+        declared = declarations().get(job.name, Declaration())
+        if action == "run":
+            return self._run_view(request, job, declared)
+        if action in ("pause", "pin") and not can_be_steered(declared):
+            raise ValueError(f"{job.name} has audit=False, so it cannot be paused or pinned.")
+        return self._control_view(request, job, declared, action)
 
-    def rerun_view(self, request: HttpRequest, pk: str) -> HttpResponse:
-        return self.go_back(request, "Use `distlock rerun`.", messages.WARNING)
-
-    def back_url(self, request: HttpRequest) -> str:
-        if request.GET.get("back") == "job" and request.resolver_match:
-            return self.url("job_change", request.resolver_match.args[0])
-        return super().back_url(request)
-
-    def _job(self, request: HttpRequest, pk: str) -> Job:
-        self.require_ledger(request)
-        job: Job = get_object_or_404(self.get_queryset(request), pk=pk)
-        return job
-
-    def _control_view(self, request: HttpRequest, job: Job, action: str) -> HttpResponse:
-        data = request.POST if request.method == "POST" else None
-        known = nodes.known_nodes(job.name) if action == "pin" else []
-        form = PinForm(data, job, known) if action == "pin" else ReasonForm(data)
-        if not form.is_valid():
+    def _control_view(
+        self, request: HttpRequest, job: Job, declared: Declaration, action: str
+    ) -> HttpResponse:
+        form = PinForm(request, job) if action == "pin" else ReasonForm(request)
+        is_ready, warnings, known = form.is_valid(), [], []
+        if isinstance(form, PinForm):
+            known = form.known
+            if is_ready:
+                pinned = Job(name=job.name, nodes=list(form.cleaned_data["nodes"]))
+                findings = nodes.pin_findings(pinned, declared, known)
+                warnings = [wording.Wording(None)(each) for each in findings]
+                is_ready = not warnings or form.has_warned()
+        if not is_ready:
             facts = {
                 "Job": cells.name(job.name),
                 "State": "paused" if job.paused else "active",
                 "Pinned to": ", ".join(job.nodes),
                 "Known nodes": format_html_join(", ", "{}", ([cells.name(n)] for n in known)),
             }
-            title = f"{action.capitalize()} job"
             return self.render_confirmation(
-                request, form, title=title, facts=facts, effect=_EFFECTS[action]
+                request,
+                form,
+                title=f"{action.capitalize()} job",
+                submit=warnings and "Pin anyway",
+                facts=facts,
+                effect=_EFFECTS[action],
+                warnings=_resume_warnings(job)
+                if action == "resume"
+                else warnings and [f"Nothing is changed yet. With this pin: {' '.join(warnings)}"],
             )
-        who = {"actor": str(request.user.get_username()), "reason": form.cleaned_data["reason"]}
         if action in ("pin", "unpin"):
-            event = actions.pin(job, form.cleaned_data.get("nodes", ()), **who)
-            action = "pin" if job.nodes else "unpin"
+            event = actions.pin(job, form.cleaned_data.get("nodes", ()), **form.who())
         else:
-            event = getattr(actions, action)(job, **who)
-        found = nodes.pin_findings(job, declarations().get(job.name, Declaration()), known)
-        warnings = [*map(Wording(job.name), found)] if action == "pin" else []
-        if warnings:
-            text = cells.shorten(" ".join(warnings), 1000)
-            url = self.url("job_action", job.pk, "unpin")
-            unpin = format_html('{} <a href="{}">Unpin</a>', text, url)
-            return self.go_back(request, unpin, messages.WARNING)
+            event = getattr(actions, action)(job, **form.who())
         if event is None:
             text = f"The job {job.name!r} {_UNCHANGED[action]}. Nothing was changed."
             return self.go_back(request, text, messages.WARNING)
-        state = "unpinned" if action == "unpin" else f"{event.kind} {event.detail}".strip()
-        return self.go_back(request, f"The job {job.name!r} is {cells.shorten(state, 300)}.")
+        state = cells.shorten(f"{event.kind} {event.detail}".strip(), 300)
+        warning = cells.shorten(" ".join(warnings), 1000)
+        return self.report(request, f"The job {job.name!r} is {state}.", warning)
 
-    def _run_view(self, request: HttpRequest, job: Job) -> HttpResponse:
-        declared = declarations().get(job.name, Declaration())
+    def _run_view(self, request: HttpRequest, job: Job, declared: Declaration) -> HttpResponse:
         by_hand.check_can_request(job.name, declared)
+        by_hand.check_not_paused(job.name)
         obstacle = declared.obstacle(job)
-        warning = f"{Wording(job.name)(obstacle)} {_WAITS}" if obstacle else ""
-        form = ReasonForm(request.POST if request.method == "POST" else None)
+        warnings = [f"{wording.Wording(job.name)(obstacle)} {_WAITS}"] if obstacle else []
+        form = SeenForm(request, seen=by_hand.last_request_id(job.name))
         if not form.is_valid():
-            facts = {"Job": cells.name(job.name), "Warning": warning}
             return self.render_confirmation(
-                request, form, title="Run now", facts=facts, effect=_EFFECTS["run"]
+                request,
+                form,
+                title="Run now",
+                facts={"Job": cells.name(job.name)},
+                effect=_EFFECTS["run"],
+                warnings=[*warnings, *_tick_warnings(job, declared)],
             )
-        actor = str(request.user.get_username())
-        event = by_hand.request(
-            job, declared, by_hand.last_request_id(job.name), actor=actor, **form.cleaned_data
-        )
-        done = f"A run of {job.name!r} {'is' if event else 'was already'} requested. {warning}"
-        level = messages.SUCCESS if event and not warning else messages.WARNING
-        return self.go_back(request, done.strip(), level)
+        if by_hand.request(job, declared, form.cleaned_data["seen"], **form.who()):
+            return self.report(request, f"A run of {job.name!r} is requested.", *warnings)
+        return self.report(request, "", f"A run of {job.name!r} was already requested.", *warnings)
+
+
+def _resume_warnings(job: Job) -> list[str]:
+    number, _ = waiting.tally(waiting.WAITING.filter(job=job.name))
+    text = f"It has {counted(number, 'waiting call')}, which may start as soon as you resume it."
+    return [f"{text} You can cancel waiting calls on the job's page."] if number else []
+
+
+def _tick_warnings(job: Job, declared: Declaration) -> list[str]:
+    follows = "The regular call for that tick is then skipped."
+    if not declared.code:
+        has_ticks = job.once_per or declared.entry
+        return [f"If the present tick is free, this run takes it. {follows}"] if has_ticks else []
+    if not (tick := by_hand.free_tick(declared.code)):
+        return []
+    span = f"from {cells.timestamp(tick.start)} to {cells.timestamp(tick.end)} ({cells.zone()})"
+    return [f"This run takes the tick {span}, which is still free. {follows}"]
+
+
+def _urgency(summary: JobSummary) -> tuple[bool, ...]:
+    findings = summary.findings
+    return not summary.has_problem, not any(map(is_grave, findings)), not findings
 
 
 def _store_new_jobs(summaries: list[JobSummary]) -> None:

@@ -1,11 +1,14 @@
 """The calls that wait for a scheduler, a beat or a cron line, and cancelling them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
+
+from django.db.models import Count, Max, QuerySet
 
 from django_distlock.models import Call, Event, Job, Kind
 from django_distlock.operations.actions import new_event, store_event
 from django_distlock.operations.findings import Finding
+from django_distlock.operations.reading import read
 from django_distlock.runs import calls
 
 WAITING = Call.objects.filter(state=Call.State.WAITING, due_at__gte=0).defer("payload", "arguments")
@@ -38,6 +41,20 @@ def why_it_waits(call: Call, job: Job, obstacle: Finding | None) -> Wait:
 def next_try(call: Call) -> int | None:
     """When a sweep next starts it. None if it is left to its queue until it expires."""
     return None if call.due_at == call.expires_at else call.due_at
+
+
+def tally(chosen: QuerySet[Call]) -> tuple[int, int]:
+    """How many these calls of one job are, and when the newest was fired."""
+    totals = chosen.values_list("job").annotate(number=Count("job"), newest=Max("fired_at"))
+    return next(((number, newest) for _, number, newest in read(totals)), (0, 0))
+
+
+def each_of(chosen: QuerySet[Call]) -> Iterator[Call]:
+    """These calls, read a few at a time."""
+    last = ""
+    while batch := read(chosen.filter(pk__gt=last).order_by("pk")[:500]):
+        yield from batch
+        last = batch[-1].pk
 
 
 def cancel(job: Job, chosen: Iterable[Call], *, actor: str, reason: str = "") -> int:
