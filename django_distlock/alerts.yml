@@ -14,16 +14,45 @@ groups:
           summary: "{{ $labels.name }} is overdue."
           description: It has not started in time. Run `manage.py distlock status`.
 
-      # No `for`: the next run of a frequent job would hide the failure.
+      # `for` leaves time for a deploy. With no scheduler at all, DistlockNoScheduler says it once.
+      - alert: DistlockJobCannotStart
+        expr: |
+          max by (job, name) (distlock_job_cannot_start) == 1
+          unless on (job) time() - max by (job) (distlock_scheduler_last_seen_timestamp_seconds) > 60
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No scheduler or beat can start {{ $labels.name }}."
+          description: Run `manage.py distlock status` to see why.
+
+      # No `for`: the next run of a frequent job would hide the failure. The second gauge adds a run
+      # that has gone silent or lost its lock, whose key counts only once it has ended.
       - alert: DistlockJobFailed
         expr: |
-          max by (job, name) (distlock_job_last_run_failed) == 1
+          (
+            max by (job, name) (distlock_job_failed_keys) > 0
+            or max by (job, name) (distlock_job_last_run_failed) == 1
+          )
           unless max by (job, name) (distlock_job_paused) == 1
         labels:
           severity: warning
         annotations:
-          summary: "The last run of {{ $labels.name }} failed, crashed or was lost."
-          description: Run `manage.py distlock history` with the job's name to see why.
+          summary: "{{ $labels.name }} has failed for {{ $value }} key(s)."
+          description: Run `manage.py distlock status` to see why, and then `rerun` or `dismiss`.
+
+      # `for` leaves time to start a long run's recovery, or the calls that a pause has held.
+      - alert: DistlockCallsWaiting
+        expr: |
+          max by (job, name) (distlock_job_waiting_calls)
+          and max by (job, name) (distlock_job_oldest_waiting_seconds) > 3600
+          unless max by (job, name) (distlock_job_paused) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} call(s) of {{ $labels.name }} wait, the oldest for over an hour."
+          description: The job's page in the admin says why each one waits.
 
       # One node is enough, since that node cannot take locks.
       - alert: DistlockBackendDown

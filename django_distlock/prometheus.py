@@ -20,6 +20,13 @@ Gauges = Mapping[str, tuple[str, Callable[[T], float | datetime | None]]]  # nam
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
 
+
+def _last_run_failed(job: JobSummary) -> bool:
+    """A dismissal ends it. With no scheduler, nobody may record a silent run's crash for long."""
+    goes_on = job.last_ended in job.unfinished
+    return job.silent is not None or (job.last_run_failed and bool(job.failed_keys or goes_on))
+
+
 _BY_NAME: Gauges[JobSummary] = {
     "job_last_success_timestamp_seconds": (
         "When the job's last success ended.",
@@ -31,8 +38,20 @@ _BY_NAME: Gauges[JobSummary] = {
     ),
     "job_last_run_failed": (
         "1 if the job's last ended run failed, crashed or was lost, or a run has gone silent.",
-        # With no scheduler, nobody may record that crash before the job is next called.
-        lambda job: job.last_run_failed or job.silent is not None,
+        _last_run_failed,
+    ),
+    "job_failed_keys": (
+        "How many of the job's keys have failed, and have not succeeded or been dismissed since.",
+        lambda job: job.failed_keys,
+    ),
+    "job_waiting_calls": ("How many of the job's calls wait to start.", lambda job: job.waiting),
+    "job_oldest_waiting_seconds": (
+        "How long ago the oldest of those calls was first due, or 0 if there is none.",
+        lambda job: job.waiting_for,
+    ),
+    "job_cannot_start": (
+        "1 if the job needs a scheduler or a beat, and no live one can start it.",
+        lambda job: job.cannot_start,
     ),
     "job_running_seconds": (
         "The age of the job's oldest run in progress, or 0 if it has none.",

@@ -9,6 +9,7 @@ import pytest
 from django_distlock import Lock, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.locks.lease import held_lock
+from django_distlock.models import Failure
 from django_distlock.runs import ledger
 from tests.support.waiting import wait_until
 
@@ -79,6 +80,23 @@ def test_a_job(node, options, key, expected):
     for _ in range(2):
         a.call(call, options, "a")
     assert counted(a, call, options, key) == expected
+
+
+def fail():
+    with pytest.raises(ZeroDivisionError):
+        single_instance(name="job", key="a")(lambda: 1 / 0)()
+
+
+@pytest.mark.stores("postgres")
+def test_a_success_clears_its_keys_failure_for_nothing(node):
+    a = node(relay=True, lease=3600)
+    for _ in range(2):
+        a.call(call, {}, "a")
+        a.call(call, {}, "a")
+        a.call(fail)
+    assert Failure.objects.exists()
+    assert [counted(a, call, {}, key) for key in "baa"] == [3, 3, 3]
+    assert not Failure.objects.exists()
 
 
 def wait_in_threads(count):

@@ -48,7 +48,7 @@ class JobSummary:
     overdue_since: datetime | None = None
     unfinished: list[Run] = field(default_factory=list)  # all with no end recorded, however old
     last_recorded_end: Run | None = None  # it may have started before all of `recent`
-    dropped: Run | None = None  # the last day's latest skip that dropped work
+    dropped: Run | None = None  # the last day's latest skip that dropped work, unless rerun
     prefixes: list[str] = field(default_factory=list)  # of its latest runs and skips, in order
     running_for: float = 0  # the seconds of its oldest run that shows life
     silent: Run | None = None  # an unfinished run that has shown none for a lease
@@ -210,8 +210,8 @@ def _count_failed_keys(found: Sequence[JobSummary], now: datetime) -> None:
 def _count_waiting_calls(found: Sequence[JobSummary], now: datetime) -> set[str]:
     """Return the jobs with a call that only a scheduler or a beat can start, or start again."""
     is_ours = ~Q(kind=Kind.CRON_LINE)
-    totals = Count("job"), Min("fired_at"), Count("kind", filter=is_ours)
-    waiting = {job: rest for job, *rest in read(WAITING.values_list("job").annotate(*totals))}
+    totals = {"all": Count("job"), "oldest": Min("fired_at"), "ours": Count("job", filter=is_ours)}
+    waiting = {job: rest for job, *rest in read(WAITING.values_list("job").annotate(**totals))}
     for summary in found:
         summary.waiting, oldest, _ = waiting.get(summary.job.name, (0, to_micros(now), 0))
         summary.waiting_for = max(to_micros(now) - oldest, 0) / 1e6
@@ -284,7 +284,7 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     calls = all_runs().filter(job=OuterRef("name"), finished_at__isnull=False)
     calls = calls.annotate(tick_or_start=Coalesce("tick", "started_at")).order_by("-finished_at")
     ends = calls.exclude(status=Run.Status.SKIPPED)
-    drops = calls.filter(status=Run.Status.SKIPPED, dropped=True)
+    drops = calls.filter(status=Run.Status.SKIPPED, dropped=True, reruns=0)
     drops = drops.filter(finished_at__gte=orm.stored(now - DROPS_SHOWN_FOR))
     # The index alone answers this. It spares reading every row of a job that is always skipped.
     has_run = IsNull(Subquery(ends.values("finished_at")[:1]), False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from django.db.models import F, Q
 
 from django_distlock.db import orm
-from django_distlock.jobs.arguments import Arguments, supplied_by_its_queue
+from django_distlock.jobs.arguments import Arguments, needs, supplied_by_its_queue
 from django_distlock.jobs.registry import DeclaredJob
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.jobs.triggers import Trigger
@@ -15,7 +15,7 @@ from django_distlock.models import Call, Event, Failure, Kind, Run, Schedule
 from django_distlock.operations.actions import new_event, store_event
 from django_distlock.operations.by_hand import UNDECLARED, check_not_paused
 from django_distlock.operations.declared import parse_stored
-from django_distlock.operations.jobs import DROPS_SHOWN_FOR, recent_failures
+from django_distlock.operations.jobs import DROPS_SHOWN_FOR, recent_failures, runs_of
 from django_distlock.operations.reading import read
 from django_distlock.runs import calls, failed_keys, ledger, steps
 from django_distlock.utils.batches import batches
@@ -41,13 +41,20 @@ def task_id_of(run: Run, number: int) -> str:
 
 
 def plan(job: DeclaredJob | None, runs: Sequence[Run]) -> list[Rerun]:
-    """How each of these runs of one job would be repeated, in three queries."""
+    """How each of these runs of one job would be repeated, in four queries."""
     repeats = {run.pk: task_id_of(run, run.reruns) for run in runs}
     ids = {*map(calls.id_of, repeats.values()), *(run.call_id for run in runs if run.call_id)}
     by_id = {call.pk: call for call in calls.rows(lambda rows: list(rows.filter(pk__in=ids)))}
     went_well = Q(status=Run.Status.SUCCEEDED) | Q(finished_at=None)
     done = Run.objects.filter(went_well, task_id__in=repeats.values()).values_list("task_id")
     repeated = {task_id for (task_id,) in read(done)}
+    ticked = [run for run in runs if run.tick]
+    same = Q(series__in={run.series for run in ticked}, tick__in={run.tick for run in ticked})
+    same &= Q(started_at__gte=min(run.started_at for run in ticked)) if ticked else Q()
+    later = Run.objects.filter(same, status=Run.Status.SUCCEEDED).order_by("pk")
+    ticks = {
+        tuple(of): pk for pk, *of in read(later.values_list("pk", "series", "schedule", "tick"))
+    }
     names = {run.schedule for run in runs} - {""}
     schedules = {each.name: each for each in read(Schedule.objects.filter(name__in=names))}
 
@@ -59,6 +66,8 @@ def plan(job: DeclaredJob | None, runs: Sequence[Run]) -> list[Rerun]:
             raise ValueError("It is already waiting to be started again, or is running.")
         if (own and own.outcome == Run.Status.SUCCEEDED) or repeats[run.pk] in repeated:
             raise ValueError("It has already been run again.")
+        if ticks.get((run.series, run.schedule, run.tick), 0) > run.pk:
+            raise ValueError("A later run for its tick has succeeded.")
         if job is None:
             raise ValueError(f"This process does not have the code of {run.job}. {UNDECLARED}")
         return _arguments(job, run, schedules.get(run.schedule))
@@ -78,9 +87,9 @@ def _arguments(job: DeclaredJob, run: Run, schedule: Schedule | None) -> Argumen
         if not (schedule and schedule.job == run.job):
             raise ValueError(f"Its schedule {run.schedule!r}, which had its arguments, is gone.")
         given = parse_stored(job, schedule)[1]
-    elif run.given is not None or run.kind in (Kind.DIRECT, Kind.MESSAGE):
+    elif needs(job) or run.given is not None or run.kind in (Kind.DIRECT, Kind.MESSAGE):
         most = len(signature_of(job.function).parameters) if run.given is None else run.given
-        if most > supplied:
+        if most > supplied or needs(job):
             raise ValueError("Its arguments were not kept. Use `distlock run` with --args.")
     try:
         key = given.key_for(job)
@@ -176,13 +185,10 @@ def dismiss(job: str, run: Run | None, until: int, *, actor: str, reason: str = 
     event = new_event(Event.Kind.DISMISSED, job, actor, reason)
     keys = Failure.objects.filter(job=job, at__lte=until, **({"run_id": run.pk} if run else {}))
     seen = from_micros(until)
-    drops = (
-        Q(pk=run.pk)
-        if run
-        else Q(job=job, finished_at__range=(orm.stored(seen - DROPS_SHOWN_FOR), orm.stored(seen)))
-    )
+    shown = Q(finished_at__range=(orm.stored(seen - DROPS_SHOWN_FOR), orm.stored(seen)))
+    drops = runs_of(job).filter(Q(pk=run.pk) if run else shown, dropped=True)
     count = ledger.query(lambda using: keys.using(using).delete()[0])
-    dropped = ledger.runs(lambda rows: rows.filter(drops, dropped=True).update(dropped=False))
+    dropped = ledger.query(lambda using: drops.using(using).update(dropped=False))
     if count := count or dropped:
         event.detail = f"the failure of run {run.pk}" if run else f"{count:,} failure(s)"
         event.run_id = run.pk if run else None

@@ -175,7 +175,10 @@ def _check_controls(facts: Facts) -> Decision | None:
     call, message = facts.call, facts.trigger.message
     if facts.controls.paused:
         waits = message and call and call.due_at is not None and not call.is_fresh_tick
-        return Decision(Outcome.LATER if waits else Outcome.SKIP, "The job is paused.")
+        if waits:
+            return Decision(Outcome.LATER, "The job is paused.")
+        # A retry that is skipped leaves its task's work undone.
+        return Decision(Outcome.SKIP, "The job is paused.", drops_work=facts.has_begun)
     nodes = facts.controls.nodes or facts.spec.nodes
     if matches_node(facts.node, nodes):
         return None
@@ -183,7 +186,8 @@ def _check_controls(facts: Facts) -> Decision | None:
     if message and message.may_try_another_node:
         return Decision(Outcome.LATER, reason, wrong_node=True, never_expires=facts.has_begun)
     is_left_to_others = message and call and call.due_at is not None
-    return Decision(Outcome.LATER if is_left_to_others else Outcome.SKIP, reason)
+    outcome = Outcome.LATER if is_left_to_others else Outcome.SKIP
+    return Decision(outcome, reason, drops_work=facts.has_begun)
 
 
 def _check_timing(facts: Facts) -> Decision | None:

@@ -155,6 +155,8 @@ def record_death(
             ending = Ending.FINISHED if run.cause else Ending.CRASHED
             if not calls.move(call, steps.after(call, ending, last_alive, now)):
                 return  # its own end may have just arrived
+    if run.status == Run.Status.SUCCEEDED:
+        failed_keys.clear(run)
     failed_keys.note(run)
     names = ("status", "reason", "cause", "finished_at", "running_under", "found_dead")
     if not _update(run, Q(finished_at=None), **{name: getattr(run, name) for name in names}):

@@ -139,21 +139,21 @@ class RunEnd:
         if self.has_row and not (succeeded and self._in_transaction):
             if not self.began:
                 return self.withdraw(keep_row=not isinstance(self._error, NotRun), patient=patient)
-            if not (is_routine and record.end_with_release(row, lease)):
+            if not (is_routine and record.end_with_release(row, lease, clears=self._clears)):
                 stored = self._keep_trying(self._write_end, patient)
                 finish_release(lease)
                 return stored
+        elif self.has_row and self._clears:  # in its transaction, that could fail the commit
+            self._keep_trying(partial(failed_keys.clear, row), patient)
+            return True
         self.stop_pulse()
-        if self.has_row:
-            with suppress(LockUnavailable):  # the key's next success does it
-                self._clear_failure()
         return self.has_row
 
-    def _clear_failure(self) -> None:
-        """Most runs are short and follow a success, and are spared this request."""
+    @property
+    def _clears(self) -> bool:
+        """Whether it is a success whose key may be flagged. Most are short, and follow another."""
         row, is_short = self._row, monotonic() < self._since + min(self._row.lease / 2e6, 1)
-        if row.status == Run.Status.SUCCEEDED and (self.follows_failure or not is_short):
-            failed_keys.clear(row)
+        return row.status == Run.Status.SUCCEEDED and (self.follows_failure or not is_short)
 
     def _write_end(self) -> None:
         row, call = self._row, self._facts.call
@@ -164,8 +164,8 @@ class RunEnd:
         ending = Ending.HANDED_OVER if self._is_handed_over else ending
         ending = Ending.RAISED if self.is_retried else ending
         failed_keys.note(row)
-        noted = row.pk, row.status
-        self.is_refused = not record.end(row, call, ending, self._retry_wait or 0)
+        noted, wait = (row.pk, row.status), self._retry_wait or 0
+        self.is_refused = not record.end(row, call, ending, wait, clears=self._clears)
         # If its call was given up, "retried" would promise a start that never comes.
         is_given_up = self.is_refused and call and call.number == row.number
         if is_given_up and (self._is_handed_over or self.is_retried):
@@ -177,7 +177,8 @@ class RunEnd:
         if (row.pk, row.status) != noted:
             failed_keys.note(row)
             self.follows_failure = True
-        self._clear_failure()
+            if self._clears:
+                failed_keys.clear(row)
 
     def withdraw(self, *, keep_row: bool, patient: bool = True) -> bool:
         """Take back a start whose body never began. Return whether the ledger has that."""

@@ -9,40 +9,65 @@ from datetime import datetime
 from django.db import connections
 from django.db.models import Q
 
+from django_distlock import conf
 from django_distlock.db import orm
+from django_distlock.db.private import private_database
+from django_distlock.db.sql import execute
 from django_distlock.jobs.ticks import to_micros
-from django_distlock.models import Failure, Run
+from django_distlock.models import Failure, Kind, Run
 from django_distlock.runs import ledger
 from django_distlock.utils.text import digest
 
 FAILURES = (Run.Status.FAILED, Run.Status.CRASHED, Run.Status.LOST)
 
+# These two join the statements of a run's start and end, with the parameters that `values` gives.
+_ITS_OWN = f"FROM {Failure._meta.db_table} WHERE id IN (%(failure)s, %(keyless_failure)s)"
+FIND = f"SELECT COUNT(*) {_ITS_OWN}"
+CLEAR = f"DELETE {_ITS_OWN} AND (at <= %(succeeded_at)s OR run_id = %(run_id)s)"
 
-def id_of(run: Run) -> str:
-    """It goes by the key. In a job with no `key`, each stored schedule is other work."""
-    return digest(run.series, run.schedule if run.key == run.job else "")
+
+def _has_own_key(run: Run) -> bool:
+    return run.key not in ("", run.job)
+
+
+def _id_of(run: Run) -> str:
+    """It goes by the key. Without one, each stored schedule is other work."""
+    return digest(run.series, "" if _has_own_key(run) else run.schedule)
+
+
+def values(run: Run) -> dict[str, object]:
+    """A call may fail before its key is known. A success with its arguments stands for it."""
+    own, has_same_arguments = _id_of(run), run.schedule or run.kind == Kind.TICK or not run.given
+    return {
+        "failure": own,
+        "keyless_failure": digest(digest(run.job, ""), run.schedule) if has_same_arguments else own,
+        "succeeded_at": to_micros(orm.loaded(run.finished_at)) if run.finished_at else 0,
+        "run_id": run.pk or 0,
+    }
 
 
 def note(run: Run, since: datetime | None = None) -> None:
     """Note a run that failed or was dropped, unless one that started `since` has succeeded."""
     if not (run.pk and run.finished_at and (run.status in FAILURES or run.dropped)):
         return
-    later = Q(series=run.series, started_at__gte=since or run.started_at)
-    later &= Q(schedule=run.schedule) if run.key == run.job else Q()
-    row = Failure(id_of(run), run.job, run.pk, to_micros(orm.loaded(run.finished_at)))
+    later = Q(started_at__gte=since) if since else Q(started_at__gte=run.started_at, pk__gte=run.pk)
+    later &= Q(series=run.series) & (Q() if _has_own_key(run) else Q(schedule=run.schedule))
+    row = Failure(_id_of(run), run.job, run.pk, to_micros(orm.loaded(run.finished_at)))
 
     def store(using: str) -> None:
-        if not Run.objects.using(using).filter(later, status=Run.Status.SUCCEEDED).exists():
+        successes = Run.objects.using(using).filter(later, status=Run.Status.SUCCEEDED)
+        failures = Failure.objects.using(using)
+        if not successes.exists():
             unique = None if connections[using].vendor == "mysql" else ["id"]
-            Failure.objects.using(using).bulk_create(
+            failures.bulk_create(
                 [row], update_conflicts=True, update_fields=["run_id", "at"], unique_fields=unique
             )
+        if successes.exists():  # it may have ended just now, and found nothing to clear
+            failures.filter(pk=row.pk, run_id=run.pk).delete()
 
     ledger.query(store)
 
 
 def clear(run: Run) -> None:
     """For a run that has succeeded."""
-    assert run.finished_at
-    earlier = Q(at__lte=to_micros(orm.loaded(run.finished_at))) | Q(run_id=run.pk)
-    ledger.query(lambda using: Failure.objects.using(using).filter(earlier, pk=id_of(run)).delete())
+    private_database(conf.ledger_database()).run(lambda to: execute(to, CLEAR, values(run)))

@@ -25,7 +25,7 @@ from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch, on_conflict
 from django_distlock.errors import LockUnavailable
 from django_distlock.locks.lease import Lease, release_with
-from django_distlock.models import Call, Failure, Run
+from django_distlock.models import Call, Run
 from django_distlock.runs import calls, failed_keys, ledger, steps
 from django_distlock.runs.steps import Ending
 from django_distlock.utils.text import digest
@@ -67,7 +67,6 @@ _MAY_START = "id = %(call_id)s AND state = 'waiting' AND number = %(was)s AND en
 _MAY_END = f"""{_CALLS}.id = %(call_id)s AND {_CALLS}.state IN ('running', 'waiting')
     AND {_CALLS}.number = %(number)s AND {_CALLS}.ended < %(number)s"""
 _RUNNING_NUMBER = f"(SELECT number FROM {_CALLS} WHERE id = %(call_id)s AND state = 'running')"
-_HAS_FAILED = f"(SELECT 1 FROM {Failure._meta.db_table} f WHERE f.id = %(failure)s)"
 _HOW_IT_ENDED = f"""SELECT status, state, {_CALLS}.number, ended
     FROM {_RUNS} LEFT JOIN {_CALLS} ON {_CALLS}.id = call_id WHERE nonce = %(nonce)s"""
 
@@ -143,9 +142,9 @@ def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step
         values |= {f"new_{name}": value for name, value in new.items()}
     near = "IN (%(running_under)s, '')" if run.running_under else ">= %(running_under)s"
     number = _RUNNING_NUMBER if call else "NULL"
-    columns = f"id, nonce, running_under, locks, {number}, {_HAS_FAILED}"
+    columns = f"id, nonce, running_under, locks, {number}, ({failed_keys.FIND})"
     after.append(f"SELECT {columns} FROM {_RUNS} WHERE running_under {near}")
-    values["failure"] = failed_keys.id_of(run)
+    values |= failed_keys.values(run)
     rows = _unless_taken(connection, [*before, _INSERT_RUN, *after], values)
     if rows is None:
         if not _find(connection, "nonce = %(nonce)s", values):
@@ -181,10 +180,13 @@ def insert(run: Run) -> None:
     _with_connection(store)
 
 
-def end(run: Run, call: Call | None, ending: Ending, wait: float = 0) -> bool:
+def end(
+    run: Run, call: Call | None, ending: Ending, wait: float = 0, *, clears: bool = False
+) -> bool:
     """Store how `run` ended. Return False if its call refuses that end, and so is unchanged.
 
     Both are brought up to date. The call comes first, so that finished work is never repeated.
+    With `clears`, the run is a success that also ends its key's failure.
     """
     if run.pk is None:  # its INSERT had no answer, and taking the nonce keeps it from landing later
         insert(run)
@@ -199,7 +201,8 @@ def end(run: Run, call: Call | None, ending: Ending, wait: float = 0) -> bool:
     def store(connection: Connection) -> list[Any]:
         move = [f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_END}"] if call else []
         values = _end_values(connection, run) | _values(connection, "c_", step, step)
-        return _run(connection, [*move, _END_RUN, _HOW_IT_ENDED], values)
+        clear = [failed_keys.CLEAR] if clears else []
+        return _run(connection, [*move, _END_RUN, *clear, _HOW_IT_ENDED], values)
 
     for status, state, number, ended in _with_connection(store):
         if status != run.status:  # its transaction did commit, so the error came too late to count
@@ -210,12 +213,14 @@ def end(run: Run, call: Call | None, ending: Ending, wait: float = 0) -> bool:
     return True
 
 
-def end_with_release(run: Run, lease: Lease) -> bool:
+def end_with_release(run: Run, lease: Lease, *, clears: bool) -> bool:
     """Store the end of a run that has no call, and release its lock, in one transaction.
 
     If this returns False, store the end with `end`, and then call `finish_release`.
     """
-    companion = Companion(conf.ledger_database(), _END_RUN, partial(_end_values, run=run))
+    # Only PostgreSQL takes a companion.
+    sql = f"WITH cleared AS ({failed_keys.CLEAR}) {_END_RUN}" if clears else _END_RUN
+    companion = Companion(conf.ledger_database(), sql, partial(_end_values, run=run))
     return run.pk is not None and release_with(lease, companion)
 
 
@@ -348,4 +353,5 @@ def _values(
 
 
 def _end_values(connection: Connection, run: Run) -> dict[str, Any]:
-    return _values(connection, "", vars(run), (*_END_COLUMNS, "nonce", "call_id", "number"))
+    values = _values(connection, "", vars(run), (*_END_COLUMNS, "nonce", "call_id", "number"))
+    return values | failed_keys.values(run)

@@ -67,7 +67,7 @@ def listens(port):
 
 def test_promtool_accepts_the_pages_files(prometheus):
     output = promtool("check", "config", prometheus.folder / "prometheus.yml")
-    assert "7 rules found" in output
+    assert "9 rules found" in output
 
 
 def test_the_page_lists_each_alert_with_its_severity():

@@ -70,6 +70,10 @@ def test_a_healthy_project_is_quiet(check):
         *on_both_nodes("backend_fallen_back", "0x30", alias="default"),
         *on_both_nodes("job_overdue", "0x30", name="nightly"),
         *on_both_nodes("job_last_run_failed", "0x30", name="nightly"),
+        *on_both_nodes("job_failed_keys", "0x30", name="nightly"),
+        *on_both_nodes("job_cannot_start", "0x30", name="nightly"),
+        *on_both_nodes("job_waiting_calls", "500x30", name="nightly"),
+        *on_both_nodes("job_oldest_waiting_seconds", "3600x30", name="nightly"),
         *on_both_nodes("job_paused", "0x30", name="nightly"),
     ]
     check(inputs, {0: {}, 30: {}})
@@ -89,14 +93,37 @@ def test_an_overdue_job_is_one_alert_however_many_nodes_report_it(check):
 def test_a_failure_fires_until_the_job_succeeds_or_is_paused(check):
     inputs = [
         *UP,
-        *on_both_nodes("job_last_run_failed", "0 1 0 1 1", name="nightly"),
+        *on_both_nodes("job_failed_keys", "0 3 0 0 3", name="nightly"),
+        *on_both_nodes("job_last_run_failed", "0 0 0 1 1", name="nightly"),  # a run goes silent
         *on_both_nodes("job_paused", "0 0 0 0 1", name="nightly"),
         *on_both_nodes("job_paused", "1x4", name="hourly"),
         series("job_paused", "1x4", job="blog", name="nightly"),
     ]
-    summary = "The last run of nightly failed, crashed or was lost."
-    failed = firing("DistlockJobFailed", summary, name="nightly")
-    check(inputs, {0: {}, 1: failed, 2: {}, 3: failed, 4: {}})
+    summary = "nightly has failed for {} key(s)."
+    one, three = (firing("DistlockJobFailed", summary.format(n), name="nightly") for n in (1, 3))
+    check(inputs, {0: {}, 1: three, 2: {}, 3: one, 4: {}})
+
+
+def test_a_job_that_cannot_start_fires_unless_no_scheduler_does(check):
+    inputs = [
+        *UP,
+        *on_both_nodes(SEEN, "0+60x6 360x9"),
+        *on_both_nodes("job_cannot_start", "1 0 1x14", name="nightly"),
+    ]
+    summary = "No scheduler or beat can start nightly."
+    stuck = firing("DistlockJobCannotStart", summary, name="nightly")
+    check(inputs, {0: {}, 3: {}, 4: stuck, 10: NO_SCHEDULER})
+
+
+def test_calls_that_have_waited_an_hour_fire_unless_their_job_is_paused(check):
+    inputs = [
+        *UP,
+        *on_both_nodes("job_waiting_calls", "7x9", name="report"),
+        *on_both_nodes("job_oldest_waiting_seconds", "3600+60x9", name="report"),
+        *on_both_nodes("job_paused", "0x6 1", name="report"),
+    ]
+    summary = "7 call(s) of report wait, the oldest for over an hour."
+    check(inputs, {5: {}, 6: firing("DistlockCallsWaiting", summary, name="report"), 7: {}})
 
 
 def test_a_backend_is_down_if_any_node_cannot_reach_it_for_a_minute(check):

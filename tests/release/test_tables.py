@@ -54,9 +54,13 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
         assert old.call(run_job, name, **options)
         assert not old.call(run_job, name, **options)
     old.call(fail_job, "broken")
+    old.call(fail_job, "mended")
+    assert old.call(run_job, "mended")
     old.call(release_in_a_job, QUOTED)
     for name in ("paused", "pinned"):
         assert old.call(run_job, name)
+    old.call(manage, "distlock", "pin", "mended", "elsewhere-*")
+    old.call(manage, "distlock", "pin", "mended")
     old.call(manage, "distlock", "pause", "paused", "--reason", "stock-taking")
     old.call(manage, "distlock", "pin", "pinned", "elsewhere-*")
     assert old.call(begin_with_row_lock, "row")
@@ -67,7 +71,11 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
     before = {model: old.call(rows, model, *columns) for model, columns in KEPT.items()}
     kill(old.process)
 
+    [unpin] = (row for row in before["Event"] if row["detail"].endswith("unpinned"))
+    unpin.update(kind="unpinned", detail="")
+
     new = site.upgrade()
+    assert {row["job"] for row in new.call(rows, "Failure", "job")} == {"broken", QUOTED}
     for model, old_rows in before.items():
         new_rows = new.call(rows, model, *old_rows[0])
         assert [row for row in old_rows if row not in new_rows] == [], model
@@ -80,6 +88,7 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
     for name, options in (used_up | {"paused": {}, "pinned": {}}).items():
         assert not new.call(run_job, name, **options), name
     assert new.call(run_job, "broken")
+    assert new.call(rows, "Failure", "job") == [{"job": QUOTED}]
     assert new.call(acquire, "free") > token
     assert new.call(begin_with_row_lock, "row")
     new.call(commit)

@@ -279,12 +279,13 @@ class Command(BaseCommand):
         """Repeat a failed run on its own tick, in this process."""
         name, run = self._failure()
         job, total, failed = self._declared(name), 0, 0
+        by_hand.check_not_paused(name)
         for each in [run] if run else chain.from_iterable(reruns.failed_runs(name)):
             [rerun], total = reruns.plan(job, [each]), total + 1
             try:
                 self._run_here(job, reruns.begin(rerun, **self._who_and_why()), rerun.arguments)
             except (CommandError, ValueError) as error:
-                if run:
+                if run or getattr(error, "returncode", 1) == exits.UNAVAILABLE:
                     raise
                 failed += 1
                 self.stderr.write(printable(error))
