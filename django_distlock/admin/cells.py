@@ -1,7 +1,6 @@
 """How names, times and outcomes are shown. Each outcome has a mark as well as a colour."""
 
 import re
-from contextlib import suppress
 from datetime import datetime, tzinfo
 
 from django.conf import settings
@@ -13,8 +12,6 @@ from django.utils.text import Truncator
 from django_distlock.backends.base import LockState
 from django_distlock.backends.holder import Holder
 from django_distlock.db import orm
-from django_distlock.jobs.ticks import UTC
-from django_distlock.locks.semaphore import permit_of
 from django_distlock.models import Run
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import local_time, printable
@@ -28,23 +25,18 @@ MARKS = {
     "lost": "?",
     "crashed": "!",
 }
-# A time in the package's own sentences, which give it in UTC or in TIME_ZONE.
-_WRITTEN_TIME = re.compile(
-    r"(fired at|started at|dropped at|is due at|overdue since|[Tt]he tick) "
-    r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) ([-+\w]+)"
-)
 
 
 def name(text: str, longest: int = 1000) -> str:
     """A lock's name. Edge spaces and control characters show, since they tell names apart."""
-    return format_html('<code class="distlock-name">{}</code>', printable(shorten(text, longest)))
+    if len(text) > longest:  # long keys tend to differ at the end
+        text = f"{text[: longest // 2]}\N{HORIZONTAL ELLIPSIS}{text[1 - longest // 2 :]}"
+    return format_html('<code class="distlock-name">{}</code>', printable(text))
 
 
-def lock_name(text: str, longest: int = 1000) -> str:
-    """Like `name`, but a permit is shown under its semaphore's name."""
-    if permit := permit_of(text):
-        return format_html("{} permit {}", name(permit.semaphore, longest), permit.number)
-    return name(text, longest)
+def link(url: str, text: object) -> str:
+    """With no `url`, as for a page that the user may not see, it is only the text."""
+    return format_html('<a href="{}">{}</a>', url, text) if url else format_html("{}", text)
 
 
 def dotted(path: str) -> str:
@@ -88,29 +80,14 @@ def relative(instant: datetime | None, now: datetime) -> str:
     return format_html('<time title="{}">{}</time>', timestamp(instant), text)
 
 
-def in_zone(text: str) -> str:
-    """`text`, with the times that the package wrote in it converted to the page's zone."""
-
-    def convert(match: re.Match[str]) -> str:
-        written_in = UTC if match[3] == "UTC" else timezone.get_default_timezone()
-        with suppress(ValueError, OverflowError):  # an exception's message may look the same
-            for fold in (0, 1):  # the zone's name tells apart the two passes of a repeated hour
-                instant = datetime.fromisoformat(match[2]).replace(tzinfo=written_in, fold=fold)
-                if instant.tzname() == match[3]:
-                    return f"{match[1]} {instant.astimezone(zone()):%Y-%m-%d %H:%M:%S %Z}"
-        return match[0]
-
-    return _WRITTEN_TIME.sub(convert, text)
-
-
 def outcome(run: Run) -> str:
     template = '<span class="distlock-outcome distlock-{}"><b aria-hidden="true">{}</b> {}</span>'
     return format_html(template, run.status, MARKS.get(run.status, ""), run.status)
 
 
-def key(run: Run) -> str:
-    """The start of a run's key, unless that is only its job's name."""
-    return "" if run.key == run.job else format_html("<div>{}</div>", name(run.key, 80))
+def key(run: Run, url: str = "") -> str:
+    """A run's key in short, unless that is only its job's name."""
+    return "" if run.key == run.job else format_html("<div>{}</div>", link(url, name(run.key, 80)))
 
 
 def with_note(main: str, note: str) -> str:

@@ -42,19 +42,29 @@ class KeysetChangeList(ChangeList):
             raise IncorrectLookupParameters(error) from error
 
     def get_results(self, request: HttpRequest) -> None:
-        field, rows = self.date_hierarchy, self.queryset
+        field, enough, exact = self.date_hierarchy, self.list_per_page + 1, self.exact_match()
+        rows = rest = self.queryset.order_by(f"-{field}", "-pk")
         self.continued = PAGE_VAR in request.GET
         if self.continued:
-            boundary = Subquery(self.root_queryset.filter(pk=self.page_num).values(field))
+            last = self.root_queryset.filter(pk=self.page_num)
+            boundary = Subquery(last.values(field))
             rows = rows.filter(**{f"{field}__lte": boundary})
             rows = rows.filter(Q(**{f"{field}__lt": boundary}) | Q(pk__lt=self.page_num))
-        rows, enough = rows.order_by(f"-{field}", "-pk"), self.list_per_page + 1
-        matches = {row for q in self.search_conditions() for row in rows.filter(q)[:enough]}
-        found = sorted(matches, key=attrgetter(field, "pk"), reverse=True)[:enough]
+        if exact and (not self.continued or last.filter(exact).exists()):
+            found = list(rows.filter(exact)[:enough])
+        else:
+            found, rest = [], rows
+        rest = rest.exclude(exact)
+        matches = {row for q in self.search_conditions() for row in rest.filter(q)[:enough]}
+        found = [*found, *sorted(matches, key=attrgetter(field, "pk"), reverse=True)][:enough]
         self.result_list = found[: self.list_per_page]
         self.multi_page = len(found) > self.list_per_page
         self.older = self.multi_page and self.get_query_string({PAGE_VAR: found[-2].pk})
         self.result_count = self.full_result_count = len(self.result_list)
+
+    def exact_match(self) -> Q:
+        """The rows that come before all others, however old they are. Empty for none."""
+        return Q()
 
     def search_conditions(self) -> list[Q]:
         """A row may match any of these. Each gets its own query, since OR would use no index."""

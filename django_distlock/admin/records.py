@@ -3,24 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.views.main import ChangeList
+from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html, format_html_join
 
 from django_distlock.admin import cells
 from django_distlock.admin.base import ReadOnlyAdmin, needs_ledger, refuse_nul
 from django_distlock.admin.changelist import KeysetChangeList, has_words, search_words
+from django_distlock.admin.links import Links
+from django_distlock.jobs import registry
 from django_distlock.jobs.ticks import Cron, parse_once_per, parse_zone
-from django_distlock.models import Event, Job, Run, Schedule
-from django_distlock.operations import jobs
+from django_distlock.models import Event, Job, Run
+from django_distlock.operations import jobs, reruns
 from django_distlock.operations.reading import check_readable, read
 from django_distlock.operations.restarts import restarts
+from django_distlock.operations.story import MOST_SHOWN, story_of
 from django_distlock.utils.durations import brief
 from django_distlock.utils.text import digest
+from django_distlock.wording import reason_of
 
 SEARCHED = 20_000  # how many of the newest runs a search without an index reads
 
@@ -69,11 +75,10 @@ class NodeFilter(_Filter):
         return sorted(set(latest))
 
 
-class ActorNodeFilter(NodeFilter):
+class EventNodeFilter(NodeFilter):
     def matching(self, value: str) -> Q:
-        """Match a switch by that node, a command run on it, or a release of a lock that it held."""
-        acted = Q(actor__startswith=f"{value} (pid ") | Q(actor__endswith=f"@{value}")
-        return acted | Q(node=value)
+        switched = Q(kind=Event.Kind.SWITCHED, actor__startswith=f"{value} (pid ")
+        return super().matching(value) | switched
 
 
 class ScheduleFilter(_Filter):
@@ -81,6 +86,20 @@ class ScheduleFilter(_Filter):
 
     def values(self) -> Iterable[str]:
         return ()  # there may be too many, so a schedule's page links here
+
+    def matching(self, value: str) -> Q:
+        return Q(**{self.field: value})
+
+
+class KeyFilter(ScheduleFilter):
+    title = parameter_name = "key"
+    field = "series"
+
+    def lookups(self, request: HttpRequest, model_admin: object) -> list[tuple[str, str]]:
+        if not (series := self.value()):
+            return []
+        key = jobs.all_runs().filter(series=series).values_list("key", flat=True)[:1]
+        return [(series, cells.name(key[0], 80) if key else "a key with no runs")]
 
 
 class StatusFilter(_Filter):
@@ -91,7 +110,6 @@ class StatusFilter(_Filter):
 
 
 class _RecordAdmin(ReadOnlyAdmin):
-    change_form_template = "admin/django_distlock/record.html"
     change_list_template = "admin/django_distlock/timeline.html"
     show_full_result_count = False
     sortable_by = ()
@@ -110,8 +128,28 @@ class _RecordAdmin(ReadOnlyAdmin):
     def change_view(
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
     ) -> HttpResponse:
-        context = {**self._context(request), **(extra_context or {})}
-        return super().change_view(request, object_id, form_url, context)
+        if request.method == "POST":
+            raise PermissionDenied
+        self._context(request)
+        if (record := self.get_object(request, object_id)) is None:
+            gone = f"There is no such {self.opts.verbose_name}. It may have been pruned."
+            return self.go_back(request, gone, messages.WARNING)
+        context = self.page_of(record, Links(self, request)) | (extra_context or {})
+        list_url = self.url(f"{self.opts.model_name}_changelist")
+        title = f"{str(self.opts.verbose_name).capitalize()} {record.pk}"
+        return self.render_page(
+            request, "record", **{"title": title, "list_url": list_url} | context
+        )
+
+    def page_of(self, record: Any, links: Links) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def history_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        """Nobody edits a record, so its page is all of its history."""
+        return HttpResponseRedirect(self.url(f"{self.opts.model_name}_change", object_id))
+
+    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        raise PermissionDenied  # Django would first read the ledger, which may be down
 
     def _context(self, request: HttpRequest) -> dict[str, object]:
         self.require_view_permission(request)
@@ -121,7 +159,10 @@ class _RecordAdmin(ReadOnlyAdmin):
 
 
 class RunChangeList(KeysetChangeList):
+    searched_since: datetime | None = None  # if the search left older runs out
+
     def get_results(self, request: HttpRequest) -> None:
+        self.names = list(jobs.all_jobs().values_list("name", flat=True)) if self.query else []
         self.queryset = self.queryset.defer("error", "output")
         super().get_results(request)
         model_admin: Any = self.model_admin
@@ -129,11 +170,15 @@ class RunChangeList(KeysetChangeList):
         for run, result in zip(runs, results(model_admin, runs), strict=True):
             vars(run)["result"] = result
 
+    def exact_match(self) -> Q:
+        keys = {self.query, self.query.strip(), " ".join(search_words(self.query))}
+        series = [digest(name, key) for name in self.names for key in keys]
+        return Q(series__in=series) if series and self.query.strip() else Q()
+
     def search_conditions(self) -> list[Q]:
         if not (words := search_words(self.query)):
             return [Q()]
-        names = list(jobs.all_jobs().values_list("name", flat=True))
-        text, partly_named = Q(), set()
+        names, text, partly_named = self.names, Q(), set()
         for word in words:
             named = [name for name in names if word.lower() in name.lower()]
             partly_named.update(named)
@@ -142,7 +187,6 @@ class RunChangeList(KeysetChangeList):
         conditions = [
             Q(task_id=self.query.strip()),
             Q(job__in=[name for name in names if has_words(self.query, name)]),
-            Q(series__in=[digest(name, self.query) for name in names]),
             text & self._newest(Q()),
         ]
         if len(words) > 1:  # as in "nightly node-1": a rare job's runs may all be older
@@ -152,9 +196,14 @@ class RunChangeList(KeysetChangeList):
     def _newest(self, among: Q) -> Q:
         """Matches as many of these runs as a search without an index may read."""
         starts = self.queryset.filter(among).order_by("-started_at").values_list("started_at")
-        for (boundary,) in starts[SEARCHED - 1 : SEARCHED]:
-            return among & Q(started_at__gte=boundary)
-        return among
+        edge = list(starts[SEARCHED - 1 : SEARCHED + 1])
+        if len(edge) < 2:
+            return among
+        self.searched_since = self.searched_since or edge[0][0]
+        return among & Q(started_at__gte=edge[0][0])
+
+    def cut_short(self) -> str:
+        return cells.time(self.searched_since)
 
 
 def results(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
@@ -164,7 +213,7 @@ def results(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]:
             '{} <span class="quiet distlock-brief">{}</span> <div>{}</div> {}',
             cells.outcome(run),
             brief(jobs.duration(run)),
-            cells.shorten(cells.in_zone(run.reason), 160),
+            cells.shorten(reason_of(run), 160),
             links,
         )
         for run, links in zip(runs, _restart_links(model_admin, runs), strict=True)
@@ -191,20 +240,9 @@ def _restart_links(model_admin: ReadOnlyAdmin, runs: Sequence[Run]) -> list[str]
 class RunAdmin(_RecordAdmin):
     date_hierarchy = "started_at"
     list_display = ["started", "job_and_key", "result", "where"]
-    list_filter = [StatusFilter, NodeFilter, JobFilter, ScheduleFilter]
+    list_filter = [StatusFilter, NodeFilter, JobFilter, ScheduleFilter, KeyFilter]
     search_fields = ["key", "node", "reason"]
-    search_help_text = (
-        "Every word must match. Part of a key, node or reason is looked for in the newest "
-        f"{SEARCHED:,} runs that the filters leave."
-    )
-    fieldsets = [
-        (
-            None,
-            {"fields": ["job_page", "lock", "outcome", "why", "restarts", "traceback", "printed"]},
-        ),
-        ("When", {"fields": ["for_tick", "started", "finished", "took"]}),
-        ("Where", {"fields": ["node", "pid", "task_id", "retries", "token"]}),
-    ]
+    search_help_text = "By job, key, node, reason or task id. Every word must match."
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
         return RunChangeList
@@ -214,44 +252,13 @@ class RunAdmin(_RecordAdmin):
     ) -> tuple[QuerySet[Run], bool]:
         return queryset, False  # RunChangeList searches
 
-    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        first, (title, when), last = self.fieldsets
-        if obj and obj.schedule:
-            may_view = self.may_view_schedules(request)
-            when = {"fields": ["schedule_page" if may_view else "schedule", *when["fields"]]}
-        return [first, (title, when), last]
-
-    @admin.display(description="schedule")
-    def schedule_page(self, run: Run) -> str:
-        for pk in read(Schedule.objects.filter(name=run.schedule).values_list("pk", flat=True)):
-            return format_html('<a href="{}">{}</a>', self.url("schedule_change", pk), run.schedule)
-        return f"{run.schedule} (removed)"
-
     def started(self, run: Run) -> str:
         return cells.time(run.started_at)
 
-    def finished(self, run: Run) -> str:
-        return cells.time(run.finished_at) or "-"
-
-    @admin.display(description="tick")
-    def for_tick(self, run: Run) -> str:
-        line = jobs.all_jobs().filter(name=run.job).values_list("once_per", flat=True).first()
-        with suppress(ValueError):  # this host may not know the zone
-            ticks = parse_once_per(line) if line and not run.zone else None
-            zone = ticks.zone if isinstance(ticks, Cron) else None
-            if run.tick and (zone := parse_zone(run.zone, "zone") if run.zone else zone):
-                return format_html("{} ({})", cells.at(run.tick, zone), zone)
-        return cells.time(run.tick) or "-"
-
     @admin.display(description="job")
     def job_and_key(self, run: Run) -> str:
-        return format_html("{} {}", cells.dotted(run.job), cells.key(run))
-
-    @admin.display(description="job")
-    def job_page(self, run: Run) -> str:
-        for pk in jobs.all_jobs().filter(name=run.job).values_list("pk", flat=True):
-            return format_html('<a href="{}">{}</a>', self.url("job_change", pk), run.job)
-        return run.job
+        url = self.url("run_changelist", key=digest(run.job, run.key))
+        return format_html("{} {}", cells.dotted(run.job), cells.key(run, url))
 
     @admin.display(description="status")
     def result(self, run: Run) -> str:
@@ -261,52 +268,105 @@ class RunAdmin(_RecordAdmin):
     def where(self, run: Run) -> str:
         return run.node
 
-    def restarts(self, run: Run) -> str:
-        return _restart_links(self, [run])[0] or "-"
+    def page_of(self, record: Run, links: Links) -> dict[str, Any]:
+        run, story = record, story_of(record)
+        job = next(iter(read(Job.objects.filter(name=run.job))), None)
+        releases = [each for each in story.events if each.kind == Event.Kind.RELEASED]
+        releases.sort(key=lambda each: each.run_id == run.pk)
+        release = releases[-1].pk if releases else None
+        key = run.key and cells.name(run.key, len(run.key))
+        facts = {
+            "Job": cells.link(links.to("job", job.pk if job else None), cells.dotted(run.job)),
+            "Key": key and cells.link(links.to_key(run), key),
+            "Status": cells.outcome(run),
+            "Reason": reason_of(run),
+            "Released by": run.released_by
+            and cells.link(links.to("event", release), run.released_by),
+            "Repeats": story.original and links.run(story.original.pk),
+            "Schedule": links.schedule(run.schedule),
+            "Tick": _tick(run, job),
+            "Started": cells.time(run.started_at),
+            "Found dead" if run.found_dead else "Finished": cells.time(run.finished_at),
+            "Took": brief(jobs.duration(run)),
+            "Node": f"{run.node} (pid {run.pid})" if run.pid else run.node,
+            "Task id": run.task_id,
+            "Retries": run.retries,
+            "Token": run.token,
+        }
+        buttons, obstacle = {}, _obstacle(run, job)
+        if links.may("run_job") and reruns.has_failed(run) and not obstacle:
+            buttons["Run again"] = self.url("job_rerun", run.pk)
+        if links.may("run_job") and story.needs_attention:
+            buttons["Dismiss"] = self.url("job_dismiss", run.pk)
+        if not run.finished_at:
+            buttons["Its live locks"] = links.to_list("livelock", run=str(run.pk))
+        buttons["Its key's runs"] = run.key and links.to_key(run)
+        buttons["Its job's events"] = links.to_list("event", job=run.job)
+        starts = story.starts if story.starts != [run] else []
+        tables = {"Starts of its call": starts, "Repeats by hand": story.repeats}
+        return {
+            "run": run,
+            "facts": facts,
+            "buttons": buttons,
+            "obstacle": obstacle,
+            "texts": {"Traceback": run.error, "Output": run.output},
+            "most": MOST_SHOWN,
+            "tables": {title: self._rows(runs, links) for title, runs in tables.items() if runs},
+            "events": [
+                (cells.link(links.to("event", each.pk), cells.time(each.created_at)), each)
+                for each in story.events
+                if links.may("view_event")
+            ],
+        }
 
-    @admin.display(description="key")
-    def lock(self, run: Run) -> str:
-        return cells.name(run.key)
+    def _rows(self, runs: list[Run], links: Links) -> list[tuple[Run, str, str]]:
+        times = (cells.link(links.to("run", run.pk), cells.time(run.started_at)) for run in runs)
+        return list(zip(runs, times, results(self, runs), strict=True))
 
-    @admin.display(description="status")
-    def outcome(self, run: Run) -> str:
-        return cells.outcome(run)
 
-    def took(self, run: Run) -> str:
-        return brief(jobs.duration(run)) or "-"
+def _tick(run: Run, job: Job | None) -> str:
+    with suppress(ValueError):  # this host may not know the zone
+        ticks = parse_once_per(job.once_per) if job and job.once_per and not run.zone else None
+        zone = ticks.zone if isinstance(ticks, Cron) else None
+        if run.tick and (zone := parse_zone(run.zone, "zone") if run.zone else zone):
+            return format_html("{} ({})", cells.at(run.tick, zone), zone)
+    return cells.time(run.tick)
 
-    @admin.display(description="reason")
-    def why(self, run: Run) -> str:
-        return cells.in_zone(run.reason) or "-"
 
-    def traceback(self, run: Run) -> str:
-        return format_html('<pre class="distlock-error">{}</pre>', run.error) if run.error else "-"
-
-    @admin.display(description="output")
-    def printed(self, run: Run) -> str:
-        return (
-            format_html('<pre class="distlock-error">{}</pre>', run.output) if run.output else "-"
-        )
+def _obstacle(run: Run, job: Job | None) -> str:
+    """Why a run that has failed cannot be run again."""
+    if not reruns.has_failed(run):
+        return ""
+    registry.autodiscover()
+    [plan] = reruns.plan(registry.declared_jobs().get(run.job), [run])
+    return plan.obstacle or ("Its job is paused." if job and job.paused else "")
 
 
 class EventAdmin(_RecordAdmin):
     date_hierarchy = "created_at"
     list_display = ["when", "what", "who", "why"]
-    list_filter = ["kind", ActorNodeFilter, SubjectFilter]
+    list_filter = ["kind", EventNodeFilter, SubjectFilter]
     search_fields = ["subject", "actor", "detail", "reason"]
-    fields = ("when", "kind", "name", "detail", "actor", "reason")
+
+    def page_of(self, record: Event, links: Links) -> dict[str, Any]:
+        facts = {
+            "When": cells.time(record.created_at),
+            "Kind": record.kind,
+            "Subject": cells.name(record.subject),
+            "Detail": record.detail,
+            "Run": record.run_id and links.run(record.run_id),
+            "Actor": record.actor,
+            "Reason": record.reason,
+        }
+        return {"facts": facts}
 
     def when(self, event: Event) -> str:
         return cells.time(event.created_at)
 
-    @admin.display(description="subject")
-    def name(self, event: Event) -> str:
-        return cells.name(event.subject)
-
     @admin.display(description="event")
     def what(self, event: Event) -> str:
         done = format_html("<strong>{}</strong> {}", event.kind, cells.name(event.subject, 80))
-        return cells.with_note(done, cells.shorten(cells.in_zone(event.detail), 160))
+        return cells.with_note(done, cells.shorten(event.detail, 160))
 
     @admin.display(description="actor")
     def who(self, event: Event) -> str:

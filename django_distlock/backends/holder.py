@@ -35,6 +35,7 @@ class Holder(NamedTuple):
     task_id: str = ""
     machine: str = ""
     origin: str = ""  # see jobs/origins.py
+    held_before: float = 0  # seconds in other stores, before a fallback moved the claim here
 
     def __str__(self) -> str:
         return f"{self.node} (pid {self.pid})"

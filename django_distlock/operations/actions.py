@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from django.db import transaction
@@ -15,6 +15,7 @@ from django_distlock.db import compat, orm
 from django_distlock.errors import LockUnavailable
 from django_distlock.jobs.spec import node_patterns
 from django_distlock.models import Event, Job, Run
+from django_distlock.operations.locks import runs_holding
 from django_distlock.operations.reading import read
 from django_distlock.runs import deaths, ledger, record
 from django_distlock.utils.text import checked_name, digest, scrub
@@ -39,8 +40,7 @@ def force_release(alias: str, name: str, claim_id: str, *, actor: str, reason: s
         return None
     runs: list[Run] = []
     with suppress(LockUnavailable):
-        runs = runs_under(alias, name)
-        runs = [run for run in runs if (run.node, run.pid) == (lock.holder.node, lock.holder.pid)]
+        runs = runs_holding(alias, [lock]).get(claim_id, [])
     _name_holder(event, alias, lock.holder, runs)
     try:
         if not backend.revoke(name, claim_id):
@@ -119,7 +119,7 @@ def last_changes(jobs: Iterable[Job]) -> dict[tuple[str, str], Event]:
 
 def new_event(kind: str, subject: str, actor: str, reason: str) -> Event:
     reason = reason.strip() and scrub(checked_name(reason.strip(), "A reason", LONGEST_REASON))
-    return Event(kind=kind, subject=subject, actor=actor, reason=reason)
+    return Event(kind=kind, subject=subject, actor=actor, reason=reason, node=conf.node())
 
 
 def store_event(event: Event) -> None:
@@ -146,7 +146,7 @@ def _change(job: Job, field: str, value: object, event: Event) -> Event | None:
     return event
 
 
-def _store_or_log(event: Event, nonce: str, runs: Iterable[Run] = ()) -> None:
+def _store_or_log(event: Event, nonce: str, runs: Sequence[Run] = ()) -> None:
     log_event(event)
     event.nonce = nonce
     try:
@@ -155,6 +155,9 @@ def _store_or_log(event: Event, nonce: str, runs: Iterable[Run] = ()) -> None:
         compat.set_database(event, conf.ledger_database())
         for run in runs:
             deaths.record_release(run, event.actor)
+        # A holder that is told at once may have ended by now.
+        unnamed = Q(nonce__in=[run.nonce for run in runs], released_by="")
+        ledger.runs(lambda rows: rows.filter(unnamed).update(released_by=event.actor))
     except LockUnavailable as error:
         logger.warning("The ledger misses the release of %r: %s", event.subject, error)
 

@@ -1,5 +1,6 @@
 """What the backends say: their health and their locks."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,8 @@ from django_distlock.backends.fallback import FallbackBackend, left_behind
 from django_distlock.backends.fallback.switch import is_fallback
 from django_distlock.errors import LockUnavailable
 from django_distlock.locks.semaphore import permit_of, queue_of
+from django_distlock.models import Run
+from django_distlock.runs import deaths, record
 
 NO_LOCK = "\0"  # a name that nobody can hold, to ask for health alone
 HEALTH_LOCK = "distlock:health:"  # how the names of the locks that `health` takes begin
@@ -99,6 +102,25 @@ def _count_waiters_once(locks: list[LockState]) -> list[LockState]:
                 first = (queue.holder, *queue.first_waiters)[:NAMED_WAITERS]
                 by_name[lock.name] = lock._replace(waiters=1 + queue.waiters, first_waiters=first)
     return list(by_name.values())
+
+
+def runs_holding(alias: str, locks: Iterable[LockState]) -> dict[str, list[Run]]:
+    """The runs that hold each of these locks, by its claim's id. Raises LockUnavailable.
+
+    A lock has several if one job calls another under it. The outermost is first.
+    """
+    by_name = {lock.name: lock for lock in locks}
+    found: dict[str, list[Run]] = defaultdict(list)
+    for run in record.unfinished() if by_name else ():
+        names = run._lock_names if run.backend == alias and deaths.is_ours(run) else []
+        for lock in filter(None, map(by_name.get, names)):
+            # A run stores only its first lock's claim.
+            is_its = lock.name != names[0] or lock.claim_id == run.claim
+            if is_its and (run.node, run.pid) == (lock.holder.node, lock.holder.pid):
+                found[lock.claim_id].append(run)
+    for runs in found.values():  # one that has lost this lock may go on beside the next holder
+        runs.sort(key=lambda run: run.status == Run.Status.LOST)
+    return dict(found)
 
 
 def problem_of(status: BackendStatus, *, has_ledger: bool = True) -> str:

@@ -2,6 +2,7 @@ import pytest
 
 from django_distlock import Lock, Semaphore
 from django_distlock.backends import get_backend
+from django_distlock.locks.lease import held_lock
 from django_distlock.models import Event
 from tests.support.waiting import wait_until
 
@@ -83,7 +84,27 @@ def test_an_alias_shows_that_it_has_fallen_back(operator, store, node):
     assert "unavailable on its primary" in text(client.get(LOCKS))  # as `status` says
     holder.acquire("a")
     assert "fallen back" in text(client.get(LOCKS))
-    assert [event.kind for event in listed(client, EVENTS, q="default")] == ["switched"]
+    assert [event.kind for event in listed(client, EVENTS, node=holder.name)] == ["switched"]
+
+
+@pytest.mark.stores("redis+table")
+def test_held_for_goes_on_across_a_switch(store):
+    backend = get_backend()
+    with Lock("a") as lease:
+        claim = held_lock(lease).claim
+        claim.granted_at -= 3600
+        backend.switch.flip(0, "A test asked.")
+        assert claim.holds()
+        assert claim.held.epoch == 1
+        [lock] = backend.inspect("a")
+    assert 3600 <= lock.held_for < 3700
+
+
+@pytest.mark.stores("sqlite")
+def test_an_exact_name_comes_first(operator):
+    with Lock("a:invoice:1"), Lock("invoice:1"):
+        page = operator().get(LOCKS, {"q": "invoice:1"})
+    assert [row["lock"].name for row in page.context["rows"]] == ["invoice:1", "a:invoice:1"]
 
 
 @pytest.mark.stores("redis+table")
@@ -111,9 +132,10 @@ def test_locks_are_searched_and_paged(operator, monkeypatch):
 def test_each_holder_of_a_semaphore_is_shown_and_can_be_released(operator):
     client, leases = operator(), [Semaphore("api", 2).acquire() for _ in range(2)]
     page = client.get(LOCKS)
-    assert "api permit 1" in text(page)
-    assert "api permit 2" in text(page)
+    assert "distlock:permit:1:api" in text(page)
+    assert "distlock:permit:2:api" in text(page)
     client.post(links(page, "Force release")[1], {"reason": "stuck"})
+    assert "released distlock:permit:2:api" in text(client.get(EVENTS))
     assert sorted(lock.revoked for lock in get_backend().inspect()) == [False, True]
     for lease in leases:
         lease.release()

@@ -5,6 +5,8 @@ from django.db.backends.utils import CursorWrapper
 
 from django_distlock import single_instance
 from django_distlock.models import Event, Job, Run
+from django_distlock.operations import actions
+from django_distlock.utils.text import digest
 
 from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, add_run, job_url, links, listed, text
 from .scene import add_recovery, add_waiting_call
@@ -30,9 +32,10 @@ def add_event(actor="me"):
 
 
 @pytest.mark.stores("sqlite")
-def test_events_filter_by_the_node_that_acted(operator):
-    switch, command, *_ = map(add_event, ["web-1 (pid 7)", "root@web-1", "root@web-12", "web-1"])
-    assert listed(operator(), EVENTS, node="web-1") == [command, switch]
+def test_events_filter_by_the_node_that_acted(operator, settings):
+    job, settings.DISTLOCK_NODE = Job.objects.create(name="report"), "web-1"
+    paused, _ = actions.pause(job, actor="root"), add_event("someone@web-1")
+    assert listed(operator(), EVENTS, node="web-1") == [paused]
 
 
 @pytest.mark.stores("sqlite")
@@ -154,3 +157,30 @@ def test_routers_do_not_move_the_ledger(operator, settings):
     for url in (JOBS, RUNS, f"{RUNS}?q=report", EVENTS, *details):
         assert "report" in text(client.get(url))
     assert "is paused" in text(client.post(f"{JOBS}{job.pk}/pause/", follow=True))
+
+
+@pytest.mark.stores("sqlite")
+def test_an_exact_key_comes_first_and_a_short_search_says_so(operator, monkeypatch):
+    monkeypatch.setattr("django_distlock.admin.RunAdmin.list_per_page", 2)
+    client, _ = operator(), Job.objects.create(name="bill")
+    keys = ["invoice:10", "invoice:1", "invoice:11", "invoice:1", "invoice:1", "invoice:12"]
+    runs = [add_run("bill", ago=n, key=k, series=digest("bill", k)) for n, k in enumerate(keys)]
+    seen, following = [], ["?q=+invoice:1"]
+    while following:
+        page = client.get(RUNS + following[0])
+        seen, following = [*seen, *page.context["cl"].result_list], links(page, "Older")
+    assert seen == [runs[n] for n in (1, 3, 4, 0, 2, 5)]
+    [of_key] = links(page, "<code[^>]*>invoice:12<")
+    assert listed(client, of_key) == [runs[5]]
+    for searched in (6, 5):
+        monkeypatch.setattr("django_distlock.admin.records.SEARCHED", searched)
+        assert ("cut short" in text(client.get(RUNS, {"q": "12"}))) == (searched == 5)
+
+
+@pytest.mark.stores("sqlite")
+def test_long_keys_that_differ_at_the_end_read_differently(operator):
+    for end in ("north", "south"):
+        add_run(key=f"export:{'0' * 500}:{end}")
+    page = text(operator().get(RUNS))
+    assert all(part in page for part in ("export:0", "0:north", "0:south"))
+    assert "0" * 100 not in page

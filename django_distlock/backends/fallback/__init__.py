@@ -20,6 +20,7 @@ from django_distlock.backends.fallback.protocol import (
     split_id,
 )
 from django_distlock.backends.fallback.switch import Switch, SwitchStore, is_fallback
+from django_distlock.backends.holder import read_label, write_label
 from django_distlock.db import compat
 from django_distlock.errors import LockUnavailable
 from django_distlock.utils.clock import monotonic
@@ -39,7 +40,7 @@ class FallbackBackend(Backend):
         super().__init__(replace(config, options={}))  # the OPTIONS are the primary's
         self.primary, self.table = primary, table
         self.switch = Switch(SwitchStore(config), config.lease, monotonic)
-        self.protocol = Protocol(primary, table, self.switch, _sleep)
+        self.protocol = Protocol(primary, table, self.switch, _sleep, _with_age)
         self.prober = Prober(config, self.protocol, self.switch)
         self._warned_of_long_lease = False
 
@@ -71,7 +72,10 @@ class FallbackBackend(Backend):
         """In a pause, this leaves out the holders that have not moved yet."""
         epoch, _ = self.mode()
         return [
-            state._replace(claim_id=split_id(state.claim_id)[0])
+            state._replace(
+                claim_id=split_id(state.claim_id)[0],
+                held_for=state.held_for + state.holder.held_before,
+            )
             for state in self.protocol.store(epoch).inspect(name and name_in(epoch, name))
             if split_id(state.claim_id)[1] == epoch and state.name != PROBE
         ]
@@ -132,6 +136,11 @@ def left_behind(backend: Backend) -> str:
     else:
         return ""
     return f"{config} has no FALLBACK on {conf.node()}, but {others}. A lock can have two holders."
+
+
+def _with_age(label: str, held_for: float) -> str:
+    name, holder = read_label(label)
+    return write_label(name, holder._replace(held_before=round(held_for, 3)))
 
 
 def _sleep(seconds: float) -> None:

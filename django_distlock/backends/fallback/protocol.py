@@ -66,7 +66,7 @@ class FallbackClaim(Claim):
 
     def __post_init__(self) -> None:
         self.by_epoch: dict[int, EpochClaim] = {}
-        self.until = math.inf
+        self.until = self.granted_at = math.inf
         self.valid_for = 0.0  # how long the last grant or renewal was good for
         self.failing_since = math.inf  # when the primary began to fail this claim
         self.released = False
@@ -119,8 +119,14 @@ class Protocol:
     """Runs each request on the store in use, and switches when the primary keeps failing."""
 
     def __init__(
-        self, primary: Backend, table: Backend, switch: Switch, sleep: Callable[[float], object]
+        self,
+        primary: Backend,
+        table: Backend,
+        switch: Switch,
+        sleep: Callable[[float], object],
+        relabel: Callable[[str, float], str] = lambda label, held_for: label,
     ) -> None:
+        self._relabel = relabel  # gives the label of a claim that moves
         self._primary, self._table, self._switch = primary, table, switch
         self._clock, self._sleep = switch.clock, sleep
         self._switch_after = switch.lease / 3  # a shorter outage costs less than two pauses
@@ -220,7 +226,8 @@ class Protocol:
             self._end_shared_outage(after)
             if isinstance(answer, Grant):
                 claim.held, claim.until = stored, min(answer.until, after.epoch_valid_until)
-                claim.valid_for = claim.until - self._clock()
+                claim.granted_at = self._clock()
+                claim.valid_for = claim.until - claim.granted_at
                 return Grant(answer.token, claim.until, stored.epoch)
             if isinstance(answer, Busy):
                 return answer._replace(claim_id=split_id(answer.claim_id)[0])
@@ -285,6 +292,7 @@ class Protocol:
                 return True
             # ZooKeeper ignores a short `lease=`, so the next renewal may be further off than that.
             lease = max(claim.lease, claim.until - self._clock())
+            claim.label = self._relabel(claim.label, self._clock() - claim.granted_at)
             stored = self._claim_in(state.epoch, claim, lease)
             try:
                 answer = self._ask(stored.epoch, stored.claim.poll, queue=False)

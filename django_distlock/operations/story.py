@@ -1,0 +1,55 @@
+"""What else happened to a run's call: its other starts, its repeats by hand and its events."""
+
+import re
+from typing import NamedTuple
+
+from django.db.models import Q
+from django.db.models.functions import Coalesce
+
+from django_distlock.db import orm
+from django_distlock.jobs.ticks import from_micros
+from django_distlock.models import Event, Failure, Run
+from django_distlock.operations.reading import read
+from django_distlock.operations.reruns import task_id_of
+from django_distlock.runs import failed_keys
+
+MOST_SHOWN = 50
+
+
+class Story(NamedTuple):
+    """Each list is oldest first, and has at most the latest MOST_SHOWN."""
+
+    starts: list[Run]
+    repeats: list[Run]
+    events: list[Event]
+    original: Run | None  # the run that this one repeats
+    needs_attention: bool
+
+
+def story_of(run: Run) -> Story:
+    """It takes at most five queries, each on an index. Raises LockUnavailable."""
+    starts = _latest(Q(call_id=run.call_id)) if run.call_id else [run]
+    repeated = sorted({run, *starts}, key=lambda each: each.pk)
+    ids = [task_id_of(each, n) for each in repeated for n in range(1, each.reruns + 1)]
+    repeats = _latest(Q(task_id__in=ids[-MOST_SHOWN:]))
+    number = re.fullmatch(r"rerun-([0-9]{1,18})-[0-9]+", run.task_id)
+    originals = _latest(Q(pk=number[1], job=run.job)) if number else []
+    about = Q(run_id__in=[each.pk for each in (*repeated, *originals)])
+    if run.call_id:
+        about |= Q(call_id=run.call_id)
+    if run.released_at:  # of nested runs that share a lock, the event names only one
+        meanwhile = run.started_at, orm.stored(from_micros(run.released_at))
+        about |= Q(
+            kind=Event.Kind.RELEASED, subject__in=run._lock_names, created_at__range=meanwhile
+        )
+    events = read(Event.objects.filter(about).order_by("-created_at", "-pk")[:MOST_SHOWN])
+    failure = Failure.objects.filter(pk=failed_keys.id_of(run), run_id=run.pk)
+    original = originals[0] if originals else None
+    return Story(starts, repeats, events[::-1], original, run.dropped or bool(read(failure)))
+
+
+def _latest(condition: Q) -> list[Run]:
+    runs = Run.objects.filter(condition).defer("error", "output")
+    # Not by the start, whose own index a planner may prefer to the condition's.
+    latest = read(runs.order_by(Coalesce("finished_at", "started_at").desc(), "-pk")[:MOST_SHOWN])
+    return sorted(latest, key=lambda run: (run.started_at, run.pk))
