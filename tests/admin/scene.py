@@ -81,7 +81,7 @@ def bad_night():
 
 def add_waiting_call(job, reason="", **fields):
     times = {"fired_at": micros(40), "due_at": micros(40), "expires_at": micros(-3600)}
-    fields = {"kind": "by hand", "task_id": uuid4().hex, **times, **fields}
+    fields = {"kind": "by hand", "task_id": uuid4().hex, "changed_at": 1, **times, **fields}
     Call.objects.create(id=uuid4().hex, job=job, reason=reason, **fields)
 
 

@@ -86,7 +86,8 @@ def test_a_call_waits_only_until_its_run_starts_and_its_payload_is_never_shown(o
     scene.add_waiting_call("job", "Its lock is busy.", **stored)
 
     page = text(client.get(job_url("job")))
-    assert ("recovery Its lock is busy." in page, "It has started" in page) == (True, False)
+    assert re.search("1 waiting call .* recovery No live .* Its lock is busy.", page)
+    assert "It has started" not in page
     shown = io.StringIO(exposition(current_status()).decode())
     shown.seek(0, io.SEEK_END)
     for url in (JOBS, job_url("job"), RUNS, f"{RUNS}{crashed.pk}/change/", EVENTS, LOCKS):
@@ -115,8 +116,8 @@ def test_a_job_page_keeps_to_the_users_permissions_and_its_actions_return_to_it(
 def test_no_reason_is_shown_without_the_permission_to_view_runs(operator):
     Job.objects.create(name="report")
     failure, drop = "ValueError: The job 'report' has a private key", "A private call came.\n"
+    add_run(status="skipped", reason=drop, dropped=True, ago=9)
     add_run(status="failed", reason=failure)
-    add_run(status="skipped", reason=drop, dropped=True)
     scene.add_waiting_call("report", "Lock 'private' is held.", tries=1)
     limited, full = operator("view_job"), operator("view_job", "view_run")
     for url in (JOBS, job_url("report")):
@@ -130,6 +131,8 @@ def test_no_reason_is_shown_without_the_permission_to_view_runs(operator):
 def test_a_call_with_no_stored_reason_says_why_it_waits(operator):
     client, job = operator(), Job.objects.create(name="report")
 
+    scene.add_scheduler("node-1", jobs=["report"])
+
     def why(**fields):
         Call.objects.all().delete()
         scene.add_waiting_call("report", key="report", **fields)
@@ -137,7 +140,8 @@ def test_a_call_with_no_stored_reason_says_why_it_waits(operator):
         return page.partition("Why it waits")[2].partition("Recent runs")[0]
 
     assert "Nobody has started it yet" in why()
-    assert "started or sent, but no run has begun" in why(tries=1)
+    assert "started or sent, but no run has begun" in why(tries=1, sends=1)
+    assert "2100-01-0" in why(due_at=4102531200 * 10**6)
     job.paused = True
     job.save()
     assert "The job is paused" in why(tries=1)

@@ -51,15 +51,15 @@ def test_pause_resume_and_pin_steer_the_job_and_name_the_user(operator, monkeypa
     for label, data, result in [
         ("Pause", {"reason": "deploy"}, None),
         ("Resume", {}, "ran"),
-        ("Pin", {"nodes": "far-*\r\naway"}, None),
-        ("Pin", {"nodes": ""}, "ran"),
+        ("Pin", {"nodes": "far-*\r\naway", "warned_of": "far-*,away"}, None),
+        ("Unpin", {}, "ran"),
     ]:
         [url] = links(client.get(JOBS), f"{label}<")
         assert "The job 'report' is" in text(client.post(url, data, follow=True))
         assert report() == result
 
     events = Event.objects.order_by("pk")
-    assert [event.kind for event in events] == ["paused", "resumed", "pinned", "pinned"]
+    assert [event.kind for event in events] == ["paused", "resumed", "pinned", "unpinned"]
     assert {event.actor for event in events} == {"operator-1@example.com"}
     assert (events[0].reason, events[2].detail) == ("deploy", "to far-*, away")
 
@@ -76,7 +76,7 @@ def test_each_action_needs_its_own_permission_a_post_and_a_token(operator):
         allowed = operator(f"{action}_job")
         assert allowed.get(url).status_code == 200
         assert Event.objects.count() == done
-        assert allowed.post(url, {"nodes": "web-1"}, follow=True).status_code == 200
+        assert allowed.post(url, {"nodes": "*"}, follow=True).status_code == 200
         assert Event.objects.count() == done + 1
 
 
@@ -84,5 +84,7 @@ def test_each_action_needs_its_own_permission_a_post_and_a_token(operator):
 def test_a_bad_node_or_job_is_refused(operator):
     job, client = Job.objects.create(name="report"), operator()
     assert "1 to 255" in text(client.post(f"{JOBS}{job.pk}/pin/", {"nodes": "x" * 256}))
+    for empty in ("", " , "):
+        assert "at least one node" in text(client.post(f"{JOBS}{job.pk}/pin/", {"nodes": empty}))
     assert client.post(f"{JOBS}{job.pk + 1}/pause/").status_code == 404
     assert not Event.objects.exists()

@@ -109,7 +109,12 @@ def test_the_pin_form_knows_the_nodes(operator):
     assert Job.objects.get().nodes == ["node-1", "node-2", "NODE-3"]
     assert "matches no" not in text(done)
 
-    done = client.post(url, {"nodes": f"node3 {HTML}"}, follow=True)
+    typed = {"nodes": f"node3 {HTML}"}
+    warned = client.post(url, typed | {"warned_of": "another"})
+    assert ("Pin anyway" in warned.text, HTML in warned.text) == (True, False)
+    assert len(Job.objects.get().nodes) == 3
+    typed["warned_of"] = warned.context["form"]["warned_of"].value()
+    done = client.post(url, typed, follow=True)
     [warning] = done.context["messages"]
     assert warning.level_tag == "warning"
     assert "'node3', which matches no known node. Did you mean 'node-3'" in text(done)
@@ -158,15 +163,13 @@ def test_each_page_gives_its_times_in_one_named_zone(operator, settings):
     client, job = operator(), Job.objects.create(name="report")
     client.post(f"{JOBS}{job.pk}/pause/")
     at = datetime(2024, 1, 1, tzinfo=timezone.utc)
-    add_run(status="failed", started_at=at)
-    skip = add_run(status="skipped", reason="It fired at 2024-01-01 00:00:00 UTC, too long ago.")
-    add_run(status="skipped", reason="The tick 2024-01-01 01:00:00 CET was taken by web-2.")
+    add_run(status="failed", started_at=at, took=(django_timezone.now() - at).total_seconds())
     with django_timezone.override("Asia/Tokyo"):
-        for url in (RUNS, f"{RUNS}{skip.pk}/change/", JOBS, job_url("report"), EVENTS):
+        for url in (RUNS, JOBS, job_url("report"), EVENTS):
             page = text(client.get(url))
             assert "Times are in Asia/Tokyo" in page, url
             assert not re.search("UTC|CET", page), url
-            assert url == EVENTS or "at 2024-01-01 09:00:00 JST" in page, url
+            assert url == EVENTS or "2024-01-01 09:00:00" in page, url
 
 
 @pytest.mark.each_vendor

@@ -1,5 +1,3 @@
-from datetime import timedelta
-
 import pytest
 
 from django_distlock import single_instance
@@ -8,7 +6,7 @@ from django_distlock.operations import by_hand
 from tests.scheduler.conftest import site  # noqa: F401
 from tests.support.waiting import wait_until
 
-from .pages import JOBS, links, text
+from .pages import JOBS, links, submit, text
 
 
 @pytest.mark.each_vendor
@@ -18,21 +16,24 @@ def test_a_request_is_stored_once_and_says_that_nobody_can_take_it(operator, mon
     page = client.get(JOBS)
     assert "0 3 * * * \N{MIDDLE DOT} next " in text(page)
     [url] = links(page, "Run now<")
-    assert "No scheduler or beat" in text(client.get(url))
+    assert "No live scheduler or beat" in text(client.get(url))
+    assert "which is still free. The regular call" in text(client.get(url))
     assert operator("view_job", "pause_job").post(url).status_code == 403
     assert not Call.objects.exists()
 
     done = text(client.post(url, {"reason": "Late."}, follow=True))
-    assert "is requested. No scheduler or beat" in done
+    assert "is requested. No live scheduler or beat" in done
     assert "already requested" in text(client.post(url, follow=True))
-    monkeypatch.setattr(by_hand, "_DOUBLE_CLICK", timedelta())
-    assert "already requested" in text(client.post(url, follow=True))
-    # As a request does that races with the first.
-    monkeypatch.setattr(by_hand, "_last_request", lambda name: None)
-    assert "already requested" in text(client.post(url, follow=True))
-
+    with monkeypatch.context() as racing:
+        racing.setattr(by_hand, "_last_request", lambda name: None)
+        assert "already requested" in text(client.post(url, follow=True))
     assert (Call.objects.get().kind, Run.objects.count()) == ("by hand", 0)
-    assert Event.objects.values_list("kind", "reason").get() == ("started", "Late.")
+    assert Event.objects.values_list("kind", "reason").get() == ("requested", "Late.")
+
+    Call.objects.update(state="done")
+    assert "already requested" in text(client.post(url, {"seen": 0}, follow=True))  # a double click
+    assert "is requested" in text(submit(client, url))
+    assert Call.objects.count() == 2
 
 
 @pytest.mark.stores("sqlite")
@@ -57,4 +58,4 @@ def test_a_scheduler_runs_the_request(operator, site):  # noqa: F811
     wait_until(Call.objects.filter(state="done").exists)
     assert [note.node for note in site.notes("ran")] == ["node-1"]
     Job.objects.update(nodes=["far"])
-    assert "No scheduler is alive on the nodes" in text(client.get(url))
+    assert "only on far, where no scheduler is alive" in text(client.get(url))
