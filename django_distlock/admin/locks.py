@@ -176,6 +176,7 @@ class LiveLockAdmin(ReadOnlyAdmin):
 
     def _row(self, held: _Held, links: Links, job_ids: dict[str, int]) -> dict[str, object]:
         lock, claim = held.lock, {"alias": held.alias, "claim": held.lock.claim_id}
+        claim["back"] = links.request.get_full_path()
         key_url = links.to_key(held.runs[0]) if held.runs else ""
         row: dict[str, object] = {
             "lock": lock,

@@ -43,7 +43,7 @@ def story_of(run: Run) -> Story:
             kind=Event.Kind.RELEASED, subject__in=run._lock_names, created_at__range=meanwhile
         )
     events = read(Event.objects.filter(about).order_by("-created_at", "-pk")[:MOST_SHOWN])
-    failure = Failure.objects.filter(pk=failed_keys.id_of(run), run_id=run.pk)
+    failure = Failure.objects.filter(pk=str(failed_keys.values(run)["failure"]), run_id=run.pk)
     original = originals[0] if originals else None
     return Story(starts, repeats, events[::-1], original, run.dropped or bool(read(failure)))
 

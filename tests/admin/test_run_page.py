@@ -47,7 +47,8 @@ def test_from_a_job_to_its_locks_their_release_and_the_run(operator):
         assert operator("view_livelock").post(url, reason).status_code == 403
         assert "nothing was released" in text(client.post(f"{url}0", reason, follow=True))
         assert not Event.objects.exists()
-        assert "and 1 more" in text(client.post(url, reason, follow=True))
+        done = client.post(url, reason, follow=True)
+        assert ("and 1 more" in text(done), done.context["query"]) == (True, "transfer")
         seen["revoked"] = {lock.name for lock in get_backend().inspect() if lock.revoked}
         seen["page"] = text(client.get(url_of(run)))
 
@@ -83,7 +84,7 @@ def test_a_run_shows_each_start_its_repeats_and_its_output(operator):
 @on_sqlite
 def test_a_failure_offers_its_actions_or_says_why_not(operator):
     plain = single_instance(name="plain")(lambda: 1 / 0)
-    keyed = single_instance(name="keyed", key="customer:{n}")(lambda n: 1 / 0)
+    keyed = single_instance(name="keyed", key="customer:{n}", on_busy="raise")(lambda n: 1 / 0)
     for call in (plain, lambda: keyed(7)):
         with pytest.raises(ZeroDivisionError):
             call()
