@@ -51,7 +51,7 @@ class WaitingViews(JobViews):
         for call in read(calls[(page.number - 1) * _PER_PAGE : page.number * _PER_PAGE]):
             wait = waiting.why_it_waits(call, job, obstacle)
             rows.append(
-                self._facts(request, call)
+                self._call_facts(request, call)
                 | {
                     "why": _why(call, wait, obstacle, sees_runs),
                     "next": _WHEN.get(wait) or _next_try(call, now),
@@ -75,7 +75,7 @@ class WaitingViews(JobViews):
         if number and not form.is_valid():
             facts = {"Job": cells.name(job.name), "Waiting calls": "" if call_id else f"{number:,}"}
             for call in read(calls) if call_id else ():
-                facts |= {k.capitalize(): v for k, v in self._facts(request, call).items()}
+                facts |= {k.capitalize(): v for k, v in self._call_facts(request, call).items()}
             title = "Cancel the call" if call_id else "Cancel all waiting calls"
             return self.render_confirmation(request, form, title=title, facts=facts, effect=_EFFECT)
         if number:
@@ -87,7 +87,7 @@ class WaitingViews(JobViews):
         done = f"Cancelled {counted(cancelled, 'waiting call')}."
         return self.report(request, done, chosen.notice)
 
-    def _facts(self, request: HttpRequest, call: Call) -> dict[str, str]:
+    def _call_facts(self, request: HttpRequest, call: Call) -> dict[str, str]:
         name = call.schedule if call.key in ("", call.job) else call.key
         return {
             "called": cells.time(from_micros(call.fired_at)),

@@ -22,7 +22,9 @@ def failing(name, *calls, **options):
     def by_key(customer):
         raise ValueError(f"private {HTML}")
 
-    job = single_instance(name=name, **options)(by_key if any(calls) else lambda: by_key(0))
+    job = single_instance(name=name, on_busy="raise", **options)(
+        by_key if any(calls) else lambda: by_key(0)
+    )
     for args in calls:
         with suppress(ValueError):
             job(*args)
