@@ -13,49 +13,31 @@ from unittest.mock import patch
 
 import django
 from django.core.management import call_command
-from django.db import connection
 from django.db.backends.utils import CursorWrapper
 from django.test import Client
 from django.utils import timezone
 
+from django_distlock import single_instance
 from tests.admin.settings import ADMIN_SETTINGS
 from tests.support.servers import Postgres, Servers
 from tests.support.stores import use_settings
 
+from . import ledger
+
 # job-00 has 38% of the runs and job-49 a few hundred. job-01 and node "retired" stop halfway.
-FILL = """
-SELECT setseed(0);
-INSERT INTO django_distlock_run (job, key, status, reason, error, node, pid, task_id, retries,
-    started_at, finished_at, backend, claim, kind, origin, began, dropped, prefix,
-    locks, lease, machine, cause, found_dead, nonce, series)
-SELECT job, key, status,
-    CASE status WHEN 'skipped' THEN 'The lock is held by web-1 (pid 4242).'
-        WHEN 'failed' THEN 'ValueError: no seats' ELSE '' END,
-    CASE status WHEN 'failed' THEN repeat('  File "tasks.py", line 1\n', 40) ELSE '' END,
-    CASE WHEN n < {runs} / 2 AND mod(n, 8) = 0 THEN 'retired' ELSE 'web-' || mod(n, 8) END,
-    4242, md5(n::text)::uuid, 0, at, at + random() * interval '2 s', 'default', md5('c' || n),
-    'direct', '', status <> 'skipped', false, 'distlock', '', 0, '', '', false,
-    md5('a' || n) || md5('b' || n),
-    CASE WHEN status <> 'skipped' THEN
-        left(encode(sha256(job::bytea || '\\x00' || key::bytea), 'hex'), 40)
-    END
-FROM (
+RUNS = """(
     SELECT n, now() - interval '30 days' * (1 - n::float / {runs}) AS at,
         'tickets:' || mod(n, 5000) AS key,
         'job-' || to_char(CASE WHEN j = 1 AND n > {runs} / 2 THEN 2 ELSE j END, 'FM00') AS job,
+        CASE WHEN n < {runs} / 2 AND mod(n, 8) = 0 THEN 'retired'
+            ELSE 'web-' || mod(n, 8) END AS node,
         CASE WHEN luck < 0.00002 THEN 'lost' WHEN luck < 0.02 THEN 'failed'
             WHEN luck < 0.5 THEN 'skipped' ELSE 'succeeded' END AS status
     FROM (
         SELECT n, random() AS luck, floor(power(51, random() ^ 1.8))::int - 1 AS j
-        FROM generate_series(1, {runs}) n
+        FROM setseed(0), generate_series(1, {runs}) n
     ) dice
-) runs;
-INSERT INTO django_distlock_job (name, paused, nodes, once_per)
-SELECT DISTINCT job, false, '[]'::jsonb, '60' FROM django_distlock_run;
-INSERT INTO django_distlock_event (kind, subject, detail, actor, reason, created_at, job, node)
-SELECT 'paused', job, '', 'operator', 'deploy', started_at, '', ''
-FROM django_distlock_run WHERE mod(id, 200) = 0
-"""
+) runs"""
 
 
 def pages():
@@ -80,13 +62,22 @@ def pages():
 def measure(runs):
     from django.contrib.auth.models import User
 
+    from django_distlock.models import Event
+
     call_command("migrate", run_syncdb=True, verbosity=0)
-    with connection.cursor() as cursor:
-        cursor.execute(FILL.format(runs=runs))
-        cursor.execute("VACUUM ANALYZE")
+    keys = runs // 10
+    declare = single_instance(name=ledger.CUSTOMERS, key="report:{customer}", on_busy="requeue")
+    _job = declare(lambda customer: None)  # so that its failures can be run again
+    ledger.add_runs(RUNS.format(runs=runs - keys))
+    ledger.add_customers(keys)
+    some = "django_distlock_run WHERE mod(id, 200) = 0"
+    ledger.insert(Event, some, kind="'paused'", subject="job", created_at="started_at")
+    ledger.finish()
     client = Client()
     client.force_login(User.objects.create(username="operator", is_staff=True, is_superuser=True))
-    print(f"{runs:,} runs; the median of 5 requests\n   ms  queries  page")
+    print(
+        f"{runs:,} runs, {keys:,} stored schedules; the median of 5 requests\n   ms  queries  page"
+    )
     execute = CursorWrapper.execute
     for page in pages():
         times = []

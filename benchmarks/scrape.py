@@ -1,44 +1,34 @@
 """The cost of the monitoring views, beside a month of runs."""
 
 import time
-from contextlib import closing
 from unittest.mock import patch
 
-from django.db import connection
 from django.db.backends.utils import CursorWrapper
 from django.test import RequestFactory, override_settings
 
 from django_distlock import views
 from django_distlock.operations import health
 
+from . import ledger
 from .rig import show, spread
 
 # Of every three calls two are skips, as on three nodes. job-0 has 7% of them. job-1 never succeeds,
 # job-2 is only ever skipped, and job-3 is pinned.
-FILL = """
-SELECT setseed(0);
-INSERT INTO django_distlock_run (job, key, status, reason, error, node, pid, task_id, retries,
-    started_at, finished_at, backend, claim, kind, origin, began, dropped, prefix,
-    locks, lease, machine, cause, found_dead)
-SELECT 'job-' || j, 'job-' || j,
-    CASE WHEN j = 2 OR luck < 0.66 THEN 'skipped' WHEN j = 1 OR luck < 0.67 THEN 'failed'
-        ELSE 'succeeded' END,
-    'The tick was taken by web-1 (pid 4242).', '', 'web-' || mod(n, 3), 4242, md5(n::text), 0,
-    at, at + interval '1 s', 'default', md5('c' || n),
-    'direct', '', j <> 2 AND luck >= 0.66, false, 'distlock', '', 0, '', '', false
-FROM (
-    SELECT n, random() AS luck, floor(200 * random() ^ 2) AS j,
-        now() - interval '30 days' * (1 - n / 1e6) AS at
-    FROM generate_series(1, 1000000) n
-) dice;
-INSERT INTO django_distlock_job (name, paused, nodes, once_per)
-SELECT DISTINCT job, false, CASE job WHEN 'job-3' THEN '["web-*"]' ELSE '[]' END::jsonb, '60'
-FROM django_distlock_run
-"""
+RUNS = """(
+    SELECT n, 'job-' || j AS job, 'job-' || j AS key, 'web-' || mod(n, 3) AS node,
+        CASE WHEN j = 2 OR luck < 0.66 THEN 'skipped' WHEN j = 1 OR luck < 0.67 THEN 'failed'
+            ELSE 'succeeded' END AS status,
+        now() - interval '30 days' * (1 - n::float / {runs}) AS at
+    FROM (
+        SELECT n, random() AS luck, floor(199 * random() ^ 2) AS j
+        FROM setseed(0), generate_series(1, {runs}) n
+    ) dice
+) runs"""
 
 
-def scrape(rig):
-    print("\nThe monitoring views, with 200 jobs and a million runs: ms, and queries")
+def scrape(rig, runs=1_000_000):
+    keys = runs // 10
+    print(f"\nThe monitoring views: 200 jobs, {runs:,} runs and {keys:,} keys. ms, and queries")
     request = RequestFactory().get("/", headers={"Authorization": "Bearer token"})
 
     def metrics():
@@ -50,9 +40,9 @@ def scrape(rig):
 
     for name in rig.stores("postgres"):
         with rig.nodes(name, 0), override_settings(DISTLOCK_METRICS_TOKEN="token"):
-            with closing(connection.cursor()) as cursor:
-                cursor.execute(FILL)
-                cursor.execute("VACUUM ANALYZE")
+            ledger.add_runs(RUNS.format(runs=runs - keys))
+            ledger.add_customers(keys)
+            ledger.finish()
             for label, view in (("metrics", metrics), ("health", fresh_health)):
                 times = rig.alternate({label: lambda view=view: _milliseconds(view)})[label]
                 execute = CursorWrapper.execute

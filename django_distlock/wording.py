@@ -65,7 +65,7 @@ class Wording:
         return f"{self._the_job} is overdue since {self._time(since)}."
 
     def _missed_in_a_pause(self, since: datetime) -> str:
-        return f"{self._overdue(since)} A pause skipped that run, and it is not made up for."
+        return f"{self._overdue(since)} {overdue.PAUSE}"
 
     def _unfired(self, number: int, example: str, why: str) -> str:
         if number > 1:

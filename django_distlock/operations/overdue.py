@@ -9,6 +9,7 @@ from django_distlock.models import BeatEntry, Kind, Run
 from django_distlock.utils.text import local_time
 
 BY_HAND = (Kind.BY_HAND, Kind.BACKFILL)
+PAUSE = "A pause skipped that run, and it is not made up for."
 MIN_GRACE, MAX_GRACE = timedelta(minutes=1), timedelta(hours=1)
 
 

@@ -186,7 +186,7 @@ def end(
     """Store how `run` ended. Return False if its call refuses that end, and so is unchanged.
 
     Both are brought up to date. The call comes first, so that finished work is never repeated.
-    With `clears`, the run is a success that also ends its key's failure.
+    With `clears`, it also ends its key's failure.
     """
     if run.pk is None:  # its INSERT had no answer, and taking the nonce keeps it from landing later
         insert(run)

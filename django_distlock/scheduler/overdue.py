@@ -9,7 +9,6 @@ from django_distlock.operations import overdue
 from django_distlock.operations.declared import known_declarations
 from django_distlock.operations.findings import Trouble
 from django_distlock.operations.jobs import known_jobs, overdue_beat_entries, summaries
-from django_distlock.wording import Wording
 
 logger = logging.getLogger("django_distlock")
 
@@ -40,8 +39,9 @@ def _overdue() -> Iterator[tuple[str, str]]:
     """The name of each thing that is overdue, and the line that `status` prints for it."""
     declared = known_declarations(only_due=True)
     for summary in summaries(known_jobs(declared), declared):
-        for finding in summary.findings:
-            if finding.trouble in (Trouble.OVERDUE, Trouble.MISSED_IN_A_PAUSE):
-                yield summary.job.name, Wording(summary.job.name)(finding)
+        if summary.overdue_since:
+            line = overdue.text("job", summary.job.name, summary.overdue_since)
+            was_paused = any(each.trouble is Trouble.MISSED_IN_A_PAUSE for each in summary.findings)
+            yield summary.job.name, f"{line} {overdue.PAUSE}" if was_paused else line
     for name, since in overdue_beat_entries():
         yield name, overdue.text("beat entry", name, since)

@@ -19,8 +19,9 @@ from django_distlock.operations import reruns
 from django_distlock.operations.status import current_status
 from django_distlock.prometheus import exposition
 from django_distlock.runs import calls, deaths, failed_keys, ledger, record
+from django_distlock.scheduler.children import Children
 from django_distlock.scheduler.duties import JobScheduler
-from django_distlock.scheduler.in_test import _Here, run_what_is_due
+from django_distlock.scheduler.in_test import run_what_is_due
 from tests.operations.test_by_hand import add_run, at, mark
 from tests.operations.test_command import age_runs
 from tests.scheduler.conftest import site  # noqa: F401
@@ -37,7 +38,7 @@ def make(store):
     def make(**options):
         state = SimpleNamespace(broken={0, 1, 2}, done=[], during=lambda: None)
 
-        @single_instance(name="job", **options)
+        @single_instance(name="job", on_busy="raise", **options)
         def job(customer=0):
             state.during()
             if customer in state.broken:
@@ -275,7 +276,7 @@ def test_a_bound_task_is_run_again_on_its_tick(distlock):
 
     @shared_task(bind=True, name="failures.bound")
     @single_instance(name="job", once_per="1d")
-    def task(this):
+    def task(self):
         ticks.append(current_run().tick)
         assert len(ticks) == 3
 
@@ -289,7 +290,7 @@ def test_a_bound_task_is_run_again_on_its_tick(distlock):
 @on_sqlite
 def test_a_job_whose_nodes_have_no_scheduler_cannot_start(distlock, make):
     it = make(schedule="1d", nodes="far")
-    JobScheduler(_Here(declared_jobs()), SchedulerRow.Kind.SCHEDULER).fire()
+    JobScheduler(Children(declared_jobs(), 1, None), SchedulerRow.Kind.SCHEDULER).fire()
     for has_code in (True, False):
         with mock.patch.dict("django_distlock.jobs.registry._declared", clear=not has_code):
             assert problems() == ["The job 'job' runs only on far, where no scheduler is alive."]
