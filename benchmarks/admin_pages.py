@@ -41,13 +41,21 @@ RUNS = """(
 
 
 def pages():
-    from django_distlock.models import Job, Run
+    from django_distlock.models import Failure, Job, Run
 
     old, day = Run.objects.order_by("pk")[200], timezone.now() - timedelta(days=20)
     month = f"started_at__year={day.year}&started_at__month={day.month}"
     yield from ("livelock/", "job/", "event/", "event/?q=nothing", "run/")
     yield f"job/{Job.objects.get(name='job-00').pk}/change/"
+    job = f"job/{Job.objects.get(name=ledger.CUSTOMERS).pk}"
+    for page in ("change", "failures", "failures/again", "failures/dismiss", "waiting/cancel"):
+        yield f"{job}/{page}/"
+    failure = Failure.objects.filter(job=ledger.CUSTOMERS).earliest("at")
+    yield from (f"{job}/change/?p=20", f"{job}/failures/?after={failure.at + 1}-{failure.run_id}")
+    yield from (f"run/{failure.run_id}/change/", f"job/run/{failure.run_id}/again/")
+    yield from ("schedule/", "schedule/?q=report:42", f"schedule/?job={ledger.CUSTOMERS}")
     for query in (
+        *("key=report:42", "schedule=report:42", "q=report:42", f"job={ledger.CUSTOMERS}"),
         *("job=job-00", "job=job-01", "job=job-49", "node=web-1", "node=retired", "node=none"),
         *("status=failed", "status=lost", "status=running", "status=crashed"),
         *("job=job-00&status=lost&node=web-1", "q=job-0&status=lost"),
@@ -75,9 +83,7 @@ def measure(runs):
     ledger.finish()
     client = Client()
     client.force_login(User.objects.create(username="operator", is_staff=True, is_superuser=True))
-    print(
-        f"{runs:,} runs, {keys:,} stored schedules; the median of 5 requests\n   ms  queries  page"
-    )
+    print(f"{runs:,} runs, {keys:,} schedules; the median of 5 requests\n   ms  queries  page")
     execute = CursorWrapper.execute
     for page in pages():
         times = []
