@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from celery import shared_task
-from django.core.management import CommandError
+from django.core.management import CommandError, call_command
 from django.db.models import QuerySet
 
 from django_distlock import LockUnavailable, add_schedule, current_run, single_instance, wording
@@ -300,6 +300,16 @@ def test_a_job_whose_nodes_have_no_scheduler_cannot_start(distlock, make):
             assert ("only on gone" in problems()[0], gauge("cannot_start")) == (True, 1)
             distlock("pin", "job")
     assert it.done == []
+
+
+@on_sqlite
+def test_a_cron_line_is_flagged_until_it_succeeds(distlock):
+    with pytest.raises((CommandError, SystemExit)):
+        call_command("run_locked", "--name=job", "distlock", "history", "nothing")
+    assert gauge("failed_keys") == 1
+    assert "`run_locked` command instead" in refusal(distlock, "rerun", last().pk)
+    call_command("run_locked", "--name=job", "distlock", "list")
+    assert warnings() == []
 
 
 @on_sqlite
