@@ -154,6 +154,7 @@ class Run(models.Model):
             models.Index(fields=["running_under"], name="distlock_run_running"),
             models.Index(fields=["task_id"], name="distlock_run_task"),
             models.Index(fields=["schedule", "started_at"], name="distlock_run_schedule"),
+            models.Index(fields=["job", "started_at"], name="distlock_run_job_started"),
             models.Index(fields=["started_at"], name="distlock_run_started"),
             # By the end, which no other index orders, so that no planner prefers the one above.
             models.Index(fields=["job", "finished_at", "status"], name="distlock_run_job"),

@@ -23,6 +23,9 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             "run", models.Index(fields=["schedule", "started_at"], name="distlock_run_schedule")
         ),
+        migrations.AddIndex(
+            "run", models.Index(fields=["job", "started_at"], name="distlock_run_job_started")
+        ),
         migrations.AddIndex("event", models.Index(fields=["run_id"], name="distlock_event_run")),
         migrations.AddIndex("event", models.Index(fields=["call_id"], name="distlock_event_call")),
         migrations.CreateModel(
