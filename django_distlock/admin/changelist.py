@@ -81,7 +81,8 @@ class _DateRange:
     """Stands in for a queryset. It offers every date from the first row's to the last row's."""
 
     def __init__(self, rows: QuerySet[Any], field: str, params: dict[str, Any]) -> None:
-        self._ends = rows.aggregate(first=Min(field), last=Max(field))
+        # Asked together, SQLite would read the whole index.
+        self._ends = rows.aggregate(first=Min(field)) | rows.aggregate(last=Max(field))
         self._year, self._month = params.get(f"{field}__year"), params.get(f"{field}__month")
 
     def aggregate(self, **kwargs: object) -> dict[str, Any]:

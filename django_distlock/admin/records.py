@@ -277,11 +277,11 @@ class RunAdmin(_RecordAdmin):
         key = run.key and cells.name(run.key, len(run.key))
         facts = {
             "Job": cells.link(links.to("job", job.pk if job else None), cells.dotted(run.job)),
-            "Key": key and cells.link(links.to_key(run), key),
             "Status": cells.outcome(run),
             "Reason": reason_of(run),
             "Released by": run.released_by
             and cells.link(links.to("event", release), run.released_by),
+            "Key": key and cells.link(links.to_key(run), key),
             "Repeats": story.original and links.run(story.original.pk),
             "Schedule": links.schedule(run.schedule),
             "Tick": _tick(run, job),
@@ -309,11 +309,16 @@ class RunAdmin(_RecordAdmin):
             "facts": facts,
             "buttons": buttons,
             "obstacle": obstacle,
+            "is_silent": story.is_silent,
             "texts": {"Traceback": run.error, "Output": run.output},
             "most": MOST_SHOWN,
             "tables": {title: self._rows(runs, links) for title, runs in tables.items() if runs},
             "events": [
-                (cells.link(links.to("event", each.pk), cells.time(each.created_at)), each)
+                (
+                    cells.link(links.to("event", each.pk), cells.time(each.created_at)),
+                    _what(each),
+                    each,
+                )
                 for each in story.events
                 if links.may("view_event")
             ],
@@ -331,6 +336,11 @@ def _tick(run: Run, job: Job | None) -> str:
         if run.tick and (zone := parse_zone(run.zone, "zone") if run.zone else zone):
             return format_html("{} ({})", cells.at(run.tick, zone), zone)
     return cells.time(run.tick)
+
+
+def _what(event: Event) -> str:
+    done = format_html("<strong>{}</strong> {}", event.kind, cells.name(event.subject, 80))
+    return cells.with_note(done, cells.shorten(event.detail, 160))
 
 
 def _obstacle(run: Run, job: Job | None) -> str:
@@ -365,8 +375,7 @@ class EventAdmin(_RecordAdmin):
 
     @admin.display(description="event")
     def what(self, event: Event) -> str:
-        done = format_html("<strong>{}</strong> {}", event.kind, cells.name(event.subject, 80))
-        return cells.with_note(done, cells.shorten(event.detail, 160))
+        return _what(event)
 
     @admin.display(description="actor")
     def who(self, event: Event) -> str:

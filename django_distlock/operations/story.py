@@ -11,7 +11,7 @@ from django_distlock.jobs.ticks import from_micros
 from django_distlock.models import Event, Failure, Run
 from django_distlock.operations.reading import read
 from django_distlock.operations.reruns import task_id_of
-from django_distlock.runs import failed_keys
+from django_distlock.runs import failed_keys, heartbeat, ledger
 
 MOST_SHOWN = 50
 
@@ -24,10 +24,11 @@ class Story(NamedTuple):
     events: list[Event]
     original: Run | None  # the run that this one repeats
     needs_attention: bool
+    is_silent: bool  # it has no end, and has shown no life for a lease
 
 
 def story_of(run: Run) -> Story:
-    """It takes at most five queries, each on an index. Raises LockUnavailable."""
+    """It takes a fixed number of queries, each on an index. Raises LockUnavailable."""
     starts = _latest(Q(call_id=run.call_id)) if run.call_id else [run]
     repeated = sorted({run, *starts}, key=lambda each: each.pk)
     ids = [task_id_of(each, n) for each in repeated for n in range(1, each.reruns + 1)]
@@ -45,7 +46,14 @@ def story_of(run: Run) -> Story:
     events = read(Event.objects.filter(about).order_by("-created_at", "-pk")[:MOST_SHOWN])
     failure = Failure.objects.filter(pk=str(failed_keys.values(run)["failure"]), run_id=run.pk)
     original = originals[0] if originals else None
-    return Story(starts, repeats, events[::-1], original, run.dropped or bool(read(failure)))
+    needs_attention = run.dropped or bool(read(failure))
+    return Story(starts, repeats, events[::-1], original, needs_attention, _is_silent(run))
+
+
+def _is_silent(run: Run) -> bool:
+    if run.finished_at:
+        return False
+    return ledger.now_in_micros() - heartbeat.last_signs([run])[run.pk] >= run.lease
 
 
 def _latest(condition: Q) -> list[Run]:

@@ -82,6 +82,14 @@ def test_a_run_shows_each_start_its_repeats_and_its_output(operator):
 
 
 @on_sqlite
+def test_a_silent_run_is_not_said_to_be_running(operator):
+    client = operator()
+    for ago, says in {0: "Still running.", 700: "whether it is still running is unknown"}.items():
+        run = add_run(status="running", ago=ago, lease=600_000_000)
+        assert says in text(client.get(url_of(run)))
+
+
+@on_sqlite
 def test_a_failure_offers_its_actions_or_says_why_not(operator):
     plain = single_instance(name="plain")(lambda: 1 / 0)
     keyed = single_instance(name="keyed", key="customer:{n}", on_busy="raise")(lambda n: 1 / 0)
