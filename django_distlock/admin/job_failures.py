@@ -103,8 +103,8 @@ class FailureViews(JobViews):
                 "Tick": f"{cells.timestamp(run.tick)} ({cells.zone()})" if run.tick else "None",
                 "Arguments": _PRESENT if run.schedule else "None",
             }
-            when = "for this run's own tick" if run.tick else "now"
-            effect = f"A scheduler or a beat starts the job again, {when}, once its lock is free."
+            tick = " for this run's own tick" if run.tick else ""
+            effect = f"A scheduler or a beat starts the job again{tick}, once its lock is free."
             return self.render_confirmation(
                 request, form, title="Run again", facts=facts, effect=effect, warnings=warning
             )

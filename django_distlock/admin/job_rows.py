@@ -50,7 +50,11 @@ class JobRow:
         links = [(self.admin.url("run_change", run.pk), subject(run)) for run in runs]
         if (number := self.summary.failed_keys) == 1:
             text = cells.shorten(words(finding), longest)
-            return format_html('{} <a href="{}">Open the run</a>', text, links[0][0])
+            return format_html(
+                '{} <a class="distlock-brief" href="{}">&rsaquo; Open the run</a>',
+                text,
+                links[0][0],
+            )
         if more := number - len(runs):
             url = self.admin.url("job_failures", self.summary.job.pk)
             links.append((url, f"and {more:,} more"))

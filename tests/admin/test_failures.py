@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from django_distlock import Lock, single_instance
-from django_distlock.models import Call, Event, Failure, Job, Run, SchedulerRow
+from django_distlock.models import Call, Event, Failure, Job, Run, Schedule, SchedulerRow
 from django_distlock.runs import ledger
 
 from . import scene
@@ -198,3 +198,19 @@ def test_the_number_of_queries_does_not_grow(operator, monkeypatch):
             yield len(asked)
 
     assert list(counts("few", 2)) == list(counts("many", 12))
+
+
+@sqlite
+def test_a_stored_schedules_run_is_repeated_with_its_present_arguments(operator):
+    job, client = single_instance(name="bill")(lambda customer: None), operator()
+    Job.objects.get_or_create(name="bill")
+    Schedule.objects.create(name="bill:1", job=job, when="1h", args=["present"])
+    add_run("bill", "failed", schedule="bill:1", kind="tick")
+    add_run("bill", "failed", schedule="bill:2", kind="tick")
+    page = job_url("bill")
+    assert "stored schedule has now" in text(client.get(first(client, page, "Run again")))
+    url = first(client, page, "Run all again")
+    assert "Some will be left out. Its schedule 'bill:2'" in text(client.get(url))
+    assert "bill:2" not in text(operator("run_job").get(url))
+    assert "Requested again: 1 failed key. 1 cannot be." in text(submit(client, url))
+    assert "present" in Call.objects.get().arguments
