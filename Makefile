@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # Not one per core: the tests mostly wait for leases to run out.
-WORKERS ?= 6
+WORKERS ?= 8
 # Where the demo keeps its locks: database, redis or zookeeper.
 BACKEND ?= database
 # "no" runs the demo on `distlock scheduler`, without Celery.

@@ -40,6 +40,7 @@ on it. `lease` is its LEASE, which is the only way to shorten one on ZooKeeper.
 
 A process may wait a second for the CPU, so give a short lease only to a node that must lose it.
 Tests that start a whole cluster share `xdist_group("clusters")`, so that only one runs at a time.
+Those that need RabbitMQ share `xdist_group("rabbitmq")`, so that only one worker starts it.
 Mark a test `long` if it takes over 15 s.
 """
 

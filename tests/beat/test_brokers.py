@@ -64,7 +64,7 @@ def test_a_publish_to_a_silent_redis_times_out_and_is_sent_again(turns, servers,
     assert "Beat cannot send 'entry'" in caplog.text
 
 
-@pytest.mark.xdist_group("clusters")
+@pytest.mark.xdist_group("rabbitmq")
 def test_a_quorum_queue_gets_each_tick_through_failover_silence_and_a_full_queue(
     turns, rabbitmq, relay, caplog
 ):

@@ -29,7 +29,7 @@ from .copied_tasks import deliveries, dying, routed, waiting
 from .queues import routing
 from .scene import Scene
 
-pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
+pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("rabbitmq")]
 
 QUEUES = {"a": ["main", "left", "all"], "b": ["heavy", "direct", "right", "all"]}
 SETTINGS = """

@@ -14,7 +14,7 @@ from . import tasks
 from .cluster import outcome, running_cluster
 
 # The group is there so that RabbitMQ is started once.
-pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("clusters")]
+pytestmark = [pytest.mark.stores("postgres"), pytest.mark.xdist_group("rabbitmq")]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
+from django.db.models import F
 
 from tests.support.waiting import TIMEOUT, stays_true, wait_until
 
@@ -68,6 +69,8 @@ def leave_calls_waiting(site, today, queue):
     kill(worker, line, scheduler)
 
     assert old.call(update, "OwedRun", {"job": "lost tick"}, not_before=0)  # time to send it again
+    # An upgraded run is given half a minute from its start to show that it lives.
+    assert old.call(update, "Run", {}, started_at=F("started_at") - timedelta(seconds=30))
     for job in ("by hand", "task by hand"):
         old.call(call, "tasks.press_run_now", job)
     task_id = old.call(call, "tasks.send_burst", "old")
