@@ -1,10 +1,12 @@
 """Bar charts of runs' durations, as inline SVG. The newest run is on the right."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from django.utils.html import format_html, format_html_join
 
 from django_distlock.admin import cells
+from django_distlock.db import orm
 from django_distlock.models import Run
 from django_distlock.operations.jobs import RECENT, duration
 from django_distlock.utils.durations import brief
@@ -16,17 +18,17 @@ _BAR = (
 )
 
 
-def small(runs: Sequence[Run]) -> str:
+def small(runs: Sequence[Run], now: datetime) -> str:
     """A chart for a table's cell."""
     return format_html(
         '<svg class="distlock-runs" width="{}" height="32" role="img" aria-label="{}">{}</svg>',
         _SMALL_WIDTH,
         _summary(runs),
-        _bars(runs, floor=32, tallest=20, left=0),
+        _bars(runs, now, floor=32, tallest=20, left=0),
     )
 
 
-def large(runs: Sequence[Run], typical: float | None) -> str:
+def large(runs: Sequence[Run], now: datetime, typical: float | None) -> str:
     """A chart as wide as the page, with a line at the longest and at the typical duration."""
     floor, tallest, longest = 130, 110, _longest(runs)
     lines = [("", floor, "0")]
@@ -41,7 +43,7 @@ def large(runs: Sequence[Run], typical: float | None) -> str:
         floor + 1,
         _summary(runs) + (f". The longest took {brief(longest)}" if longest else ""),
         format_html_join("", line, lines),
-        _bars(runs, floor, tallest, left=12),
+        _bars(runs, now, floor, tallest, left=12),
     )
 
 
@@ -54,12 +56,14 @@ def _summary(runs: Sequence[Run]) -> str:
     return f"{successes} of the last {len(runs)} runs succeeded"
 
 
-def _bars(runs: Sequence[Run], floor: int, tallest: int, left: int) -> str:
+def _bars(runs: Sequence[Run], now: datetime, floor: int, tallest: int, left: int) -> str:
     """`left` is the percentage of the width that stays free for labels."""
     longest, step, bars = _longest(runs) or 1, (100 - left) / RECENT, []
     for place, run in enumerate(runs, RECENT - len(runs)):
         took, x = duration(run), left + place * step
-        height = max(round(tallest * (took or 0) / longest), 2)
+        if run.status == Run.Status.RUNNING:  # so far. A hang must not flatten the other bars.
+            took = max((now - orm.loaded(run.started_at)).total_seconds(), 0)
+        height = max(round(tallest * min((took or 0) / longest, 1)), 2)
         mark = "" if run.status == Run.Status.SUCCEEDED else cells.MARKS.get(run.status, "")
         title = f"{cells.timestamp(run.started_at)} on {run.node}: {run.status} {brief(took)}"
         start, width, middle = (f"{n:.1f}" for n in (x + step * 0.1, step * 0.8, x + step / 2))

@@ -60,9 +60,10 @@ class FailureViews(JobViews):
             }
             for run, _, obstacle in reruns.plan(_code(job.name), runs if sees_runs else [])
         ]
+        is_keyless = count == 1 and all(run.key == run.job for run in runs)
         is_hopeless = len(rows) == count and all(row["obstacle"] for row in rows)
         return {
-            "count": counted(count, "failed key"),
+            "count": "1 failure" if is_keyless else counted(count, "failed key"),
             "rows": rows,
             "all": sees_runs and count > len(rows) and self.url("job_failures", job.pk),
             "rerun": not (job.paused or is_hopeless) and self.offer(request, "rerun_all", job.pk),

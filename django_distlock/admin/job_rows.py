@@ -106,8 +106,8 @@ class JobRow:
 
     def chart(self) -> str:
         if self.on_own_page:
-            return charts.large(self.summary.recent, self.summary.typical_duration)
-        return charts.small(self.summary.recent)
+            return charts.large(self.summary.recent, self.now, self.summary.typical_duration)
+        return charts.small(self.summary.recent, self.now)
 
     def actions(self) -> list[tuple[str, str]]:
         """The label and the address of each action that applies, and that the user may take."""

@@ -23,7 +23,7 @@ _WHY = {
     Wait.PAUSED: "The job is paused.",
     Wait.RETRY: "Its last run failed, and it waits for its retry.",
     Wait.PUT_OFF: "It could not start at its last try.",
-    Wait.SENT: "It was started or sent, but no run has begun.",
+    Wait.SENT: "It was started or sent, but no run has begun. It may be waiting for its lock.",
     Wait.CRON_LINE: "It waits for a copy of its cron line.",
     Wait.ITS_TURN: "Nobody has started it yet.",
 }
@@ -106,4 +106,4 @@ def _why(call: Call, wait: Wait, obstacle: Finding | None, sees_runs: bool) -> s
 def _next_try(call: Call, now: int) -> str:
     if (at := waiting.next_try(call)) is None:
         return "when its queue delivers it"
-    return cells.time(from_micros(at)) if at > now else "as soon as there is room"
+    return cells.time(from_micros(at)) if at > now else "as soon as it can start"

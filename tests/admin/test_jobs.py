@@ -7,6 +7,7 @@ from django_distlock import single_instance
 from django_distlock.models import BeatEntry, Event, Job
 
 from .pages import HTML, JOBS, RUNS, add_run, links, listed, text
+from .scene import add_waiting_call
 
 
 @single_instance(name="report")
@@ -88,3 +89,14 @@ def test_a_bad_node_or_job_is_refused(operator):
         assert "at least one node" in text(client.post(f"{JOBS}{job.pk}/pin/", {"nodes": empty}))
     assert client.post(f"{JOBS}{job.pk + 1}/pause/").status_code == 404
     assert not Event.objects.exists()
+
+
+@pytest.mark.stores("sqlite")
+def test_a_hang_is_a_tall_bar_and_the_call_behind_it_is_counted(operator):
+    Job.objects.create(name="report")
+    add_run(ago=900)
+    add_run(status="running", ago=600)
+    add_waiting_call("report")
+    page = operator().get(JOBS)
+    assert re.findall(r'height="(\d+)"/><text', page.text) == ["20", "20"]
+    assert len(links(page, "1 waiting call<")) == 1
