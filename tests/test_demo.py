@@ -9,6 +9,8 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime, timezone
+from html import unescape
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
@@ -16,6 +18,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 import pytest
 from django.utils.html import strip_tags
 
+from tests.admin.pages import JOBS, LOCKS, RUNS, SCHEDULES
 from tests.support.project import OWN_GROUP
 from tests.support.servers import NOT_INSTALLED, Redis, ZooKeeper, free_port, is_installed
 from tests.support.waiting import wait_until
@@ -25,6 +28,7 @@ PROJECT = Path(__file__).resolve().parent.parent / "testproject"
 DEMO = [sys.executable, str(PROJECT / "demo.py")]
 SMALL = ["--ticks=2", "--tickets=20", "--buyers=30"]
 SERVERS = {"redis": Redis, "zookeeper": ZooKeeper}
+EXPORT_LOCKS = f"{LOCKS}?q=export:"
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("clusters")]
 
@@ -52,6 +56,15 @@ def finish(process):
     with pytest.raises(ProcessLookupError):  # Nodes share the demo's process group.
         os.killpg(process.pid, 0)
     return output
+
+
+def stop(process, temp_folder, signum):
+    """Ctrl-C reaches the whole group, and `kill` only the demo."""
+    (os.killpg if signum == signal.SIGINT else os.kill)(process.pid, signum)
+    output = finish(process)
+    assert process.returncode == 128 + signum, output
+    assert "Traceback" not in output
+    assert list(temp_folder.iterdir()) == []
 
 
 def project_files():
@@ -94,25 +107,28 @@ def locks_on_server(backend, address):
     return lock_paths(address)
 
 
-def play_on(backend, *args, **env):
+def play_on(backend, temp_folder, *args, **env):
     """The output of one short run that keeps its locks on a server."""
     skip_unless_installed(backend)
-    with demo(*SMALL, "--backend", backend, *args, **env) as process:
+    temp_folder.mkdir(exist_ok=True)
+    env["TMPDIR"] = str(temp_folder)
+    with demo(*SMALL, "--ticks=1", "--backend", backend, *args, **env) as process:
         output = read_through(process, "KILLED")
         address = re.search(r"on (\S+) for the locks", output)[1]
         # The figures alone would look the same if the locks had stayed in the database.
         wait_until(lambda: locks_on_server(backend, address))
         output += process.stdout.read() + finish(process)
     assert process.returncode == 0, output
+    assert list(temp_folder.iterdir()) == []
     return output
 
 
 @pytest.fixture(scope="module", params=["database", "zookeeper"])
-def output(request):
+def output(request, tmp_path_factory):
     """The output of one short run with Celery. Redis has the run without it."""
     if request.param == "database":
         return request.getfixturevalue("kept")[1]
-    return play_on(request.param)
+    return play_on(request.param, tmp_path_factory.mktemp("temp"))
 
 
 def assert_recovered(what, output):
@@ -205,7 +221,7 @@ def test_the_sale_is_right_only_with_the_lock(output):
 def test_schedulers_finish_a_killed_nodes_tick_without_celery(tmp_path):
     (tmp_path / "celery.py").write_text("raise SystemExit('Celery was imported.')")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    output = play_on("redis", "--celery", " No ", "--ticks=1", PYTHONPATH=path)
+    output = play_on("redis", tmp_path / "temp", "--celery", " No ", PYTHONPATH=path)
     assert "distlock scheduler" in output
     assert_recovered("tick", output)
     assert_a_report_is_retried(output)
@@ -291,39 +307,11 @@ def test_the_verdict_fails_on_a_wrong_database(kept, tmp_path, damage):
     assert "OK" not in output
 
 
-def test_a_stopped_demo_leaves_no_schedulers_child(tmp_path):
-    """Those children have sessions of their own, so `finish` does not see them."""
-
-    def running():
-        for file in tmp_path.glob("*/shop.sqlite3"):
-            with closing(sqlite3.connect(file)) as database:
-                query = "SELECT pid FROM django_distlock_run WHERE status = 'running'"
-                return database.execute(query).fetchone()
-
-    with demo(
-        "--celery=no", "--ticks=99", TMPDIR=str(tmp_path), SHOP_WARM_UP_SECONDS="2"
-    ) as process:
-        read_through(process, "schedule=2")
-        [child] = wait_until(running, timeout=60)
-        process.terminate()
-        output = finish(process)
-    with pytest.raises(ProcessLookupError):
-        os.kill(child, 0)
-    assert process.returncode == 128 + signal.SIGTERM, output
-    assert "Traceback" not in output
-    assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize("backend", SERVERS)
-def test_ctrl_c_stops_the_server(tmp_path, backend):
-    skip_unless_installed(backend)
-    with demo("--backend", backend, TMPDIR=str(tmp_path)) as process:
+def test_ctrl_c_stops_the_server_and_the_nodes_as_they_start(tmp_path):
+    skip_unless_installed("redis")
+    with demo("--backend=redis", TMPDIR=str(tmp_path)) as process:
         read_through(process, "for the locks")
-        os.killpg(process.pid, signal.SIGINT)
-        output = finish(process)
-    assert process.returncode == 128 + signal.SIGINT, output
-    assert "Traceback" not in output
-    assert list(tmp_path.iterdir()) == []
+        stop(process, tmp_path, signal.SIGINT)
 
 
 @pytest.mark.parametrize(
@@ -350,49 +338,130 @@ def test_an_unknown_answer_for_celery_is_refused():
     assert "unknown value 'maybe'; choose yes or no" in output
 
 
+class Operator:
+    """Someone at the demo's admin. Waiting is on the ledger, which costs far less than a page."""
+
+    def __init__(self, output, temp_folder):
+        self.origin = re.search(r"Admin: +(\S+)/", output)[1]
+        [self.database] = temp_folder.glob("*/shop.sqlite3")
+        self.browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+        assert "Log in" in self.page("/")
+        password = re.search(r"Password: +(\S+)", output)[1]
+        home = self.submit("/admin/login/?next=/", username="admin", password=password)
+        assert "Live locks" in home
+
+    def html(self, path, form=None):
+        data = urlencode(form).encode() if form else None
+        with self.browser.open(self.origin + path, data, timeout=30) as response:
+            return response.read().decode()
+
+    def page(self, path, form=None):
+        return " ".join(strip_tags(self.html(path, form)).split())
+
+    def submit(self, path, **form):
+        hidden = re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', self.html(path))
+        return self.page(path, {name: unescape(value) for name, value in hidden} | form)
+
+    def links(self, path, label):
+        found = re.findall(rf'href="([^"]*)"[^>]*>{label}<', self.html(path))
+        return list(dict.fromkeys(map(unescape, found)))
+
+    def act(self, path, label, **form):
+        self.submit(self.links(path, label)[0], reason="To try it", **form)
+
+    def column(self, name, table, where):
+        with closing(sqlite3.connect(self.database)) as database:
+            query = f"SELECT {name} FROM django_distlock_{table} WHERE {where}"
+            return [value for (value,) in database.execute(query)]
+
+    def wait_for(self, name, table, where):
+        return wait_until(lambda: self.column(name, table, where), 60)[0]
+
+    def job(self, name):
+        return f"{JOBS}{self.wait_for('id', 'job', f'name = {name!r}')}/change/"
+
+
+HANGING = "job LIKE '%export_orders' AND status = 'running' AND schedule LIKE '%full-export'"
+
+
+def try_each_action(operator):
+    """It ends with a new export that hangs."""
+    wait_for, act = operator.wait_for, operator.act
+    assert "distlock" in operator.page("/static/django_distlock/admin.css")
+    wait_for("id", "run", "job LIKE '%send_report' AND status = 'retried'")
+    assert "The mail service" in operator.page(f"{RUNS}?job=shop.tasks.send_report")
+
+    failed = wait_for("id", "run", "key = 'stock:posters' AND status = 'failed'")
+    stock = operator.job("shop.chores.sync_stock")
+    assert operator.links(stock, "Dismiss")
+    act(f"{RUNS}{failed}/change/", "Run again")
+
+    retry = wait_for("call_id", "run", "job LIKE '%newsletter' AND status = 'retried'")
+    wait_for("id", "call", f"id = '{retry}' AND state = 'waiting'")
+    act(operator.job("shop.chores.send_newsletter"), "Cancel")
+    assert operator.column("subject", "event", "kind = 'cancelled'") == [
+        "shop.chores.send_newsletter"
+    ]
+
+    hanging = wait_for("id", "run", HANGING)
+    one_waiter = r"export:\w+ .*node-\d \(pid .* expires .* \(pid \d+\).* Force release"
+    wait_until(lambda: re.search(one_waiter, operator.page(EXPORT_LOCKS)))
+    act(EXPORT_LOCKS, "Force release")
+    for link in operator.links(JOBS, "Run now"):
+        operator.submit(link)
+    requested = operator.column("subject", "event", "kind = 'requested' AND call_id IS NOT NULL")
+    assert {name.rpartition(".")[2] for name in requested} >= {
+        *("export_orders", "rebuild_search_index", "send_newsletter", "warm_cache")
+    }
+    for name in requested:
+        ended = "status IN ('succeeded', 'retried') AND node LIKE 'node-_'"
+        wait_for("id", "run", f"job = '{name}' AND task_id LIKE 'by-hand-%' AND {ended}")
+    wait_for("id", "run", f"id = {hanging} AND status = 'lost'")
+    wait_for("id", "run", "schedule = 'second-export' AND status = 'succeeded'")
+    wait_for("id", "run", f"task_id = 'rerun-{failed}-1' AND status = 'succeeded'")
+
+    now = datetime.now(timezone.utc).isoformat()
+    export = {"job": "shop.chores.export_orders", "when": now, "args": "[true]", "enabled": "on"}
+    operator.submit(f"{SCHEDULES}add/", name="another-full-export", **export)
+    wait_for("id", "run", HANGING)
+
+
 def test_the_admin_outlives_a_worker_and_the_lock_server_until_ctrl_c(tmp_path):
     port, backend = free_port(), "redis" if is_installed(Redis) else "database"
-    cookies = HTTPCookieProcessor()
-    browser = build_opener(ProxyHandler({}), cookies)
-
-    def page(path, **form):
-        data = urlencode(form).encode() if form else None
-        with browser.open(f"http://127.0.0.1:{port}/{path}", data, timeout=30) as response:
-            return " ".join(strip_tags(response.read().decode()).split())
 
     def kill(name):
         os.kill(int(re.search(rf"kill -9 (\d+) +# {name}", output)[1]), signal.SIGKILL)
-        return read_through(process, f"{name} was killed by signal 9")
+        assert "Traceback" not in read_through(process, f"{name} was killed by signal 9")
 
     with demo("--admin", f"--port={port}", "--backend", backend, TMPDIR=str(tmp_path)) as process:
         output = read_through(process, "Ctrl-C")
-        assert f"http://127.0.0.1:{port}/" in output
-        assert "Log in" in page("")
-        [csrf] = cookies.cookiejar
-        password = re.search(r"Password: +(\S+)", output)[1]
-        login = {"username": "admin", "password": password, "csrfmiddlewaretoken": csrf.value}
-        assert "Live locks" in page("admin/login/?next=/", **login)
-        assert "distlock" in page("static/django_distlock/admin.css")
-        runs = "admin/django_distlock/run/?job=shop.tasks.warm_cache"
-        wait_until(lambda: re.search(r"warm_cache\W*succeeded[^-]*node-\d", page(runs)))
-        wait_until(lambda: "The mail service" in page(runs.replace("warm_cache", "send_report")))
-        one_waiter = r"export_orders (node-\d) \(pid .* expires .* \(pid \d+\).* Force release"
-        locks = "admin/django_distlock/livelock/?q=export_orders"
-        holder = wait_until(lambda: re.search(one_waiter, page(locks)))[1]
+        assert "Traceback" not in output
+        operator = Operator(output, tmp_path)
+        assert operator.origin == f"http://127.0.0.1:{port}"
+        try_each_action(operator)
 
-        output += kill(f"{holder} worker")
-        exports = "admin/django_distlock/run/?job=shop.chores.export_orders"
-        crashed = rf"export_orders\W*(presumed )?crashed\D*{holder}"
-        wait_until(lambda: re.search(crashed, page(exports)))
+        [holder] = operator.column("node", "run", HANGING)
+        kill(f"{holder} worker")
+        exports = f"{RUNS}?job=shop.chores.export_orders"
+        wait_until(lambda: re.search(rf"crashed\D*{holder}", operator.page(exports)))
         if backend == "redis":
-            assert "Connection refused" not in page(locks)
-            output += kill("redis server")
-            wait_until(lambda: "Connection refused" in page(locks))
-        os.killpg(process.pid, signal.SIGINT)
-        output += finish(process)
-    assert process.returncode == 128 + signal.SIGINT, output
-    assert "Traceback" not in output
-    assert list(tmp_path.iterdir()) == []
+            assert "Connection refused" not in operator.page(EXPORT_LOCKS)
+            kill("redis server")
+            wait_until(lambda: "Connection refused" in operator.page(EXPORT_LOCKS))
+        stop(process, tmp_path, signal.SIGINT)
+
+
+def test_the_admin_works_without_celery_and_leaves_no_schedulers_child(tmp_path):
+    """Those children have sessions of their own, so `finish` does not see them."""
+    with demo("--admin", "--celery=no", TMPDIR=str(tmp_path)) as process:
+        output = read_through(process, "Ctrl-C")
+        assert "Traceback" not in output
+        operator = Operator(output, tmp_path)
+        try_each_action(operator)
+        [child] = operator.column("pid", "run", HANGING)
+        stop(process, tmp_path, signal.SIGTERM)
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,30 @@
 """The admin in headless Chromium.
 
-With SCREENSHOTS=folder, the walk leaves a picture of each page there. The first, readme.png, is
-for docs/images/jobs.png.
+With SCREENSHOTS=folder, the tests leave a picture of each page there.
 """
 
 import json
 import os
 from base64 import b64decode
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from django.contrib.auth import get_user_model
 from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.test.testcases import LiveServerThread
+from django.utils.text import slugify
 
-from django_distlock import Lock, single_instance
-from django_distlock.models import Event, Job, Schedule
+from django_distlock import Lock, add_schedule, single_instance
+from django_distlock.backends import get_backend
+from django_distlock.models import Call, Event, Failure, Job, Run, Schedule
+from django_distlock.runs import failed_keys
 from tests.support.servers import HOST, NOT_INSTALLED, PASSWORD, find_program, is_installed
 from tests.support.waiting import TIMEOUT, wait_until
 
 from . import scene
-from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, SCHEDULES, job_url, links
+from .pages import APP, EVENTS, HTML, JOBS, LOCKS, RUNS, SCHEDULES, add_run, job_url, links
 
 # Text that is cut off, or that lies beyond the edge of the window or of a box that scrolls.
 OUT_OF_VIEW = """
@@ -40,6 +44,9 @@ while (texts.nextNode()) {
 }
 return found;
 """
+VIEWS = ((1280, "light"), (1280, "dark"), (390, "dark"), (390, "light"))
+
+pytestmark = pytest.mark.xdist_group("browser")  # so that one browser does for all
 
 
 class Chromium:
@@ -49,13 +56,12 @@ class Chromium:
     packages = "chromium chromium-driver"
 
 
-@pytest.fixture
-def browser(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
     if not is_installed(Chromium):
         pytest.skip(f"Chromium {NOT_INSTALLED} sudo apt-get install {Chromium.packages}")
     from selenium import webdriver
 
-    monkeypatch.setenv("no_proxy", "*")
     options = webdriver.ChromeOptions()
     # With both paths given, Selenium downloads nothing.
     options.binary_location = find_program("chromium")
@@ -63,7 +69,7 @@ def browser(tmp_path, monkeypatch):
     options.add_argument("--headless")
     options.add_argument("--hide-scrollbars")
     options.add_argument("--window-size=1280,900")
-    options.add_argument(f"--user-data-dir={tmp_path / 'chromium'}")
+    options.add_argument(f"--user-data-dir={tmp_path_factory.mktemp('chromium')}")
     options.add_argument("--disable-dev-shm-usage")
     options.add_argument("--disable-background-networking")
     options.add_argument("--no-proxy-server")
@@ -71,9 +77,17 @@ def browser(tmp_path, monkeypatch):
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium's sandbox refuses root.
     options.set_capability("goog:loggingPrefs", {"performance": "ALL"})
-    with webdriver.Chrome(options, service) as browser:
+    with patch.dict(os.environ, no_proxy="*"), webdriver.Chrome(options, service) as browser:
         browser.implicitly_wait(TIMEOUT)
         yield browser
+
+
+@pytest.fixture
+def browser(chromium):
+    chromium.execute_cdp_cmd("Network.clearBrowserCookies", {})
+    chromium.get_log("performance")  # reading it empties it
+    show(chromium, 1280, "light")
+    return chromium
 
 
 @pytest.fixture
@@ -165,13 +179,21 @@ def screenshot(browser, name):
         Path(folder, f"{name}.png").write_bytes(b64decode(picture))
 
 
+def log_in(browser, origin, operator):
+    client = operator()
+    get_user_model().objects.update(username="on-call")
+    cookie = {"name": "sessionid", "value": client.cookies["sessionid"].value, "url": origin}
+    browser.execute_cdp_cmd("Network.setCookie", cookie)
+    return client
+
+
 def walk(browser, origin, pages, suffix=""):
     """Open each page in each size and theme. Return what is missing or out of view."""
     faults = {}
     for name, (url, *wanted) in pages.items():
         browser.get(origin + url)
         colours = set()
-        for width, scheme in ((1280, "light"), (1280, "dark"), (390, "dark"), (390, "light")):
+        for width, scheme in VIEWS:
             show(browser, width, scheme)
             view = f"{name}{suffix}-{width}-{scheme}"
             screenshot(browser, view)
@@ -188,15 +210,8 @@ def walk(browser, origin, pages, suffix=""):
 
 @pytest.mark.stores("redis")
 def test_every_page_fits_a_laptop_and_a_phone(origin, browser, operator, store, node, flag):
-    client = operator()
-    get_user_model().objects.update(username="on-call")
-    cookie = {"name": "sessionid", "value": client.cookies["sessionid"].value, "url": origin}
-    browser.execute_cdp_cmd("Network.setCookie", cookie)
+    client = log_in(browser, origin, operator)
     scene.bad_night()
-    show(browser, 1280, "light")
-    browser.get(origin + JOBS)
-    screenshot(browser, "readme")
-
     run, started = scene.long_names(), flag()
     node(scene.LONG_NODE, lease=600).start(export_orders, started, flag())
     started.wait()
@@ -233,3 +248,150 @@ def test_every_page_fits_a_laptop_and_a_phone(origin, browser, operator, store, 
         for name, *says in [("jobs",), ("job",), ("runs",), ("locks", "unknown")]
     }
     assert walk(browser, origin, down, "-down") == {}
+
+
+class Operator:
+    """Clicks and types as a person does, and checks that each page fits the window."""
+
+    def __init__(self, browser, origin, view):
+        self.browser, self.origin, self.view = browser, origin, view
+
+    def open(self, path):
+        self.browser.get(self.origin + path)
+        self._look()
+
+    def click(self, label, row=""):
+        """Click the link or the button, in the table row that has the text `row`."""
+        within = f"//tr[contains(., '{row}')]" if row else ""
+        named = f"[normalize-space()='{label}' or @value='{label}']"
+        self._follow(f"//main{within}//*[self::a or self::input]{named}")
+
+    def submit(self, **fields):
+        for name, value in fields.items():
+            field = self.browser.find_element("name", name)
+            if field.tag_name != "select":
+                field.clear()
+            field.send_keys(value)
+        self._follow("//main//form[@method='post']//*[@type='submit']")
+
+    def act(self, label, row="", *, event, **fields):
+        """An action changes nothing until it is confirmed, and then leaves one event."""
+        before = Event.objects.count()
+        self.click(label, row)
+        screenshot(self.browser, f"confirm-{slugify(label)}-{self.view}")
+        assert Event.objects.count() == before
+        self.submit(**fields)
+        events = Event.objects.order_by("pk").values_list("kind", "actor", "reason")[before:]
+        assert set(events) == {(event, "on-call", fields.get("reason", ""))}
+
+    def _follow(self, xpath):
+        self.browser.execute_script("window.isOld = true")
+        self.browser.find_element("xpath", xpath).click()
+        is_new = "return !window.isOld && document.readyState == 'complete'"
+        wait_until(lambda: self.browser.execute_script(is_new))
+        self._look()
+
+    def _look(self):
+        assert self.browser.execute_script(OUT_OF_VIEW) == [], self.browser.current_url
+
+
+@pytest.fixture(params=VIEWS, ids="{0[0]}-{0[1]}".format)
+def on_call(request, origin, browser, operator):
+    log_in(browser, origin, operator)
+    show(browser, *request.param)
+    return Operator(browser, origin, "{}-{}".format(*request.param))
+
+
+def waiting(job):
+    return Call.objects.filter(job=job, state="waiting")
+
+
+def control_a_job(on_call):
+    _job = single_instance(name="nightly")(lambda: None)
+    scene.add_scheduler("node-1", jobs=["nightly"])
+    job, act = Job.objects.filter(name="nightly"), partial(on_call.act, reason="A drill")
+    on_call.open(JOBS)
+    act("Run now", event="requested")
+    assert waiting("nightly").get().kind == "by hand"
+    act("Pause", event="paused")
+    assert job.get().paused
+    act("Resume", event="resumed")
+    assert not job.get().paused
+    act("Pin", event="pinned", nodes="node-1")
+    assert job.get().nodes == ["node-1"]
+    act("Unpin", event="unpinned")
+    assert job.get().nodes == []
+    on_call.click("nightly")
+    act("Cancel", event="cancelled")
+    assert not waiting("nightly")
+
+
+def clear_up_failures(on_call):
+    report = single_instance(name="report", key="report:{to}", on_busy="requeue")(lambda to: None)
+    Job.objects.get_or_create(name="report")
+    for to in "abcd":
+        key = f"report:{to}"
+        add_schedule(key, report, "0 8 1 1 *", args=[to])
+        why = "ConnectionError: The mail service did not answer."
+        run = add_run("report", "failed", ago=60, key=key, series=key, schedule=key, reason=why)
+        failed_keys.note(run)
+
+    def failed():
+        runs = Run.objects.filter(pk__in=Failure.objects.values("run_id"))
+        return "".join(sorted(run.key[-1] for run in runs))
+
+    def repeated():
+        return "".join(sorted(call.key[-1] for call in waiting("report")))
+
+    on_call.open(job_url("report"))
+    on_call.act("Dismiss", "report:a", event="dismissed")
+    assert failed() == "bcd"
+    on_call.act("Run again", "report:b", event="requested")
+    assert repeated() == "b"
+    on_call.open(job_url("report"))
+    on_call.act("Run all again", event="requested")
+    assert repeated() == "bcd"
+    on_call.act("Dismiss all", event="dismissed")
+    assert failed() == ""
+
+
+def edit_a_schedule(on_call):
+    _job = single_instance(name="greet")(lambda to: None)
+    stored = Schedule.objects.filter(name="hello").values_list("job", "when", "args")
+    on_call.open(SCHEDULES)
+    on_call.act("Add schedule", event="added", name="hello", job="greet", when="1h", args="[7]")
+    assert stored.get() == ("greet", "1h", [7])
+    on_call.act("hello", event="changed", when="0 9 * * *")
+    assert stored.get() == ("greet", "0 9 * * *", [7])
+    on_call.click("hello")
+    on_call.act("Delete", event="removed")
+    assert not stored.all()
+
+
+@single_instance(name="move", keys=["seats:1", "seats:2"])
+def move_seats(started, finish):
+    started.set()
+    wait_until(finish.is_set, 600)
+
+
+def release_locks(on_call, holder, started, finish):
+    def revoked():
+        return {lock.name for lock in get_backend("default").inspect() if lock.revoked}
+
+    holder.acquire("export")
+    holder.start(move_seats, started, finish)
+    started.wait()
+    on_call.open(LOCKS)
+    on_call.act("Force release", "export", event="released", reason="Stuck")
+    assert revoked() == {"export"}
+    on_call.act("Release all", "seats:1", event="released", reason="Stuck too")
+    assert revoked() == {"export", "seats:1", "seats:2"}
+    assert Run.objects.get(job="move").released_by == "on-call"
+
+
+@pytest.mark.stores("sqlite")
+def test_each_action_works_on_a_laptop_and_a_phone(on_call, node, flag):
+    control_a_job(on_call)
+    clear_up_failures(on_call)
+    edit_a_schedule(on_call)
+    release_locks(on_call, node(lease=600), flag(), flag())
