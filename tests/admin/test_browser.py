@@ -353,6 +353,8 @@ def clear_up_failures(on_call):
     assert repeated() == "bcd"
     on_call.act("Dismiss all", event="dismissed")
     assert failed() == ""
+    on_call.act("Cancel all", event="cancelled")
+    assert repeated() == ""
 
 
 def edit_a_schedule(on_call):
