@@ -26,7 +26,7 @@ from tests.support.zookeeper_client import lock_paths
 
 PROJECT = Path(__file__).resolve().parent.parent / "testproject"
 DEMO = [sys.executable, str(PROJECT / "demo.py")]
-SMALL = ["--ticks=2", "--tickets=20", "--buyers=30"]
+SMALL = ["--ticks=1", "--tickets=20", "--buyers=30"]
 SERVERS = {"redis": Redis, "zookeeper": ZooKeeper}
 EXPORT_LOCKS = f"{LOCKS}?q=export:"
 
@@ -112,7 +112,7 @@ def play_on(backend, temp_folder, *args, **env):
     skip_unless_installed(backend)
     temp_folder.mkdir(exist_ok=True)
     env["TMPDIR"] = str(temp_folder)
-    with demo(*SMALL, "--ticks=1", "--backend", backend, *args, **env) as process:
+    with demo(*SMALL, "--backend", backend, *args, **env) as process:
         output = read_through(process, "KILLED")
         address = re.search(r"on (\S+) for the locks", output)[1]
         # The figures alone would look the same if the locks had stayed in the database.

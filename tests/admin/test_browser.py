@@ -6,9 +6,9 @@ With SCREENSHOTS=folder, the tests leave a picture of each page there.
 import json
 import os
 from base64 import b64decode
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from django.contrib.auth import get_user_model
@@ -19,7 +19,6 @@ from django.utils.text import slugify
 from django_distlock import Lock, add_schedule, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.models import Call, Event, Failure, Job, Run, Schedule
-from django_distlock.runs import failed_keys
 from tests.support.servers import HOST, NOT_INSTALLED, PASSWORD, find_program, is_installed
 from tests.support.waiting import TIMEOUT, wait_until
 
@@ -45,6 +44,7 @@ while (texts.nextNode()) {
 return found;
 """
 VIEWS = ((1280, "light"), (1280, "dark"), (390, "dark"), (390, "light"))
+BROWSER = pytest.StashKey()
 
 pytestmark = pytest.mark.xdist_group("browser")  # so that one browser does for all
 
@@ -56,8 +56,8 @@ class Chromium:
     packages = "chromium chromium-driver"
 
 
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
+@contextmanager
+def chromium(folder):
     if not is_installed(Chromium):
         pytest.skip(f"Chromium {NOT_INSTALLED} sudo apt-get install {Chromium.packages}")
     from selenium import webdriver
@@ -69,7 +69,7 @@ def chromium(tmp_path_factory):
     options.add_argument("--headless")
     options.add_argument("--hide-scrollbars")
     options.add_argument("--window-size=1280,900")
-    options.add_argument(f"--user-data-dir={tmp_path_factory.mktemp('chromium')}")
+    options.add_argument(f"--user-data-dir={folder}")
     options.add_argument("--disable-dev-shm-usage")
     options.add_argument("--disable-background-networking")
     options.add_argument("--no-proxy-server")
@@ -77,17 +77,25 @@ def chromium(tmp_path_factory):
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium's sandbox refuses root.
     options.set_capability("goog:loggingPrefs", {"performance": "ALL"})
-    with patch.dict(os.environ, no_proxy="*"), webdriver.Chrome(options, service) as browser:
+    with webdriver.Chrome(options, service) as browser:
         browser.implicitly_wait(TIMEOUT)
         yield browser
 
 
 @pytest.fixture
-def browser(chromium):
-    chromium.execute_cdp_cmd("Network.clearBrowserCookies", {})
-    chromium.get_log("performance")  # reading it empties it
-    show(chromium, 1280, "light")
-    return chromium
+def browser(pytestconfig, tmp_path_factory, monkeypatch):
+    """One for all the files that import this. A wider scope would still start one for each."""
+    monkeypatch.setenv("no_proxy", "*")
+    if BROWSER not in pytestconfig.stash:
+        stack = ExitStack()
+        pytestconfig.add_cleanup(stack.close)
+        folder = tmp_path_factory.mktemp("chromium")
+        pytestconfig.stash[BROWSER] = stack.enter_context(chromium(folder))
+    browser = pytestconfig.stash[BROWSER]
+    browser.execute_cdp_cmd("Network.clearBrowserCookies", {})
+    browser.get_log("performance")  # reading it empties it
+    show(browser, 1280, "light")
+    return browser
 
 
 @pytest.fixture
@@ -329,12 +337,11 @@ def control_a_job(on_call):
 def clear_up_failures(on_call):
     report = single_instance(name="report", key="report:{to}", on_busy="requeue")(lambda to: None)
     Job.objects.get_or_create(name="report")
-    for to in "abcd":
+    for to in "dcba":  # the page shows the newest few
         key = f"report:{to}"
         add_schedule(key, report, "0 8 1 1 *", args=[to])
         why = "ConnectionError: The mail service did not answer."
-        run = add_run("report", "failed", ago=60, key=key, series=key, schedule=key, reason=why)
-        failed_keys.note(run)
+        add_run("report", "failed", ago=60, key=key, schedule=key, reason=why)
 
     def failed():
         runs = Run.objects.filter(pk__in=Failure.objects.values("run_id"))
