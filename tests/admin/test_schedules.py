@@ -206,6 +206,7 @@ def test_jobs_runs_and_schedules_link_to_each_other(operator):
 def test_a_retry_does_not_read_as_a_recovery(operator):
     client, (first, _) = operator(), scene.add_recovery("report")
     Job.objects.create(name="report")
+    scene.add_scheduler("node-1", jobs=["report"])
     scene.add_waiting_call("report", number=1, ended=1, failures=1, outcome="retried")
     for error, says in [
         ("Traceback", ["Retries the run that failed on node-1", "Retried on node-2"]),
@@ -213,5 +214,5 @@ def test_a_retry_does_not_read_as_a_recovery(operator):
     ]:
         Run.objects.filter(pk=first.pk).update(status="retried", error=error)
         page = text(client.get(job_url("report")))
-        assert all(each in page for each in [*says, "retry Its last run failed. The retry is due"])
+        assert all(each in page for each in [*says, "it waits for its retry"])
         assert "ecover" not in page
