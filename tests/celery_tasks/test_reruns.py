@@ -12,7 +12,7 @@ from django_distlock.operations import reruns
 from django_distlock.runs import ledger
 
 from .delivery import deliver
-from .test_calls import declare, statuses, sweep  # noqa: F401
+from .test_calls import declare, events, statuses, sweep  # noqa: F401
 from .test_retries import fire_stored
 
 # ruff: noqa: F811

@@ -58,8 +58,8 @@ def test_the_keys_of_the_json_are_public(distlock):
         "error duration",
         "ok problems warnings backends jobs overdue_beat_entries",
         "alias backend healthy mode fallen_back epoch error",
-        "name last_result last_success typical_duration paused nodes overdue_since schedule "
-        "next_run",
+        "name last_result last_success typical_duration failed_keys waiting_calls paused nodes "
+        "overdue_since schedule next_run",
     ]
 
 

@@ -94,8 +94,13 @@ def test_the_gauges(store):
         },
         **{("job_running_seconds", name): 0 for name in ("good", "bad")},
         **{
+            (gauge, name): 0
+            for gauge in ("job_waiting_calls", "job_oldest_waiting_seconds", "job_cannot_start")
+            for name in ("good", "bad", "busy")
+        },
+        **{
             (gauge, name): int(name == "bad" and gauge != "job_overdue")
-            for gauge in ("job_last_run_failed", "job_paused", "job_overdue")
+            for gauge in ("job_last_run_failed", "job_failed_keys", "job_paused", "job_overdue")
             for name in ("good", "bad", "busy")
         },
         ("backend_up", "default"): 1,

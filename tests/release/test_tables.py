@@ -75,7 +75,7 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
     unpin.update(kind="unpinned", detail="")
 
     new = site.upgrade()
-    assert {row["job"] for row in new.call(rows, "Failure", "job")} == {"broken", QUOTED}
+    assert new.call(rows, "Failure", "job") == [{"job": "broken"}]
     for model, old_rows in before.items():
         new_rows = new.call(rows, model, *old_rows[0])
         assert [row for row in old_rows if row not in new_rows] == [], model
@@ -88,7 +88,7 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
     for name, options in (used_up | {"paused": {}, "pinned": {}}).items():
         assert not new.call(run_job, name, **options), name
     assert new.call(run_job, "broken")
-    assert new.call(rows, "Failure", "job") == [{"job": QUOTED}]
+    assert new.call(rows, "Failure", "job") == []
     assert new.call(acquire, "free") > token
     assert new.call(begin_with_row_lock, "row")
     new.call(commit)
