@@ -19,7 +19,7 @@ from tests.support.waiting import wait_until
 [COPY_RULES] = blocks("docs/alerts.md", "sh")
 CONFIG, _ = blocks("docs/alerts.md", "yaml")
 TOKEN = "only-for-this-test"
-JOB = "shop.chores.export_orders"  # it runs until it loses its lock
+JOB = "shop.chores.export_orders"  # with `everything`, it runs until it loses its lock
 
 
 @pytest.fixture
@@ -89,7 +89,8 @@ def test_an_alert_fires_when_a_node_is_killed(prometheus, shop):
     for number, port in enumerate(ports, 1):
         shop(f"web-{number}", "runserver", "--noreload", f"{HOST}:{port}")
     shop("node-1", "distlock", "scheduler")
-    doomed = shop("node-2", "shell", "-c", "from shop.chores import export_orders as job; job()")
+    hang = "from shop.chores import export_orders; export_orders(everything=True)"
+    doomed = shop("node-2", "shell", "-c", hang)
 
     config = yaml.safe_load(CONFIG)
     config["global"] = {"scrape_interval": "2s", "evaluation_interval": "1s"}

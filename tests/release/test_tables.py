@@ -83,6 +83,7 @@ def test_the_ledger_is_kept_and_obeyed(site, release):
     assert named in new.call(rows, "Event", *named)  # which the admin's filters go by
     history = new.call(report, "history")
     assert {"succeeded", "skipped", "failed"} <= {run["status"] for run in history}
+    assert [run["status"] for run in history if run["job"] == QUOTED] == ["succeeded"]
 
     new.call(manage, "distlock", "prune")
     for name, options in (used_up | {"paused": {}, "pinned": {}}).items():
