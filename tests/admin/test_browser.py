@@ -3,7 +3,6 @@
 With SCREENSHOTS=folder, the tests leave a picture of each page there.
 """
 
-import json
 import os
 from base64 import b64decode
 from contextlib import ExitStack, contextmanager
@@ -43,6 +42,8 @@ while (texts.nextNode()) {
 }
 return found;
 """
+# What the page asked for, reachable or not, and the status of each answer.
+RESOURCES = "return performance.getEntriesByType('resource').map(r => [r.name, r.responseStatus])"
 VIEWS = ((1280, "light"), (1280, "dark"), (390, "dark"), (390, "light"))
 BROWSER = pytest.StashKey()
 
@@ -76,7 +77,10 @@ def chromium(folder):
     options.add_argument(f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}")
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # Chromium's sandbox refuses root.
-    options.set_capability("goog:loggingPrefs", {"performance": "ALL"})
+    # Each of these costs CPU at every page.
+    options.add_argument("--disable-gpu")
+    options.add_argument("--disable-site-isolation-trials")
+    options.add_argument("--disable-features=BackForwardCache,RenderDocument,PaintHolding")
     with webdriver.Chrome(options, service) as browser:
         browser.implicitly_wait(TIMEOUT)
         yield browser
@@ -93,7 +97,6 @@ def browser(pytestconfig, tmp_path_factory, monkeypatch):
         pytestconfig.stash[BROWSER] = stack.enter_context(chromium(folder))
     browser = pytestconfig.stash[BROWSER]
     browser.execute_cdp_cmd("Network.clearBrowserCookies", {})
-    browser.get_log("performance")  # reading it empties it
     show(browser, 1280, "light")
     return browser
 
@@ -109,28 +112,18 @@ def origin(admin_site):
     server.terminate()
 
 
-def network_log(browser):
-    """What the admin's pages asked for, reachable or not, and the status of each answer."""
-    asked, statuses = set(), {}
-    for entry in browser.get_log("performance"):
-        message = json.loads(entry["message"])["message"]
-        event, details = message["method"], message["params"]
-        # Chromium's own start page is in the log too.
-        if event == "Network.requestWillBeSent" and not details["documentURL"].startswith("chrome"):
-            asked.add(details["request"]["url"])
-        elif event == "Network.responseReceived":
-            statuses[details["response"]["url"]] = details["response"]["status"]
-    return asked, statuses
-
-
 @pytest.mark.stores("sqlite")
 def test_an_operator_frees_a_held_lock(origin, browser, node):
     get_user_model().objects.create_superuser("operator", password=PASSWORD)
     holder = node("web-7", lease=6)
     lease = holder.acquire("nightly-export")
 
+    statuses = {}
+
     def find(xpath):
-        return browser.find_element("xpath", xpath)
+        found = browser.find_element("xpath", xpath)
+        statuses.update(browser.execute_script(RESOURCES))
+        return found
 
     def open_page(label):
         find(f"//th/a[.='{label}']").click()
@@ -155,10 +148,9 @@ def test_an_operator_frees_a_held_lock(origin, browser, node):
 
     open_page("Jobs")
     open_page("Runs")
-    asked, statuses = network_log(browser)
-    assert {url for url in asked if not url.startswith((f"{origin}/", "data:"))} == set()
+    assert {url for url in statuses if not url.startswith((f"{origin}/", "data:"))} == set()
     assert statuses[f"{origin}/static/django_distlock/admin.css"] in (200, 304)
-    assert [url for url in asked if "/static/" in url and statuses.get(url, 0) >= 400] == []
+    assert [url for url in statuses if "/static/" in url and statuses[url] >= 400] == []
 
 
 @single_instance(name="shop.jobs.export_orders", key=scene.LONG_KEY)
@@ -303,7 +295,8 @@ class Operator:
         assert self.browser.execute_script(OUT_OF_VIEW) == [], self.browser.current_url
 
 
-@pytest.fixture(params=VIEWS, ids="{0[0]}-{0[1]}".format)
+# Each width and each theme once, since a pass is costly. `walk` sees the pages in all four.
+@pytest.fixture(params=[(1280, "light"), (390, "dark")], ids="{0[0]}-{0[1]}".format)
 def on_call(request, origin, browser, operator):
     log_in(browser, origin, operator)
     show(browser, *request.param)
