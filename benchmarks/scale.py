@@ -14,7 +14,8 @@ from django_distlock.beat import Scheduler
 from tests.beat.turns import Turns
 from tests.support.locks import wait_for_waiters
 
-from .admin_pages import FILL
+from . import ledger
+from .admin_pages import RUNS
 from .overhead import call_job
 from .peers import OURS, redis_client
 from .rig import show, spread
@@ -131,7 +132,7 @@ def growth(rig):
             for runs in (100_000, 1_000_000):
                 with connection.cursor() as cursor:
                     cursor.execute("TRUNCATE django_distlock_run, django_distlock_job")
-                    cursor.execute(FILL.format(runs=runs))
+                    ledger.add_runs(RUNS.format(runs=runs))
                     cursor.execute("VACUUM ANALYZE")
                     cursor.execute("CHECKPOINT")
                 times.append(

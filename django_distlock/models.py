@@ -264,7 +264,8 @@ class Failure(models.Model):
     id = models.CharField(max_length=40, primary_key=True)  # see runs/failed_keys.py
     job = ExactCharField(max_length=255)
     run_id = models.BigIntegerField()
-    at = models.BigIntegerField()  # microseconds since 1970
+    at = models.BigIntegerField()  # these two are microseconds since 1970
+    tick = models.BigIntegerField(db_default=0)
 
     class Meta:
         default_permissions = ()

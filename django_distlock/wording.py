@@ -68,6 +68,8 @@ class Wording:
         return f"{self._overdue(since)} {overdue.PAUSE}"
 
     def _unfired(self, number: int, example: str, why: str) -> str:
+        if not self.sees_runs:
+            return f"{number:,} stored schedule(s){self._of_it} are not fired."
         if number > 1:
             return f"{number:,} stored schedules, such as {example!r}, are not fired. {why}"
         return f"The stored schedule {example!r} is not fired. {why}"
@@ -129,7 +131,8 @@ class Wording:
 def _subject(run: Run) -> str:
     """What tells a run from the others of its job."""
     name = run.schedule if run.key == run.job else run.key
-    return repr(name[:200]) if name else ""
+    name = name if len(name) <= 60 else f"{name[:30]}\N{HORIZONTAL ELLIPSIS}{name[-29:]}"
+    return repr(name) if name else ""
 
 
 def outcome_of(run: Run) -> str:

@@ -70,8 +70,8 @@ class WaitingViews(JobViews):
         self.require_permission(request, "run_job")
         job = self.job(request, pk)
         calls = WAITING.filter(job=job.name, **({"pk": call_id} if call_id else {}))
-        number, newest = waiting.tally(calls)
-        form, cancelled = SeenForm(request, seen=newest), 0
+        number = waiting.tally(calls)
+        form, cancelled = SeenForm(request, seen=ledger.now_in_micros()), 0
         if number and not form.is_valid():
             facts = {"Job": cells.name(job.name), "Waiting calls": "" if call_id else f"{number:,}"}
             for call in read(calls) if call_id else ():
@@ -79,13 +79,15 @@ class WaitingViews(JobViews):
             title = "Cancel the call" if call_id else "Cancel all waiting calls"
             return self.render_confirmation(request, form, title=title, facts=facts, effect=_EFFECT)
         if number:
-            chosen = InTime(waiting.each_of(calls.filter(fired_at__lte=form.cleaned_data["seen"])))
+            shown = calls if call_id else calls.filter(changed_at__lte=form.cleaned_data["seen"])
+            chosen = InTime(waiting.each_of(shown))
             cancelled = waiting.cancel(job, chosen, **form.who())
+        left = f"{number - cancelled:,} came or changed after the form was opened, and were left."
         if not cancelled:
-            text = "No such call waits any longer. Nothing was changed."
+            text = left if number else "No such call waits any longer. Nothing was changed."
             return self.go_back(request, text, messages.WARNING)
         done = f"Cancelled {counted(cancelled, 'waiting call')}."
-        return self.report(request, done, chosen.notice)
+        return self.report(request, done, chosen.notice or (left if number > cancelled else ""))
 
     def _call_facts(self, request: HttpRequest, call: Call) -> dict[str, str]:
         name = call.schedule if call.key in ("", call.job) else call.key

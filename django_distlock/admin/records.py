@@ -75,12 +75,6 @@ class NodeFilter(_Filter):
         return sorted(set(latest))
 
 
-class EventNodeFilter(NodeFilter):
-    def matching(self, value: str) -> Q:
-        switched = Q(kind=Event.Kind.SWITCHED, actor__startswith=f"{value} (pid ")
-        return super().matching(value) | switched
-
-
 class ScheduleFilter(_Filter):
     title = parameter_name = field = "schedule"
 
@@ -355,7 +349,7 @@ def _obstacle(run: Run, job: Job | None) -> str:
 class EventAdmin(_RecordAdmin):
     date_hierarchy = "created_at"
     list_display = ["when", "what", "who", "why"]
-    list_filter = ["kind", EventNodeFilter, SubjectFilter]
+    list_filter = ["kind", NodeFilter, SubjectFilter]
     search_fields = ["subject", "actor", "detail", "reason"]
 
     def page_of(self, record: Event, links: Links) -> dict[str, Any]:

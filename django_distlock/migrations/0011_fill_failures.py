@@ -17,6 +17,8 @@ def fill(apps: Any, editor: Any) -> None:
     )
     events.filter(kind="pinned", detail="to no node: unpinned").update(kind="unpinned", detail="")
     events.filter(kind="started", detail__startswith="on request").update(kind="requested")
+    for event in events.filter(kind="switched"):
+        events.filter(pk=event.pk).update(node=event.actor.rpartition(" (pid ")[0][:255])
     bad = ["failed", "crashed", "lost"]
     ended = runs.filter(finished_at__isnull=False, series__isnull=False)
     later = ended.filter(

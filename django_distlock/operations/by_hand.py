@@ -140,7 +140,7 @@ def last_request_id(name: str) -> int:
 def _last_request(name: str) -> Event | None:
     events = Event.objects.using(conf.ledger_database()).order_by("-pk")
     alike = events.filter(kind=Event.Kind.REQUESTED, subject=name, call_id__isnull=False)
-    return next((each for each in alike if each.subject == name), None)  # MySQL ignores case
+    return next((each for each in alike[:20] if each.subject == name), None)  # MySQL ignores case
 
 
 def _is_open(request: Event | None, now: datetime) -> bool:

@@ -62,9 +62,12 @@ class Declaration:
 
     def _allowed(self, job: Job) -> list[SchedulerRow]:
         """A queue's workers choose the node. Timers share a row, and go by what is overdue."""
+        newest = max((each.seen_at for each in self.schedulers), default=0)
         return [
             each
             for each in self.schedulers
+            if each.seen_at
+            > newest - micros(86400)  # or one `--once` by hand would count for weeks
             if each.is_queue or each.is_timer or matches_node(each.node, _nodes(job, each))
         ]
 

@@ -45,9 +45,9 @@ def plan(job: DeclaredJob | None, runs: Sequence[Run]) -> list[Rerun]:
     repeats = {run.pk: task_id_of(run, run.reruns) for run in runs}
     ids = {*map(calls.id_of, repeats.values()), *(run.call_id for run in runs if run.call_id)}
     by_id = {call.pk: call for call in calls.rows(lambda rows: list(rows.filter(pk__in=ids)))}
-    went_well = Q(status=Run.Status.SUCCEEDED) | Q(finished_at=None)
-    done = Run.objects.filter(went_well, task_id__in=repeats.values()).values_list("task_id")
-    repeated = {task_id for (task_id,) in read(done)}
+    # Not a mere skip, such as a cancel. Only the last run of a chain may be repeated.
+    stands = ~Q(status=Run.Status.SKIPPED, error="") & Q(task_id__in=repeats.values())
+    repeated = dict(read(Run.objects.filter(stands).order_by("pk").values_list("task_id", "pk")))
     ticked = [run for run in runs if run.tick]
     same = Q(series__in={run.series for run in ticked}, tick__in={run.tick for run in ticked})
     same &= Q(started_at__gte=min(run.started_at for run in ticked)) if ticked else Q()
@@ -64,8 +64,10 @@ def plan(job: DeclaredJob | None, runs: Sequence[Run]) -> list[Rerun]:
             raise ValueError("Only a run that has failed, crashed or been dropped is run again.")
         if (own and own.is_open) or (repeat and repeat.is_open):
             raise ValueError("It is already waiting to be started again, or is running.")
-        if (own and own.outcome == Run.Status.SUCCEEDED) or repeats[run.pk] in repeated:
+        if own and own.outcome == Run.Status.SUCCEEDED:
             raise ValueError("It has already been run again.")
+        if repeat_pk := repeated.get(repeats[run.pk]):
+            raise ValueError(f"It has already been run again, as run {repeat_pk}.")
         if ticks.get((run.series, run.schedule, run.tick), 0) > run.pk:
             raise ValueError("A later run for its tick has succeeded.")
         if job is None:
@@ -168,12 +170,19 @@ def begin(rerun: Rerun, *, actor: str, reason: str) -> Trigger:
     run = rerun.run
     event = new_event(Event.Kind.STARTED, run.job, actor, reason)
     check_not_paused(run.job)
-    if rerun.obstacle or not _count([run]):
-        why = rerun.obstacle or "Someone else has just asked for it."
-        raise ValueError(f"Run {run.pk} cannot be run again. {why}")
+    if rerun.obstacle:
+        raise ValueError(f"Run {run.pk} cannot be run again. {rerun.obstacle}")
+    # A call that has ended takes the id, so a request that races with this stores none.
+    task_id = task_id_of(run, run.reruns + 1)
+    is_ours = calls.settle(
+        Call(calls.id_of(task_id), _kind(run), run.job, task_id=task_id, fired_at=0)
+    )
+    _count([run])
+    if not is_ours:
+        raise ValueError(f"Run {run.pk} cannot be run again. Someone else has just asked for it.")
     event.detail, event.run_id = f"in the foreground, to run {run.pk} again", run.pk
     store_event(event)
-    return Trigger(ledger.now(), task_id_of(run, run.reruns + 1), 0, _kind(run), repeats=run)
+    return Trigger(ledger.now(), task_id, 0, _kind(run), repeats=run)
 
 
 def dismiss(job: str, run: Run | None, until: int, *, actor: str, reason: str = "") -> int:

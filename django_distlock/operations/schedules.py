@@ -206,13 +206,13 @@ def _was_cancelled(schedule: Schedule, when: When) -> bool:
 
 
 def _cancel_after_commit(handle: UUID) -> None:
-    """This only tidies up: a run asks `calls.is_disowned` before it begins."""
+    """This only tidies up: a run asks `calls.why_it_is_unwanted` before it begins."""
 
     def cancel() -> None:
         unbegun = {"handle": handle.hex, "state": Call.State.WAITING, "number": F("free")}
         with suppress(LockUnavailable):
             for call in calls.rows(lambda rows: list(rows.filter(**unbegun))):
-                if calls.is_disowned(call):
-                    calls.skip(call, calls.DISOWNED)
+                if why := calls.why_it_is_unwanted(call):
+                    calls.skip(call, why)
 
     transaction.on_commit(cancel, conf.ledger_database())

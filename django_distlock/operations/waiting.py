@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import QuerySet
 
 from django_distlock.models import Call, Event, Job, Kind
 from django_distlock.operations.actions import new_event, store_event
 from django_distlock.operations.findings import Finding
 from django_distlock.operations.reading import read
-from django_distlock.runs import calls
+from django_distlock.runs import calls, ledger
 
 WAITING = Call.objects.filter(state=Call.State.WAITING, due_at__gte=0).defer("payload", "arguments")
 
@@ -43,10 +43,8 @@ def next_try(call: Call) -> int | None:
     return None if call.due_at == call.expires_at else call.due_at
 
 
-def tally(chosen: QuerySet[Call]) -> tuple[int, int]:
-    """How many these calls of one job are, and when the newest was fired."""
-    totals = chosen.values_list("job").annotate(number=Count("job"), newest=Max("fired_at"))
-    return next(((number, newest) for _, number, newest in read(totals)), (0, 0))
+def tally(chosen: QuerySet[Call]) -> int:
+    return ledger.query(lambda using: chosen.using(using).count())
 
 
 def each_of(chosen: QuerySet[Call]) -> Iterator[Call]:

@@ -12,7 +12,6 @@ from django_distlock.jobs.origins import Likeness, compare
 from django_distlock.jobs.spec import Controls, JobSpec, matches_node
 from django_distlock.jobs.triggers import Trigger
 from django_distlock.models import Call, Kind, Run
-from django_distlock.runs.calls import DISOWNED
 from django_distlock.runs.record import Rival
 from django_distlock.runs.verdicts import Decision, NotRun, Outcome
 from django_distlock.utils.durations import brief
@@ -47,7 +46,7 @@ class Facts:
 
     call: Call | None = None
     obsolete: str = ""  # why that call can no longer start: it has expired, or is superseded
-    is_disowned: bool = False  # by its stored schedule
+    unwanted: str = ""  # why it is no longer needed
     first_run: Run | None = None  # for a retry or a replacement: its task's first, which it goes on
     sender: Call | None = None  # the call whose run sent that retry or replacement
     sender_is_atomic: bool = False
@@ -152,8 +151,8 @@ def _check_call(facts: Facts) -> Decision | None:
         return Decision(Outcome.LATER, "A copy of it is running.", never_expires=True)
     if call.awaits_retry and not call.tries:
         return Decision(Outcome.DROP, "It is a copy of a call that waits for its retry.")
-    if facts.is_disowned:
-        return Decision(Outcome.SKIP, DISOWNED)
+    if facts.unwanted:
+        return Decision(Outcome.SKIP, facts.unwanted)
     if facts.obsolete and not facts.controls.paused:
         return Decision(Outcome.GIVE_UP, facts.obsolete)
     if not (sender and message.sent_by):

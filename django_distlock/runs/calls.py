@@ -28,7 +28,6 @@ logger = logging.getLogger("django_distlock")
 T = TypeVar("T")
 
 SUPERSEDED = "It is not started again, since a later tick or run of the job has started."
-DISOWNED = "Its schedule has been removed, replaced or switched off."
 _LONGEST_BACKOFF = 15
 CLOCK_LEAD = timedelta(minutes=5)  # by which a tick's run may start before that tick
 
@@ -159,12 +158,19 @@ def is_superseded(call: Call) -> bool:
     return ledger.runs(find_later)
 
 
-def is_disowned(call: Call) -> bool:
-    """Whether it has yet to begin, and the schedule that made it no longer wants it."""
-    if call.has_begun or not (call.schedule and call.handle):
-        return False
-    wanted = Schedule.objects.filter(name=call.schedule, handle=call.handle, enabled=True)
-    return not ledger.query(lambda using: wanted.using(using).exists())
+def why_it_is_unwanted(call: Call) -> str:
+    """For a call that has yet to begin: what has happened since it was made. Mostly nothing."""
+    if call.kind == Kind.BACKFILL and call.tick is not None and not call.has_begun:
+        tick, since = (orm.stored(from_micros(each)) for each in (call.tick, call.fired_at))
+        same = Q(series=digest(call.job, call.key), schedule=call.schedule, tick=tick)
+        done = same & Q(status=Run.Status.SUCCEEDED, finished_at__gte=since)
+        if ledger.runs(lambda runs: runs.filter(done).exists()):
+            return "A run for its tick has succeeded since it was requested."
+    if call.schedule and call.handle and not call.has_begun:
+        wanted = Schedule.objects.filter(name=call.schedule, handle=call.handle, enabled=True)
+        if not ledger.query(lambda using: wanted.using(using).exists()):
+            return "Its schedule has been removed, replaced or switched off."
+    return ""
 
 
 def why_it_expired(call: Call) -> str:

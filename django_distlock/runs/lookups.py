@@ -103,7 +103,7 @@ def look_back(row: Run, facts: Facts, now: datetime) -> None:
     """Ask what only the lock's holder can rely on: whether another run has come in between."""
     if facts.call and facts.is_recovery and calls.is_superseded(facts.call):
         facts.obsolete = calls.SUPERSEDED
-    facts.is_disowned = bool(facts.call and calls.is_disowned(facts.call))
+    facts.unwanted = calls.why_it_is_unwanted(facts.call) if facts.call else ""
     spec, since = facts.spec, now - facts.spec.min_interval
     if spec.expires and facts.trigger.message:
         facts.waited = now - facts.trigger.fired_at

@@ -185,7 +185,7 @@ class Children(Starter):
             child.run, child.is_known = child.find_run(), True
         if child.run:
             self.errors.pop(child.call.job, None)
-        elif code > 0 and code != exits.UNAVAILABLE and not child.is_idle:
+        elif code not in (0, exits.UNAVAILABLE) and not child.is_idle:
             self.errors[child.call.job] = f"Its process exited with {code} before it began a run."
         if child.run and child.run.finished_at is None:
             # A program has a process group of its own, which its watchdog has yet to kill.

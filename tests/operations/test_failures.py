@@ -395,3 +395,50 @@ for name in ("function", "command"):
     statuses = list(Run.objects.order_by("pk").values_list("status", flat=True))
     assert statuses == ["failed", "failed", "succeeded", "succeeded"], done.stderr
     assert not Failure.objects.exists()
+
+
+@on_sqlite
+def test_of_a_chain_of_repeats_only_the_last_can_be_repeated(distlock, make):
+    (job := make()).call()
+    first = last()
+    with pytest.raises(CommandError):
+        call_command("distlock", "rerun", first.pk)
+    second = last()
+    job.broken.clear()
+    with pytest.raises(CommandError, match=f"already been run again, as run {second.pk}"):
+        call_command("distlock", "rerun", first.pk)
+    call_command("distlock", "rerun", second.pk)
+    assert (len(job.done), warnings()) == (1, [])
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_done_by", ["a run by hand", "a racing rerun"])
+def test_a_requested_repeat_is_not_done_twice(distlock, make, is_done_by):
+    (job := make(once_per="3650d")).call()
+    job.broken.clear()
+    code, failed = declared_jobs()["job"], last()
+    if is_done_by == "a run by hand":
+        assert reruns.request(code, iter([[failed]]), actor="me") == (1, 0)
+        call_command("distlock", "run", "job")
+    else:
+        plans = reruns.plan(code, [failed])
+        call_command("distlock", "rerun", failed.pk)
+        with mock.patch.object(reruns, "plan", return_value=plans):
+            assert reruns.request(code, iter([[failed]]), actor="me") == (0, 0)
+    sweep()
+    assert len(job.done) == 1
+
+
+@on_sqlite
+def test_repeating_an_old_tick_leaves_a_newer_failure(distlock, make):
+    job = make(once_per="1d")
+    with pytest.raises(CommandError):
+        call_command("distlock", "run", "job", "--tick=yesterday")
+    older = last()
+    job.call()
+    newer = last()
+    job.broken.clear()
+    call_command("distlock", "rerun", older.pk)
+    assert Failure.objects.get().run_id == newer.pk
+    call_command("distlock", "rerun", newer.pk)
+    assert not Failure.objects.exists()

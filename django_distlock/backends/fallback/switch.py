@@ -180,6 +180,7 @@ class SwitchStore:
             kind=Event.Kind.SWITCHED,
             subject=alias,
             actor=str(this_process()),
+            node=conf.node(),
             reason=cause,
             detail=f"to {repr(self._config.fallback) if fallback else 'its primary'}",
             switch=self._id,
