@@ -213,7 +213,7 @@ class JobAdmin(FailureViews, WaitingViews):
 
 
 def _resume_warnings(job: Job) -> list[str]:
-    number, _ = waiting.tally(waiting.WAITING.filter(job=job.name))
+    number = waiting.tally(waiting.WAITING.filter(job=job.name))
     text = f"It has {counted(number, 'waiting call')}, which may start as soon as you resume it."
     return [f"{text} You can cancel waiting calls on the job's page."] if number else []
 

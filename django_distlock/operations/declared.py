@@ -66,8 +66,7 @@ class Declaration:
         return [
             each
             for each in self.schedulers
-            if each.seen_at
-            > newest - micros(86400)  # or one `--once` by hand would count for weeks
+            if each.seen_at > newest - micros(86400)  # not an old `--once` by hand
             if each.is_queue or each.is_timer or matches_node(each.node, _nodes(job, each))
         ]
 

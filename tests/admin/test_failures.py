@@ -116,6 +116,7 @@ def test_an_action_on_all_leaves_what_came_after_its_form(operator):
     with pytest.raises(ValueError, match="private"):
         job(2)
     scene.add_waiting_call("bill", task_id="later")
+    Call.objects.filter(task_id="later").update(changed_at=scene.micros(-1))
     for url, data in zip(urls, seen, strict=True):
         client.post(url, data)
     assert Run.objects.get(pk=Failure.objects.get().run_id).key == "c:2"

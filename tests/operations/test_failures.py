@@ -245,7 +245,7 @@ def test_a_rerun_has_its_own_tick_and_is_done_once(distlock, make):
     distlock("rerun", str(second.pk))
     assert (it.done, warnings()) == ([(0, first.tick)], [])
     assert "already been run again" in refusal(distlock, "rerun", second.pk)
-    assert "its tick has succeeded" in refusal(distlock, "rerun", first.pk)
+    assert f"as run {second.pk}" in refusal(distlock, "rerun", first.pk)
     it.call()
     assert len(it.done) == 2  # today's tick was left free
 

@@ -9,7 +9,6 @@ from django_distlock.jobs.registry import declared_jobs
 from django_distlock.models import Call, Job, Run, Schedule
 from django_distlock.operations.pruning import prune
 from django_distlock.operations.status import current_status
-from django_distlock.runs.calls import DISOWNED
 from django_distlock.scheduler import stored
 from django_distlock.testing import held
 from tests.schedules.conftest import DAY, HOUR, NOON, statuses, unfired
@@ -159,7 +158,9 @@ def test_a_change_reaches_a_call_that_waits(
         change()
     clock.run_at(NOON + HOUR)
     assert report.calls == expected
-    assert Run.objects.filter(reason=DISOWNED).count() == (expected != [1])
+    assert Run.objects.filter(reason__startswith="Its schedule has been").count() == (
+        expected != [1]
+    )
     assert not Call.objects.exclude(state="done", arguments="").exists()
 
 
