@@ -10,4 +10,4 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 
 # Only for the SQLite broker, which looks once a second and refuses this as a transport option.
-Transport.polling_interval = 0.1
+Transport.polling_interval = 0.3

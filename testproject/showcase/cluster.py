@@ -130,7 +130,7 @@ class Cluster:
             if time.monotonic() > deadline:
                 tails = self._tails(list(self._processes))
                 raise ClusterError(f"Waited {timeout:g} s for {what}.\n{tails}")
-            time.sleep(0.05)
+            time.sleep(0.15)
 
     def report_deaths(self) -> NoReturn:
         """Until a signal arrives, print each process that stops, and carry on without it."""
@@ -141,7 +141,7 @@ class Cluster:
                     print(self._tails([key]))
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
                 print(f"{' '.join(key)} {how}. The admin stays up.")
-            time.sleep(0.05)
+            time.sleep(0.15)
 
     def _dead(self) -> list[tuple[str, str]]:
         dead = [key for key, process in self._processes.items() if process.poll() is not None]
