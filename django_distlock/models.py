@@ -265,7 +265,7 @@ class Failure(models.Model):
     job = ExactCharField(max_length=255)
     run_id = models.BigIntegerField()
     at = models.BigIntegerField()  # these two are microseconds since 1970
-    tick = models.BigIntegerField(db_default=0)
+    tick = models.BigIntegerField(default=0)
 
     class Meta:
         default_permissions = ()

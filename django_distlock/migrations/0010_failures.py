@@ -35,7 +35,7 @@ class Migration(migrations.Migration):
                 ("job", ExactCharField(max_length=255)),
                 ("run_id", models.BigIntegerField()),
                 ("at", models.BigIntegerField()),
-                ("tick", models.BigIntegerField(db_default=0)),
+                ("tick", models.BigIntegerField(default=0)),
             ],
             options={
                 "default_permissions": (),
