@@ -11,12 +11,12 @@ import django
 
 _MODULES = {
     **dict.fromkeys(("pairs", "contention", "handoff", "permits", "minority"), "side_by_side"),
-    **dict.fromkeys(("sale", "crowd", "snapshot"), "real_work"),
+    **dict.fromkeys(("sale", "celery_sale", "crowd", "snapshot"), "real_work"),
     "jobs": "overhead",
     **dict.fromkeys(("held", "growth", "names"), "scale"),
     "scrape": "scrape",
     **dict.fromkeys(("burst", "idle", "memory"), "scheduler"),
-    "backlog": "stored",
+    **dict.fromkeys(("one_offs", "backlog"), "stored"),
 }
 PARTS = tuple(_MODULES)
 

@@ -2,30 +2,28 @@
 
 import threading
 import time
-import uuid
 from contextlib import closing
 from functools import cache, partial
 from statistics import median
 
+from celery import Celery
 from django.db import connection, transaction
 
 from django_distlock import Lock, single_instance
 from tests.support.app.models import Counter
+from tests.support.celery_cluster import redis_broker, start_worker, wait_until_ready
 from tests.support.locks import wait_for_waiters
+from tests.support.waiting import wait_until
 
 from .peers import OURS, lock
 from .rig import ratio, show, spread
+from .scheduler import project_for
+from .selling import sell
 from .side_by_side import count_pairs
 
 UNRECORDED = "audit=False"
+PEERS = {"postgres": "django-pglock", "redis": "python-redis-lock"}
 CROWD, HOLD = 300, 0.002
-
-
-def sell():
-    seats = Counter.objects.get(name="seats")
-    seats.value += 1
-    seats.save()
-    Counter.objects.create(name=uuid.uuid4().hex, value=seats.value)
 
 
 @cache
@@ -60,17 +58,55 @@ def sales_a_second(nodes, library, seconds):
 
 def sale(rig):
     print("\n8 processes read, update and insert in one transaction: sales a second, and ratio")
-    peers = {"postgres": "django-pglock", "redis": "python-redis-lock"}
-    for store in rig.stores(*peers):
+    for store in rig.stores(*PEERS):
         with rig.nodes(store, 8) as nodes:
             Counter.objects.create(name="seats", value=0)
-            libraries = (OURS, UNRECORDED, peers[store])
+            libraries = (OURS, UNRECORDED, PEERS[store])
             rates = rig.alternate(
                 {each: partial(sales_a_second, nodes, each, rig.seconds) for each in libraries}
             )
         for each in libraries:
-            versus = "" if each == peers[store] else ratio(rates[each], rates[peers[store]])
+            versus = "" if each == PEERS[store] else ratio(rates[each], rates[PEERS[store]])
             show(f"{store}, {each}", spread(rates[each]), versus)
+
+
+def queued_sales_a_second(app, task, argument, count):
+    """The messages are sent first, and then moved to the worker's queue all at once."""
+    before = Counter.read("seats")
+    for _ in range(count):
+        app.send_task(task, [argument], queue="held")
+    with app.connection_for_write() as broker:
+        broker.default_channel.client.rename("held", "celery")
+    wait_until(lambda: Counter.read("seats") > before)
+    first, started = Counter.read("seats"), time.monotonic()
+    while (sold := Counter.read("seats")) < before + count * 0.9:
+        time.sleep(0.05)
+    rate = (sold - first) / (time.monotonic() - started)
+    wait_until(lambda: Counter.read("seats") == before + count)
+    return rate
+
+
+def celery_sale(rig):
+    print("\nThe same sale through a prefork worker of four: sales a second, and ratio")
+    for store in rig.stores(*PEERS):
+        values = {"CELERY_BROKER_URL": redis_broker(rig.server("redis").port)["CELERY_BROKER_URL"]}
+        values["CELERY_IMPORTS"] = ["benchmarks.box_office.tasks"]
+        with (
+            project_for(rig, store, "tests.support.app", conn_max_age=600, **values) as project,
+            Celery(broker=values["CELERY_BROKER_URL"], set_as_current=False) as app,
+        ):
+            Counter.objects.create(name="seats", value=0)
+            wait_until_ready(start_worker(project, "worker", "--concurrency=4"))
+            measure, peer = partial(queued_sales_a_second, app), PEERS[store]
+            count = max(round(300 * rig.seconds), 50)
+            rates = rig.alternate(
+                {
+                    OURS: partial(measure, "ours", 1, count),
+                    peer: partial(measure, "theirs", peer, count),
+                }
+            )
+        show(f"{store}, {OURS}", spread(rates[OURS]), ratio(rates[OURS], rates[peer]))
+        show(f"{store}, {peer}", spread(rates[peer]))
 
 
 def hold_briefly():

@@ -78,38 +78,47 @@ def _scheduler(rig, store, jobs, schedule):
 
 
 @contextmanager
-def running_scheduler(rig, store, app, **values):
+def project_for(rig, store, app, conn_max_age=0, **values):
     with rig.nodes(store, 0), tempfile.TemporaryDirectory() as folder:
         login = ("ENGINE", "NAME", "HOST", "PORT", "USER", "PASSWORD", "OPTIONS")
-        values["DATABASES"] = {"default": {key: connection.settings_dict[key] for key in login}}
-        values["DISTLOCK"] = settings.DISTLOCK
-        values["INSTALLED_APPS"] = ["django_distlock", f"benchmarks.{app}"]
-        with (
-            closing(Project(Path(folder), values)) as project,
-            _running(project, "django", "distlock", "scheduler") as process,
-        ):
-            _wait_for(SchedulerRow.objects.exists, process, project)
-            yield project, psutil.Process(process.pid)
+        database = {key: connection.settings_dict[key] for key in login}
+        values["DATABASES"] = {"default": database | {"CONN_MAX_AGE": conn_max_age}}
+        values |= {"DISTLOCK": settings.DISTLOCK, "INSTALLED_APPS": ["django_distlock", app]}
+        with closing(Project(Path(folder), values)) as project:
+            yield project
+
+
+@contextmanager
+def running_scheduler(rig, store, app, **values):
+    with (
+        project_for(rig, store, f"benchmarks.{app}", **values) as project,
+        running(project, "django", "distlock", "scheduler") as process,
+    ):
+        _wait_for(SchedulerRow.objects.exists, process, project)
+        yield project, psutil.Process(process.pid)
+
+
+def peer_database():
+    """The address of a new database for Procrastinate."""
+    with connection.cursor() as cursor:
+        cursor.execute("DROP DATABASE IF EXISTS peer")
+        cursor.execute("CREATE DATABASE peer")
+    return "host={HOST} port={PORT} user={USER} dbname=peer".format(**connection.settings_dict)
 
 
 @contextmanager
 def _procrastinate(project):
-    with connection.cursor() as cursor:
-        cursor.execute("DROP DATABASE IF EXISTS peer")
-        cursor.execute("CREATE DATABASE peer")
-    address = "host={HOST} port={PORT} user={USER} dbname=peer".format(**connection.settings_dict)
-
     def has_caught_up():  # as it starts, it runs the tick that has just passed
         ticks = (int(file.name.split("-")[1]) for file in project.folder.glob("starts-*"))
         return any(tick % PERIOD and len(_starts(project, tick)) == JOBS for tick in ticks)
 
-    with _running(project, "benchmarks.midnight.peer", address) as process:
+    with running(project, "benchmarks.midnight.peer", peer_database()) as process:
         _wait_for(has_caught_up, process, project)
         yield
 
 
 @contextmanager
-def _running(project, *command):
+def running(project, *command):
     with (project.folder / "log").open("a") as log:
         process = project.start(*command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     try:
