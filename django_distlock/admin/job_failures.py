@@ -210,7 +210,7 @@ def _code(name: str) -> DeclaredJob | None:
 
 def _why_it_will_wait(name: str) -> list[str]:
     job = next(iter(read(Job.objects.filter(name=name))), Job(name=name))
-    obstacle = declarations().get(name, Declaration()).obstacle(job)
+    obstacle = declarations(stored_of=name).get(name, Declaration()).obstacle(job)
     return [Wording(name)(obstacle)] if obstacle else []
 
 

@@ -115,7 +115,7 @@ class JobAdmin(FailureViews, WaitingViews):
     def job_view(self, request: HttpRequest, pk: str) -> HttpResponse:
         self.require_view_permission(request)
         job, now = self.job(request, pk), ledger.now()
-        [summary] = jobs.summaries([job], declarations())
+        [summary] = jobs.summaries([job], declarations(stored_of=job.name))
         runs = summary.recent[::-1] if self.sees_runs(request) else []
         stored = Schedule.objects.filter(job=job.name).values("pk")[:1]
         has_stored = self.may_view_schedules(request) and read(stored)
@@ -144,7 +144,7 @@ class JobAdmin(FailureViews, WaitingViews):
     def action_view(self, request: HttpRequest, pk: str, action: str) -> HttpResponse:
         self.require_permission(request, permission_for(action))
         job = self.job(request, pk)
-        declared = declarations().get(job.name, Declaration())
+        declared = declarations(stored_of=job.name).get(job.name, Declaration())
         if action == "run":
             return self._run_view(request, job, declared)
         if action in ("pause", "pin") and not can_be_steered(declared):

@@ -71,7 +71,7 @@ class NodeFilter(_Filter):
     title = parameter_name = field = "node"
 
     def values(self) -> Iterable[str]:
-        latest = jobs.all_runs().order_by("-started_at").values_list("node", flat=True)[:10_000]
+        latest = jobs.all_runs().order_by("-pk").values_list("node", flat=True)[:10_000]
         return sorted(set(latest))
 
 

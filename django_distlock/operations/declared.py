@@ -89,13 +89,18 @@ def live_schedulers() -> list[SchedulerRow]:
     return read(SchedulerRow.objects.filter(live).order_by("node", "pid"))
 
 
-def declarations() -> dict[str, Declaration]:
-    """Each declared job by its name, in four queries."""
+def declarations(*, stored_of: str | None = None) -> dict[str, Declaration]:
+    """Each declared job by its name, in four queries.
+
+    With `stored_of`, it reads the stored schedules of that job alone.
+    """
     registry.autodiscover()  # `current_status` reports what cannot be imported
-    return known_declarations()
+    return known_declarations(stored_of=stored_of)
 
 
-def known_declarations(*, only_due: bool = False) -> dict[str, Declaration]:
+def known_declarations(
+    *, only_due: bool = False, stored_of: str | None = None
+) -> dict[str, Declaration]:
     """Like `declarations`, but it imports none of the project's modules.
 
     With `only_due`, it reads no stored schedule whose time has yet to come.
@@ -107,6 +112,7 @@ def known_declarations(*, only_due: bool = False) -> dict[str, Declaration]:
         for name in scheduler.jobs:
             found.setdefault(name, Declaration()).schedulers.append(scheduler)
     rows = due_schedules(ledger.now()) if only_due else _enabled().filter(ended_at=None)
+    rows = rows if stored_of is None else rows.filter(job=stored_of)
     totals = Count("pk"), Min("name"), Count("next_run"), Min("next_run"), Max("fold")
     groups = rows.values_list("job", "shape").annotate(*totals)
     for job, shape, number, example, planned, first, fold in read(groups):

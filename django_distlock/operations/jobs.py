@@ -284,8 +284,6 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     calls = all_runs().filter(job=OuterRef("name"), finished_at__isnull=False)
     calls = calls.annotate(tick_or_start=Coalesce("tick", "started_at")).order_by("-finished_at")
     ends = calls.exclude(status=Run.Status.SKIPPED)
-    drops = calls.filter(status=Run.Status.SKIPPED, dropped=True, reruns=0)
-    drops = drops.filter(finished_at__gte=orm.stored(now - DROPS_SHOWN_FOR))
     # The index alone answers this. It spares reading every row of a job that is always skipped.
     has_run = IsNull(Subquery(ends.values("finished_at")[:1]), False)
     is_regular, is_no_backfill = ~Q(kind__in=overdue.BY_HAND), ~Q(kind=Kind.BACKFILL)
@@ -303,7 +301,6 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
             Subquery(ends.filter(status=Run.Status.SUCCEEDED).values("finished_at")[:1]),
             Subquery(ends.values("finished_at")[RECENT - 1 : RECENT]),
             Subquery(calls.values("finished_at")[RECENT - 1 : RECENT]),
-            Subquery(drops.values("pk")[:1]),
             has_run,
             # In the order of the fields of `Calls`.
             Subquery(calls.filter(is_regular).values("status")[:1]),
@@ -316,15 +313,19 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
         )
     )
     found = {job.name: JobSummary(job, None) for job in jobs}
+    # Not a subquery, for which MariaDB would read every run of each job.
+    drops = all_runs().filter(job__in=found, finished_at__gte=orm.stored(now - DROPS_SHOWN_FOR))
+    drops = drops.filter(status=Run.Status.SKIPPED, dropped=True, reruns=0)
+    last_drops = dict(read(drops.order_by("finished_at", "pk").values_list("job", "pk")))
     recent, with_skips, noted = [Q(pk__in=[])], [Q(pk__in=[])], {}
-    for name, last_success, since, call_since, drop, any_run, last_status, *stored in read(times):
+    for name, last_success, since, call_since, any_run, last_status, *stored in read(times):
         found[name].last_success = last_success
         instants = (each and orm.loaded(each) for each in stored[:-NEWEST_FAILURES])
         found[name].calls = overdue.Calls(last_status == Run.Status.SKIPPED, *instants)
         if any_run:
             recent.append(Q(job=name, finished_at__gte=since) if since else Q(job=name))
         with_skips.append(Q(job=name, finished_at__gte=call_since) if call_since else Q(job=name))
-        noted[name] = [drop, *stored[-NEWEST_FAILURES:]]
+        noted[name] = [last_drops.get(name), *stored[-NEWEST_FAILURES:]]
     latest = all_runs().filter(reduce(or_, with_skips)).exclude(prefix="").order_by("started_at")
     for name, prefix in read(latest.values_list("job", "prefix")):
         if summary := found.get(name):
@@ -332,7 +333,7 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
     ids = {pk for each in noted.values() for pk in each if pk}
     by_id = {run.pk: run for run in read(all_runs().filter(pk__in=ids).defer("error", "output"))}
     for name, (drop, *failures) in noted.items():
-        found[name].dropped = by_id.get(drop)
+        found[name].dropped = by_id.get(drop or 0)
         found[name].failures = [by_id[pk] for pk in failures if pk in by_id]
     unfinished = ran.filter(job__in=found, finished_at=None)
     ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).defer("error", "output")

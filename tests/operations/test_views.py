@@ -272,7 +272,8 @@ def test_a_silent_backend_leaves_out_what_only_it_knows(store):
     assert {key[0] for key in found} == {
         *("backend_up", "backend_fallen_back", "ledger_up", "job_overdue", "job_paused"),
         *("job_last_success_timestamp_seconds", "job_last_duration_seconds"),
-        *("job_last_run_failed", "job_running_seconds"),
+        *("job_last_run_failed", "job_running_seconds", "job_failed_keys", "job_cannot_start"),
+        *("job_waiting_calls", "job_oldest_waiting_seconds"),
     }
 
 
