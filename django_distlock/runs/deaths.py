@@ -77,7 +77,7 @@ def _find_dead(runs: list[Run]) -> tuple[dict[int, int], bool]:
     last = heartbeat.last_signs(runs)
     dead = [run for run in runs if _process_of(run).is_dead]
     # Half a lease early, so that a watcher has known the ledger to work when the lease is over.
-    if late := [run for run in runs if now - last[run.pk] > run.lease / 2 and run not in dead]:
+    if late := [run for run in {*runs} - {*dead} if now - last[run.pk] > run.lease / 2]:
         until, contact.until = contact.until, -math.inf
         heartbeat.write(["0"])  # not a read, which a standby answers too
         contact.until = monotonic()

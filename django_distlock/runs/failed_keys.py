@@ -6,16 +6,12 @@ between can only leave an alarm too many.
 
 from datetime import datetime
 
-from django.db import connections
-from django.db.models import Q
-
 from django_distlock import conf
-from django_distlock.db import orm
+from django_distlock.db import compat, orm
 from django_distlock.db.private import private_database
-from django_distlock.db.sql import execute
+from django_distlock.db.sql import Connection, execute, fetch, on_conflict
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import Failure, Kind, Run
-from django_distlock.runs import ledger
 from django_distlock.runs.steps import NEVER
 from django_distlock.utils.text import digest
 
@@ -26,6 +22,12 @@ _ITS_OWN = f"FROM {Failure._meta.db_table} WHERE id IN (%(failure)s, %(keyless_f
 FIND = f"SELECT COUNT(*) {_ITS_OWN}"
 CLEAR = f"DELETE {_ITS_OWN} AND (at <= %(succeeded_at)s OR run_id = %(run_id)s)"
 CLEAR += " AND tick <= %(succeeded_tick)s"  # repeating an old tick does not do a newer one's work
+
+_NOTED = f"FROM {Failure._meta.db_table} WHERE id = %(id)s"
+_NOTE = f"""INSERT INTO {Failure._meta.db_table} (id, job, run_id, at, tick)
+    VALUES (%(id)s, %(job)s, %(run_id)s, %(at)s, %(tick)s)
+    {{}} run_id = %(run_id)s, at = %(at)s, tick = %(tick)s"""
+_JOB, _SCHEDULE = Failure._meta.get_field("job"), Run._meta.get_field("schedule")
 
 
 def _has_own_key(run: Run) -> bool:
@@ -53,28 +55,29 @@ def note(run: Run, since: datetime | None = None) -> None:
     """Note a run that failed or was dropped, unless one that started `since` has succeeded."""
     if not (run.pk and run.finished_at and (run.status in FAILURES or run.dropped)):
         return
-    later = Q(started_at__gte=since) if since else Q(started_at__gte=run.started_at, pk__gte=run.pk)
-    later &= Q(series=run.series) & (Q() if _has_own_key(run) else Q(schedule=run.schedule))
-    row = Failure(_id_of(run), run.job, run.pk, to_micros(orm.loaded(run.finished_at)))
-    row.tick = to_micros(orm.loaded(run.tick)) if run.tick else 0
-    later &= ~Q(tick__lt=run.tick) if run.tick else Q()
+    later = "series = %(series)s AND status = 'succeeded' AND started_at >= %(since)s"
+    later += "" if since else " AND id >= %(run_id)s"
+    later += "" if _has_own_key(run) else " AND schedule = %(schedule)s"
+    later += " AND (tick IS NULL OR tick >= %(run_tick)s)" if run.tick else ""
+    has_succeeded = f"EXISTS (SELECT 1 FROM {Run._meta.db_table} WHERE {later})"
+    has_newer = f" OR EXISTS (SELECT 1 {_NOTED} AND tick > %(tick)s)" if run.tick else ""
+    row = {"id": _id_of(run), "run_id": run.pk, "at": to_micros(orm.loaded(run.finished_at))}
+    row |= {"series": run.series, "tick": to_micros(orm.loaded(run.tick)) if run.tick else 0}
 
-    def store(using: str) -> None:
-        successes = Run.objects.using(using).filter(later, status=Run.Status.SUCCEEDED)
-        failures = Failure.objects.using(using)
-        has_newer = run.tick and failures.filter(pk=row.pk, tick__gt=row.tick).exists()
-        if not (has_newer or successes.exists()):
-            unique = None if connections[using].vendor == "mysql" else ["id"]
-            failures.bulk_create(
-                [row],
-                update_conflicts=True,
-                update_fields=["run_id", "at", "tick"],
-                unique_fields=unique,
-            )
-        if successes.exists():  # it may have ended just now, and found nothing to clear
-            failures.filter(pk=row.pk, run_id=run.pk).delete()
+    def store(connection: Connection) -> None:  # the ORM would double the cost of a mass recovery
+        given = row | {
+            "job": _JOB.get_db_prep_value(run.job, connection),
+            "schedule": _SCHEDULE.get_db_prep_value(run.schedule, connection),
+            "since": compat.adapt_datetime(connection, since or run.started_at),
+            "run_tick": run.tick and compat.adapt_datetime(connection, run.tick),
+        }
+        if not fetch(connection, f"SELECT {has_succeeded}{has_newer}", given)[0][0]:
+            execute(connection, _NOTE.format(on_conflict(connection.vendor, "id")), given)
+        # It may have ended just now, and found nothing to clear.
+        if fetch(connection, f"SELECT {has_succeeded}", given)[0][0]:
+            execute(connection, f"DELETE {_NOTED} AND run_id = %(run_id)s", given)
 
-    ledger.query(store)
+    private_database(conf.ledger_database()).run(store)
 
 
 def clear(run: Run) -> None:

@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 from celery import shared_task
 from django.core.management import CommandError, call_command
-from django.db.models import QuerySet
 
 from django_distlock import LockUnavailable, add_schedule, current_run, single_instance, wording
 from django_distlock.celery import eager
@@ -165,10 +164,10 @@ def test_a_real_end_replaces_a_guessed_crash(make):
     assert (last().status, warnings()) == ("succeeded", [])
 
 
-@on_sqlite
+@pytest.mark.stores("sqlite", "postgres", "mariadb")
 def test_a_success_that_comes_as_its_crash_is_noted_leaves_no_flag(make):
     make().call(3)
-    guess, store = last(), QuerySet.bulk_create
+    guess, store = last(), failed_keys.execute
     guess.status = "crashed"
     Run.objects.update(status="running")
 
@@ -176,7 +175,7 @@ def test_a_success_that_comes_as_its_crash_is_noted_leaves_no_flag(make):
         Run.objects.update(status="succeeded")
         return store(*args, **kwargs)
 
-    with mock.patch.object(QuerySet, "bulk_create", succeed_first):
+    with mock.patch.object(failed_keys, "execute", succeed_first):
         failed_keys.note(guess)
     assert warnings() == []
 
@@ -442,3 +441,17 @@ def test_repeating_an_old_tick_leaves_a_newer_failure(distlock, make):
     assert Failure.objects.get().run_id == newer.pk
     call_command("distlock", "rerun", newer.pk)
     assert not Failure.objects.exists()
+
+
+@pytest.mark.stores("sqlite", "postgres", "mariadb")
+def test_each_job_has_its_own_latest_drop_of_the_last_day(store):
+    def drop(job, hours):
+        ledger.add_job(job)
+        when = ledger.now() - timedelta(hours=hours)
+        times = {"started_at": when, "finished_at": when}
+        return Run.objects.create(job=job, status="skipped", dropped=True, **times)
+
+    latest = {"backup": drop("backup", 2), "Backup": drop("Backup", 1), "old": None}
+    drop("backup", 3), drop("old", 25)
+    found = {each.job.name: each.dropped for each in current_status().jobs}
+    assert {name: found[name] for name in latest} == latest
