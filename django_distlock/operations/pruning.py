@@ -87,7 +87,7 @@ def prune(since: int | None = None) -> Iterator[tuple[str, int]]:
 def _runs(runs: QuerySet[Run], now: datetime, cutoff: datetime) -> Iterator[int]:
     old = runs.filter(started_at__lt=orm.stored(cutoff))
     old = old.filter(Q(finished_at__lt=orm.stored(cutoff)) | Q(status=Run.Status.CRASHED))
-    yield from _delete(old.exclude(keep_until__gt=orm.stored(now)).order_by("started_at"))
+    yield from _delete(old.exclude(keep_until__gt=orm.stored(now)), by="started_at")
 
 
 def _end_what_nobody_has(using: str, now: int) -> Iterator[int]:
@@ -130,9 +130,12 @@ def _guards(ledger_alias: str) -> Iterator[int]:
                 yield from _delete_unlocked(Guard.objects.using(using), using)
 
 
-def _delete(rows: QuerySet[Any]) -> Iterator[int]:
-    while ids := list(rows.values_list("pk", flat=True)[:_BATCH]):
-        yield rows.filter(pk__in=ids).delete()[0]
+def _delete(rows: QuerySet[Any], by: str = "pk") -> Iterator[int]:
+    """One pass along the index on `by`, so that no batch reads the rows that are kept again."""
+    left = rows
+    while found := list(left.order_by(by).values_list("pk", by)[:_BATCH]):
+        left = rows.filter(**{f"{by}__gte": found[-1][1]})
+        yield rows.filter(pk__in=[pk for pk, _ in found]).delete()[0]
 
 
 def _delete_unlocked(rows: QuerySet[Any], using: str) -> Iterator[int]:

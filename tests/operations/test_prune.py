@@ -17,6 +17,7 @@ from django_distlock.models import (
     SchedulerRow,
     Waiter,
 )
+from django_distlock.operations import pruning
 from django_distlock.runs import deaths
 from tests.support.app.models import Counter
 from tests.support.locks import holder, lease_rows, wait_for_waiters
@@ -176,3 +177,15 @@ def test_the_celery_task(store):
     Run.objects.create(job="j", status="failed", started_at=LONG_AGO, finished_at=LONG_AGO)
     assert tasks.prune.name == "django_distlock.tasks.prune"
     assert tasks.prune.apply().get() == {"runs": 1}
+
+
+@pytest.mark.stores("sqlite", "postgres", "mariadb")
+def test_batches_go_past_what_is_kept_and_through_equal_times(store, monkeypatch):
+    monkeypatch.setattr(pruning, "_BATCH", 2)
+    for n in range(12):
+        at, is_kept = LONG_AGO - timedelta(days=n // 6), n % 4 == 0
+        Run.objects.create(key=n, started_at=at, finished_at=None if is_kept else at)
+        Call.objects.create(id=f"{n:02}", fired_at=0, state="running" if is_kept else "done")
+    assert tasks.prune() == {"runs": 9, "calls": 9}
+    assert sorted(Run.objects.values_list("key", flat=True)) == ["0", "4", "8"]
+    assert sorted(Call.objects.values_list("pk", flat=True)) == ["00", "04", "08"]
