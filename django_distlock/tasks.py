@@ -3,8 +3,6 @@
 from collections import Counter
 from importlib.util import find_spec
 
-from django_distlock.operations import pruning
-
 if find_spec("celery"):  # other task queues import every app's `tasks` too
     from celery import shared_task
 
@@ -27,6 +25,8 @@ if find_spec("celery"):  # other task queues import every app's `tasks` too
                     "prune": {"task": "django_distlock.tasks.prune", "schedule": crontab(0, 4)},
                 }
         """
+        from django_distlock.operations import pruning  # every process imports this module
+
         removed: Counter[str] = Counter()
         for what, count in pruning.prune():
             removed[what] += count

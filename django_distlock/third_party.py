@@ -32,8 +32,6 @@ from django_distlock.job_entries import Entry
 from django_distlock.jobs import registry
 from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.wrappers import signature_of
-from django_distlock.process import supervisor
-from django_distlock.process.programs import check_program
 from django_distlock.utils.text import checked_name, describe, suggestion
 
 _OPTIONS = [
@@ -264,8 +262,10 @@ def _declare_function(entry: Entry) -> None:
 
 
 def _body_of_program(words: Sequence[str]) -> Callable[[], None]:
+    from django_distlock.process import programs, supervisor  # most processes need neither
+
     def run_program() -> None:
-        check_program(words[0])
+        programs.check_program(words[0])
         if not (current := supervisor.current.get()):
             raise RuntimeError("Only a scheduler and `distlock run` can run a 'program'.")
         current.run_program(list(words))

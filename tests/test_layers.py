@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -123,3 +125,10 @@ def test_only_runs_writes_a_status_or_a_state():
         if write.search(path.read_text(encoding="utf-8"))
     }
     assert writers - {"migrations"} == {"runs"}
+
+
+def test_start_up_leaves_out_what_only_jobs_and_operators_need():
+    code = "import sys, django; django.setup(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "django_distlock.checks" in loaded
+    assert re.findall(r"django_distlock\.(?:operations|process|scheduler)\S*", loaded) == []

@@ -11,8 +11,6 @@ from uuid import UUID, uuid4
 
 from django.db import transaction
 from django.db.models import F
-from django.db.models.signals import pre_save
-from django.dispatch import receiver
 from django.utils.timezone import get_default_timezone
 
 from django_distlock import conf
@@ -147,9 +145,8 @@ def arguments_for(job: DeclaredJob, args: object, kwargs: object) -> Arguments:
     return arguments
 
 
-@receiver(pre_save, sender=Schedule)
-def _prepare(instance: Schedule, raw: bool, using: str, update_fields: Any, **kwargs: Any) -> None:
-    """Check a schedule, and work out when it is next due."""
+def prepare(instance: Schedule, raw: bool, using: str, update_fields: Any, **kwargs: Any) -> None:
+    """Before each save: check a schedule, and work out when it is next due."""
     if raw and (instance.next_run or instance.ended_at):  # a dump has all of that
         return
     before = Schedule.objects.using(using).filter(pk=instance.pk).first() if instance.pk else None
