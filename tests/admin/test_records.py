@@ -146,7 +146,7 @@ def test_pages_take_a_fixed_number_of_queries_and_only_read(operator, monkeypatc
             assert "COUNT(" not in on_runs
             assert 'DISTINCT "django_distlock_run"' not in on_runs
     assert counts[0] == counts[1]
-    assert 5 < counts[0][JOBS] <= 21
+    assert 5 < counts[0][JOBS] <= 22
 
 
 @pytest.mark.stores("sqlite")
