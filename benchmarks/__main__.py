@@ -15,6 +15,7 @@ _MODULES = {
     "jobs": "overhead",
     **dict.fromkeys(("held", "growth", "names"), "scale"),
     "scrape": "scrape",
+    "ways": "ways",
     **dict.fromkeys(("burst", "idle", "memory"), "scheduler"),
     **dict.fromkeys(("one_offs", "backlog"), "stored"),
 }
