@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import closing
 from functools import cache, partial
+from itertools import product
 from statistics import median
 
 from celery import Celery
@@ -88,11 +89,12 @@ def queued_sales_a_second(app, task, argument, count):
 
 def celery_sale(rig):
     print("\nThe same sale through a prefork worker of four: sales a second, and ratio")
-    for store in rig.stores(*PEERS):
+    for store, reuses in product(rig.stores(*PEERS), (None, 1000)):
         values = {"CELERY_BROKER_URL": redis_broker(rig.server("redis").port)["CELERY_BROKER_URL"]}
+        values["CELERY_DB_REUSE_MAX"] = reuses
         values["CELERY_IMPORTS"] = ["benchmarks.box_office.tasks"]
         with (
-            project_for(rig, store, "tests.support.app", conn_max_age=600, **values) as project,
+            project_for(rig, store, "tests.support.app", **values) as project,
             Celery(broker=values["CELERY_BROKER_URL"], set_as_current=False) as app,
         ):
             Counter.objects.create(name="seats", value=0)
@@ -105,6 +107,7 @@ def celery_sale(rig):
                     peer: partial(measure, "theirs", peer, count),
                 }
             )
+        print(f"  With {'kept connections' if reuses else 'a login for each task, as by default'}:")
         show(f"{store}, {OURS}", spread(rates[OURS]), ratio(rates[OURS], rates[peer]))
         show(f"{store}, {peer}", spread(rates[peer]))
 

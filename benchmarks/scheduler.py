@@ -78,11 +78,11 @@ def _scheduler(rig, store, jobs, schedule):
 
 
 @contextmanager
-def project_for(rig, store, app, conn_max_age=0, **values):
+def project_for(rig, store, app, **values):
     with rig.nodes(store, 0), tempfile.TemporaryDirectory() as folder:
         login = ("ENGINE", "NAME", "HOST", "PORT", "USER", "PASSWORD", "OPTIONS")
         database = {key: connection.settings_dict[key] for key in login}
-        values["DATABASES"] = {"default": database | {"CONN_MAX_AGE": conn_max_age}}
+        values["DATABASES"] = {"default": database}
         values |= {"DISTLOCK": settings.DISTLOCK, "INSTALLED_APPS": ["django_distlock", app]}
         with closing(Project(Path(folder), values)) as project:
             yield project

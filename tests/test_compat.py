@@ -272,7 +272,7 @@ def test_savepoints(connection):
 
 
 @on_sqlite
-@canary("connection.run_on_commit", compat.add_first_commit_hook)
+@canary("connection.run_on_commit", compat.add_first_commit_hook, compat.count_commit_hooks)
 def test_commit_hooks(connection):
     calls = []
     with transaction.atomic():
@@ -280,6 +280,7 @@ def test_commit_hooks(connection):
         with transaction.atomic():
             compat.add_first_commit_hook(connection, lambda: calls.append("ours"))
             transaction.set_rollback(True)
+        assert compat.count_commit_hooks(connection) == 2
     assert calls == ["ours", "theirs"]
 
 

@@ -70,14 +70,14 @@ def call(options, key):
         ({}, "a", 3),
         ({"once_per": CENTURY}, "b", 4),
         ({"once_per": CENTURY}, "a", 2),
-        ({"atomic": True}, "a", 7),
+        ({"atomic": True}, "a", 5),
         ({"audit": False}, "a", 2),
     ],
     ids=["plain", "once_per", "skipped", "atomic", "unaudited"],
 )
 def test_a_job(node, options, key, expected):
     a = node(relay=True, lease=3600)
-    for _ in range(2):
+    for _ in range(5):  # the last of these prepares its statements
         a.call(call, options, "a")
     assert counted(a, call, options, key) == expected
 
@@ -90,7 +90,7 @@ def fail():
 @pytest.mark.stores("postgres")
 def test_a_success_clears_its_keys_failure_for_nothing(node):
     a = node(relay=True, lease=3600)
-    for _ in range(2):
+    for _ in range(5):  # the last of these prepares its statements
         a.call(call, {}, "a")
         a.call(call, {}, "a")
         a.call(fail)

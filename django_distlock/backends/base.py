@@ -15,7 +15,6 @@ from django.core import checks
 
 from django_distlock import conf
 from django_distlock.backends.holder import Holder, read_label, this_process, write_label
-from django_distlock.db.sql import Connection, Params
 from django_distlock.errors import LockUnavailable, Refused
 
 CLAIM_ID_LENGTH = 32
@@ -78,14 +77,6 @@ class LockState(NamedTuple):
         return cls(name, claim_id, holder, token, *times, waiters, bool(revoked), first)
 
 
-class Companion(NamedTuple):
-    """A statement that a release runs first, in the same transaction, to save a round trip."""
-
-    database: str  # an alias of DATABASES
-    sql: str
-    params: Callable[[Connection], Params]
-
-
 @dataclass(eq=False)
 class Claim(ABC):
     """One request for a lock, first as a waiter and then as the holder."""
@@ -96,7 +87,6 @@ class Claim(ABC):
     lease: float
     wake: Callable[[], object]  # call it, from any thread, when a waiter should poll again
     id: str
-    companion: Companion | None = None  # of its release; cleared once that has been run
 
     def __post_init__(self) -> None:  # noqa: B027
         """Each backend's subclass sets up its own state here. Send no request."""
@@ -112,14 +102,6 @@ class Claim(ABC):
     @abstractmethod
     def release(self) -> None:
         """Remove this claim, whether it holds the lock or waits, and wake the next waiter."""
-
-    def is_in_postgresql(self, alias: str) -> bool:
-        """Whether it is a row in that database, and so supports `companion` and `held_sql`."""
-        return False
-
-    def held_sql(self) -> str:
-        """An SQL condition that says what `holds` would."""
-        raise NotImplementedError
 
     def abandon(self) -> None:  # noqa: B027
         """Let this claim expire, without waiting for the server."""

@@ -228,6 +228,11 @@ def savepoint_rollback(connection: Connection, savepoint_id: str) -> None:
     connection.savepoint_rollback(savepoint_id)
 
 
+def count_commit_hooks(connection: Connection) -> int:
+    """How many functions wait for the open transaction's commit."""
+    return len(connection.run_on_commit)
+
+
 def add_first_commit_hook(connection: Connection, hook: Callable[[], object]) -> None:
     """Like `on_commit`, but `hook` runs before the others and survives a savepoint's rollback."""
     connection.run_on_commit.insert(0, (set(), hook, False))

@@ -1,6 +1,7 @@
 """Statements that PostgreSQL plans once for each connection. Planning is most of their cost."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +26,8 @@ class PreparedSQL:
 
     def __init__(self, *statements: str) -> None:
         self._statements = statements
-        self._plain = "; ".join(statements)
+        self.plain = "; ".join(statements)
+        self._used = {*_PARAMETER.findall(self.plain)}
         self._preparations: dict[str, str] = {}
         self._prepared = "; ".join(map(self._add_statement, statements))
 
@@ -37,21 +39,27 @@ class PreparedSQL:
         """Run the statements, and return the rows of the last one."""
         if connection.vendor != "postgresql":
             return self._run_in_turn(connection, params)
+        params = {name: params[name] for name in self._used}  # psycopg is slow with over 50
         private: PostgreSQLConnection | None = vars(connection).get("distlock_private")
         # The driver's own cursor: Django's wrappers cost as much as a statement.
         cursor = private.cursor if private else compat.driver_cursor(connection)
         with compat.django_errors(connection):
             if private is None:  # a test case's connection
-                cursor.execute(self._plain, params)
+                cursor.execute(self.plain, params)
             elif private.is_pooled:  # the next request may get another session
-                cursor.execute(private.limited(self._plain), params)
+                cursor.execute(private.limited(self.plain), params)
             else:
-                for name in self._preparations.keys() - private.prepared:
-                    cursor.execute(private.limited(self._preparations[name]))
-                    private.prepared.add(name)
-                cursor.execute(private.limited(self._prepared), params)
+                sql = self.prepare(lambda it: cursor.execute(private.limited(it)), private.prepared)
+                cursor.execute(private.limited(sql), params)
             last_result(cursor)
             return list(cursor.fetchall()) if cursor.rowcount > 0 else []
+
+    def prepare(self, execute: Callable[[str], object], prepared: set[str]) -> str:
+        """Prepare those that a session lacks, and return the SQL that runs them all."""
+        for name in self._preparations.keys() - prepared:
+            execute(self._preparations[name])
+            prepared.add(name)
+        return self._prepared
 
     def _run_in_turn(self, connection: Connection, params: Params) -> list[Any]:
         as_one = connection.vendor == "sqlite" and len(self._statements) > 1

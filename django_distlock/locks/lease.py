@@ -12,7 +12,7 @@ from enum import Enum
 from threading import RLock, current_thread
 from typing import TYPE_CHECKING
 
-from django_distlock.backends.base import Claim, Companion, Grant
+from django_distlock.backends.base import Claim, Grant
 from django_distlock.errors import LockLost
 from django_distlock.locks import transactions
 from django_distlock.locks.abandoned import Lifetime
@@ -212,36 +212,6 @@ def held_lock(lease: Lease) -> "HeldLock":
     return lease._deciding_lock()
 
 
-def release_with(lease: Lease, companion: Companion) -> bool:
-    """Release the claim now, in one transaction with `companion`. Return whether that was done.
-
-    The lease stays held if its backend cannot do this, or if the claim must not go yet. If the
-    request fails, the lease is released, but the claim stays until `finish_release` or its expiry.
-    """
-    held = lease._held
-    is_last = type(lease) is Lease and held.leases == [lease] and not lease.lost
-    if not (is_last and held.claim.is_in_postgresql(companion.database)):
-        return False
-    if transactions.open_transactions():
-        return False
-    held.claim.companion = companion
-    lease.release()
-    if held.claim.companion is None:
-        return True
-    # The renewer would repeat the companion, and so hold up its other releases.
-    held._renewer.release_later(held.claim, delay=held.claim.lease)
-    return False
-
-
-def finish_release(lease: Lease) -> None:
-    """If `release_with` has failed, release the claim without its companion."""
-    held = lease._held
-    if held.claim.companion:
-        held.claim.companion = None
-        if not held.leases:
-            held._renewer.release(held.claim)
-
-
 def durable_atomic(lease: Lease, using: str, wait: float) -> AbstractContextManager[None]:
     """Like `lease.atomic()`, for a block that must be the outermost transaction."""
     return lease._atomic(using, wait, True)
@@ -260,6 +230,8 @@ class HeldLock:
         self.threads = {current_thread()}  # the acquirer, and those that check a lease
         self.cause = ""  # of the loss
         self._state, self._announced = State.HELD, False
+        # Set by joined.py, whose request may release the claim, or commit `atomic`'s transaction.
+        self.is_leaving = self.has_committed = False
         self.max_hold_at = monotonic() + (options.max_hold or math.inf)
         self._mutex = RLock()
         self.renew_at = math.inf
@@ -394,8 +366,9 @@ class HeldLock:
                 self.lose(CLAIM_IS_GONE)
                 self._renewer.wake()
             self._check()
+            self.has_committed = False
             yield
-            if self.state is not State.HELD:
+            if not self.has_committed and self.state is not State.HELD:
                 raise self.error()
 
     def _check(self) -> None:

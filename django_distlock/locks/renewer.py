@@ -173,6 +173,8 @@ class Renewer:
         for held in locks:
             if held.claim.id in renewed:
                 held.extend(renewed[held.claim.id])
+            elif held.is_leaving:
+                held.renew_at = math.inf
             elif held.state is State.HELD:
                 held.lose(CLAIM_IS_GONE)
 

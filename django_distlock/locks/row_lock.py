@@ -23,11 +23,12 @@ from django_distlock.db.checks import check_supported
 from django_distlock.db.failures import error_code
 from django_distlock.db.sql import Connection, Params, execute, fetch, on_conflict
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
+from django_distlock.locks import joined
 from django_distlock.utils.clock import monotonic
 from django_distlock.utils.durations import Duration, optional_seconds
 from django_distlock.utils.text import checked_name, describe, digest
 
-_TABLE = "django_distlock_guard"
+_TABLE = joined.GUARDS
 _SELECT = f"SELECT id FROM {_TABLE} WHERE id = %(id)s FOR UPDATE"
 _LONGEST_WAIT = 2_000_000  # seconds; about the most that fits every server's setting
 _POLL = 0.05  # seconds between tries, where a read_timeout leaves no time to wait on the server
@@ -153,8 +154,13 @@ def _begin(
             if not wait and _is_oracle_mysql(connection) and not locks_gap:
                 fetch(connection, f"{_SELECT} NOWAIT", params)
             stack.enter_context(atomic)
-            # An outer transaction's snapshot could show a claim that has since been revoked.
-            is_held = _lock_if_free(connection, params, None if nested else claim)
+            if connection.vendor == "postgresql":
+                # An outer transaction's snapshot could show a claim that has since been revoked.
+                is_held = joined.lock_guard(
+                    connection, row, None if nested else claim, of_job=durable and not nested
+                )
+            elif _lock_if_free(connection, params):
+                is_held = False
             if is_held is None:
                 with _wait_limit(connection, wait):
                     execute(connection, upsert, params)
@@ -163,27 +169,12 @@ def _begin(
         return stack.pop_all(), bool(is_held)
 
 
-def _lock_if_free(connection: Connection, params: Params, claim: Claim | None) -> bool | None:
-    """Lock the row in one statement. Return None if it is missing, or someone else has it.
-
-    Otherwise return whether that statement could also tell that `claim` holds its lock.
-    """
-    if connection.vendor == "postgresql":
-        is_here = claim and claim.is_in_postgresql(connection.alias)
-        is_held = claim.held_sql() if claim and is_here else "FALSE"
-        # Each holder writes the row, so that PostgreSQL refuses it to an older snapshot. So the
-        # ctid matches only if no other holder came between this statement's snapshot and its lock.
-        # Under SERIALIZABLE this search would put the holders of different names in conflict.
-        update = f"""
-            UPDATE {_TABLE} SET id = id
-            WHERE ctid = (SELECT ctid FROM {_TABLE} WHERE id = %(id)s FOR UPDATE SKIP LOCKED)
-            AND current_setting('transaction_isolation') <> 'serializable' RETURNING {is_held}"""
-        rows = fetch(connection, update, params)
-        return bool(rows[0][0]) if rows else None
+def _lock_if_free(connection: Connection, params: Params) -> bool:
+    """On MySQL, lock the row in one statement, unless it is missing or someone else has it."""
     if _may_have_mysql_snapshot(connection):
-        return None  # a search for a missing row would lock the gap, and so other names
+        return False  # a search for a missing row would lock the gap, and so other names
     can_skip = compat.can_skip_locked(connection)
-    return False if can_skip and fetch(connection, f"{_SELECT} SKIP LOCKED", params) else None
+    return can_skip and bool(fetch(connection, f"{_SELECT} SKIP LOCKED", params))
 
 
 def _replace_version(connection: Connection, params: Params, *, check: bool) -> None:
@@ -240,8 +231,8 @@ def _longest_statement_wait(connection: Connection) -> float:
 
 def _can_try_again(connection: Connection, error: Error) -> bool:
     code = error_code(error)
-    if code == _MYSQL_DEADLOCK or code in _STALE_SNAPSHOT:
-        # Both need a new transaction. On MySQL, those who wait for a new row deadlock if its
+    if code in (_MYSQL_DEADLOCK, joined.NOT_PREPARED, *_STALE_SNAPSHOT):
+        # Each needs a new transaction. On MySQL, those who wait for a new row deadlock if its
         # creator rolls back.
         return not _in_transaction(connection)
     return code in (_MYSQL_TIMEOUT, _MYSQL_NOWAIT) and not compat.needs_rollback(connection)

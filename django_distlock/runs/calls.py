@@ -1,5 +1,6 @@
 """Finding calls, and the steps that no run takes. Each function may raise LockUnavailable."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -12,13 +13,16 @@ from django.db.models import Max, Q, QuerySet
 
 from django_distlock import conf, signals
 from django_distlock.db import compat, orm
+from django_distlock.db.fields import unescape
+from django_distlock.db.sql import Connection, execute
 from django_distlock.jobs.arguments import Arguments
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.jobs.triggers import Message, Trigger, localise_tick
 from django_distlock.models import Call, Kind, Run, Schedule
-from django_distlock.runs import failed_keys, ledger, steps
+from django_distlock.runs import failed_keys, ledger, raw_sql, steps
+from django_distlock.runs.raw_sql import CALL_COLUMNS, CALLS
 from django_distlock.utils.batches import batches
 from django_distlock.utils.clock import micros
 from django_distlock.utils.text import digest, local_time, printable
@@ -30,6 +34,21 @@ T = TypeVar("T")
 SUPERSEDED = "It is not started again, since a later tick or run of the job has started."
 _LONGEST_BACKOFF = 15
 CLOCK_LEAD = timedelta(minutes=5)  # by which a tick's run may start before that tick
+
+# By whether the arguments are wanted.
+_COLUMNS = {
+    wanted: [c for c in CALL_COLUMNS if c != "payload" and (wanted or c != "arguments")]
+    for wanted in (False, True)
+}
+_SELECT = {
+    wanted: f"SELECT {', '.join(map(json.dumps, names))} FROM {CALLS} WHERE id = %(call_id)s"
+    for wanted, names in _COLUMNS.items()
+}
+_AS_READ = """id = %(call_id)s AND state = %(state)s AND number = %(number)s AND ended = %(ended)s
+    AND COALESCE(due_at, -1) = %(due_at)s"""
+_CHANGED_BY = f"SELECT changed_by FROM {CALLS} WHERE id = %(call_id)s"
+_STILL_WANTED = f"""SELECT 1 FROM {Schedule._meta.db_table}
+    WHERE name = %(c_schedule)s AND handle = %(handle)s AND enabled"""
 
 
 def rows(work: Callable[[QuerySet[Call]], T]) -> T:
@@ -47,14 +66,16 @@ def task_id_of(schedule: Schedule, tick: datetime) -> str:
     return str(uuid5(schedule.handle, str(to_micros(tick))))
 
 
-def find(call_id: str) -> Call | None:
-    return rows(lambda found: next(iter(found.filter(pk=call_id)), None))
+def find(call_id: str, *, with_arguments: bool = False) -> Call | None:
+    names = _COLUMNS[with_arguments]
 
+    def read(connection: Connection) -> Call | None:
+        for row in raw_sql.rows(connection, [_SELECT[with_arguments]], {"call_id": call_id}):
+            row = [unescape(each, connection) if isinstance(each, str) else each for each in row]
+            return Call.from_db(conf.ledger_database(), names, row)
+        return None
 
-def find_with_arguments(call_id: str) -> Call | None:
-    """None if it has ended, and so has none left."""
-    is_open = Q(pk=call_id, state__in=[Call.State.WAITING, Call.State.RUNNING])
-    return rows(lambda found: next(iter(found.defer(None).defer("payload").filter(is_open)), None))
+    return raw_sql.with_connection(read)
 
 
 def payload_of(call: Call) -> str:
@@ -64,8 +85,8 @@ def payload_of(call: Call) -> str:
 
 def arguments_of(call: Call) -> Arguments | None:
     """What to start it with, if it has no message. None if it has ended."""
-    found = find_with_arguments(call.pk)
-    return Arguments.from_json(found.arguments) if found else None
+    found = find(call.pk, with_arguments=True)
+    return Arguments.from_json(found.arguments) if found and found.is_open else None
 
 
 def trigger_of(call: Call) -> Trigger:
@@ -108,15 +129,22 @@ def add_all(calls: Iterable[Call]) -> None:
 
 def move(call: Call, step: steps.Step) -> bool:
     """Take a step, unless the call has changed since it was read. Return whether we won."""
-    as_read = {name: getattr(call, name) for name in ("state", "number", "ended", "due_at")}
     step = step | {"changed_at": ledger.now_in_micros(), "changed_by": os.urandom(8).hex()}
+    update = f"UPDATE {CALLS} SET {raw_sql.assign(tuple(step), 'c_')} WHERE {_AS_READ}"
+    as_read = {"call_id": call.pk, "state": str(call.state), "number": call.number}
+    as_read |= {"ended": call.ended, "due_at": -1 if call.due_at is None else call.due_at}
 
-    def update(found: QuerySet[Call]) -> bool:
-        row = found.filter(pk=call.pk)
-        won = row.filter(**as_read).update(**step)
-        return bool(won) or row.filter(changed_by=step["changed_by"]).exists()
+    def take(connection: Connection) -> bool:
+        params = raw_sql.values(connection, "c_", step, step) | as_read
+        if connection.vendor == "postgresql":
+            asked = [update, _CHANGED_BY]
+        elif execute(connection, raw_sql.quoted(connection.vendor, update), params):
+            return True
+        else:
+            asked = [_CHANGED_BY]  # an earlier try may have won, and its reply been lost
+        return raw_sql.rows(connection, asked, params) == [(step["changed_by"],)]
 
-    if won := rows(update):
+    if won := raw_sql.with_connection(take):
         vars(call).update(step)
     return won
 
@@ -166,11 +194,16 @@ def why_it_is_unwanted(call: Call) -> str:
         done = same & Q(status=Run.Status.SUCCEEDED, finished_at__gte=since)
         if ledger.runs(lambda runs: runs.filter(done).exists()):
             return "A run for its tick has succeeded since it was requested."
-    if call.schedule and call.handle and not call.has_begun:
-        wanted = Schedule.objects.filter(name=call.schedule, handle=call.handle, enabled=True)
-        if not ledger.query(lambda using: wanted.using(using).exists()):
-            return "Its schedule has been removed, replaced or switched off."
+    is_of_a_schedule = call.schedule and call.handle and not call.has_begun
+    if is_of_a_schedule and not raw_sql.with_connection(_is_still_wanted, call):
+        return "Its schedule has been removed, replaced or switched off."
     return ""
+
+
+def _is_still_wanted(connection: Connection, call: Call) -> bool:
+    params = raw_sql.values(connection, "c_", vars(call), ["schedule"])
+    handle = Schedule._meta.get_field("handle").get_db_prep_value(call.handle, connection)
+    return bool(raw_sql.rows(connection, [_STILL_WANTED], params | {"handle": handle}))
 
 
 def why_it_expired(call: Call) -> str:

@@ -18,7 +18,7 @@ from django_distlock.db.sql import blocks_other_connections, execute
 from django_distlock.errors import Ended, Interrupted, LockLost, LockUnavailable
 from django_distlock.jobs.ticks import UTC
 from django_distlock.locks import transactions
-from django_distlock.locks.lease import Lease, finish_release, held_lock
+from django_distlock.locks.lease import Lease, held_lock
 from django_distlock.models import Run
 from django_distlock.runs import calls, deaths, failed_keys, ledger, record, steps
 from django_distlock.runs.admission import Facts
@@ -47,6 +47,7 @@ class RunEnd:
         self.may_release = True  # whether storing the end may also release the lock
         self.follows_failure = False  # whether its key had failed, or another run had not ended
         self._in_transaction = False  # whether the job's own transaction has its success
+        self._is_joined = False  # whether the request that stored it has committed that too
         self._committed = False  # whether that is known to have committed
         self._rollback: Exception | None = None  # if its body returned, but asked for one
         self._error: BaseException | None = None
@@ -70,9 +71,14 @@ class RunEnd:
         row.status, row.finished_at = Run.Status.SUCCEEDED, now(facts)
         try:
             if facts.has_ledger:
-                self._in_transaction = record.end_in_transaction(row, facts.call)
-                if not self._in_transaction:
-                    raise LockLost(f"{row.job} was taken for dead, so it does not commit.")
+                # The job's own commit hooks run under the lock. One hook is ours.
+                release = self._may_join_release and compat.count_commit_hooks(connection) == 1
+                how = {"clears": self._clears, "release": release}
+                self._is_joined = record.end_and_commit(row, facts.call, self._lease, **how)
+                self._committed = self._is_joined
+                if not (self._is_joined or record.end_in_transaction(row, facts.call)):
+                    raise record.taken_for_dead(row)
+                self._in_transaction = True
             elif connection.vendor == "postgresql":
                 execute(connection, "SELECT 1")  # its COMMIT would hide an earlier error
         except DatabaseError as error:
@@ -131,23 +137,21 @@ class RunEnd:
 
     def store(self, *, patient: bool) -> bool:
         """Store the end, before the lock's release or with it. Return whether the ledger has it."""
-        row, lease = self._row, self._lease
-        succeeded = row.status == Run.Status.SUCCEEDED
-        # A receiver of `run_finished` is called while the lock is still held.
-        may_join = self.may_release and not signals.run_finished.has_listeners(Run)
-        is_routine = patient and succeeded and may_join and not row.call_id
+        row, succeeded = self._row, self._row.status == Run.Status.SUCCEEDED
         if self.has_row and not (succeeded and self._in_transaction):
             if not self.began:
                 return self.withdraw(keep_row=not isinstance(self._error, NotRun), patient=patient)
-            if not (is_routine and record.end_with_release(row, lease, clears=self._clears)):
-                stored = self._keep_trying(self._write_end, patient)
-                finish_release(lease)
-                return stored
-        elif self.has_row and self._clears:  # in its transaction, that could fail the commit
+            return self._keep_trying(self._write_end, patient)
+        if self.has_row and self._clears and not self._is_joined:
             self._keep_trying(partial(failed_keys.clear, row), patient)
             return True
         self.stop_pulse()
         return self.has_row
+
+    @property
+    def _may_join_release(self) -> bool:
+        """A receiver of `run_finished` is called while the lock is still held."""
+        return self.may_release and not signals.run_finished.has_listeners(Run)
 
     @property
     def _clears(self) -> bool:
@@ -165,7 +169,11 @@ class RunEnd:
         ending = Ending.RAISED if self.is_retried else ending
         failed_keys.note(row)
         noted, wait = (row.pk, row.status), self._retry_wait or 0
-        self.is_refused = not record.end(row, call, ending, wait, clears=self._clears)
+        lease = (
+            self._lease if row.status == Run.Status.SUCCEEDED and self._may_join_release else None
+        )
+        self.may_release = False  # a second try may come from the heartbeat's thread
+        self.is_refused = not record.end(row, call, ending, wait, clears=self._clears, lease=lease)
         # If its call was given up, "retried" would promise a start that never comes.
         is_given_up = self.is_refused and call and call.number == row.number
         if is_given_up and (self._is_handed_over or self.is_retried):

@@ -7,13 +7,14 @@ import sys
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
+from threading import current_thread, main_thread
 from typing import TypeVar
 
-from django.db import connections, transaction
+from django.db import DatabaseError, connections, transaction
 from django.db.models import Q
 from django.utils import timezone
 
@@ -25,7 +26,7 @@ from django_distlock.db.failures import BadValue, NotApplied
 from django_distlock.errors import LockBusy, LockError, LockUnavailable
 from django_distlock.jobs.spec import JobSpec
 from django_distlock.jobs.triggers import Trigger, job_leases, localise_tick, running, supervising
-from django_distlock.locks import transactions
+from django_distlock.locks import joined, transactions
 from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acquire, holder_of
 from django_distlock.locks.lease import Lease, durable_atomic, held_lock
 from django_distlock.models import Kind, Run
@@ -108,6 +109,7 @@ class JobRun:
         try:
             try:
                 self._admit()
+                self._connect_early()
                 lease = self._lease or self._lock()
                 while not self._start(lease):
                     time.sleep(_LOOK_AGAIN_AFTER)
@@ -191,6 +193,16 @@ class JobRun:
             rival = record.find_tick(claim)
             facts.rival = None if rival and self._is_own_call(rival) else rival
             raise_unless_run(facts)
+
+    def _connect_early(self) -> None:
+        """Celery closes the site's connection after each task, and a login would keep the lock.
+
+        Not on other threads, where a crowd of waiters could use up the server's connections.
+        """
+        takes_turns = self.spec.atomic and self.trigger.message and self._lock_options.wait != 0
+        if takes_turns and not self._in_memory and current_thread() is main_thread():
+            with suppress(DatabaseError):  # its transaction meets that again, and reports it
+                joined.warm_up(connections[conf.ledger_database()])
 
     # Lock. If this JobRun is collected without a release, the renewer releases its leases.
 

@@ -1,74 +1,55 @@
 """Storing a run's start and its end, each with the step that its call takes.
 
-Every audited call runs these statements, and the ORM would more than double their cost. Each
-function is safe to repeat, and raises LockUnavailable if the ledger fails.
+Each function is safe to repeat, and raises LockUnavailable if the ledger fails.
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from datetime import datetime
-from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from django.db import IntegrityError, connections
-from django.db.models import DateTimeField, Q
+from django.db import DataError, IntegrityError, connections
+from django.db.models import Q
 
 from django_distlock import conf
-from django_distlock.backends.base import Companion
 from django_distlock.db import compat
 from django_distlock.db.connection import FLUSH_COMMIT
-from django_distlock.db.failures import NotApplied
-from django_distlock.db.fields import CharField, ExactCharField, TextField, unescape
-from django_distlock.db.prepared import PreparedSQL
-from django_distlock.db.private import private_database
+from django_distlock.db.failures import NotApplied, error_code
+from django_distlock.db.fields import unescape
 from django_distlock.db.sql import Connection, execute, fetch, on_conflict
-from django_distlock.errors import LockUnavailable
-from django_distlock.locks.lease import Lease, release_with
+from django_distlock.errors import LockLost, LockUnavailable
+from django_distlock.locks import joined
+from django_distlock.locks.lease import Lease
 from django_distlock.models import Call, Run
-from django_distlock.runs import calls, failed_keys, ledger, steps
+from django_distlock.runs import calls, failed_keys, ledger, raw_sql, steps
+from django_distlock.runs.raw_sql import (
+    CALL_COLUMNS,
+    CALLS,
+    RUN_COLUMNS,
+    RUNS,
+    assign,
+    with_connection,
+)
 from django_distlock.runs.steps import Ending
 from django_distlock.utils.text import digest
 
-T = TypeVar("T")
-
-# In a statement, a run's columns are parameters under their own names, and a call's with "c_".
-_RUNS, _CALLS = Run._meta.db_table, Call._meta.db_table
-_FIELDS = {
-    prefix + field.attname: field
-    for prefix, model in (("", Run), ("c_", Call))
-    for field in compat.concrete_fields(model)
-}
-_TEXTS = {n for n, f in _FIELDS.items() if isinstance(f, (CharField, ExactCharField, TextField))}
-_TIMES = {name for name, field in _FIELDS.items() if isinstance(field, DateTimeField)}
-_RUN_COLUMNS = [field.attname for field in compat.concrete_fields(Run) if not field.primary_key]
-_CALL_COLUMNS = [field.attname for field in compat.concrete_fields(Call)]
+_DIVISION_BY_ZERO = "22012"
 _END_COLUMNS = ("status", "reason", "error", "finished_at", "running_under", "found_dead")
 _UNSTART_COLUMNS = ("began", "number", "tick_claim", "keep_until")
 
 
-def _insert(table: str, columns: Sequence[str], prefix: str = "") -> str:
-    names = ", ".join(f'"{column}"' for column in columns)
-    return (
-        f"INSERT INTO {table} ({names}) VALUES ({', '.join(f'%({prefix}{c})s' for c in columns)})"
-    )
-
-
-def _assign(columns: Iterable[str], prefix: str = "") -> str:
-    return ", ".join(f'"{column}" = %({prefix}{column})s' for column in columns)
-
-
-_INSERT_RUN, _INSERT_CALL = _insert(_RUNS, _RUN_COLUMNS), _insert(_CALLS, _CALL_COLUMNS, "c_")
 # A success that was committed with the job's writes stands, whatever is raised afterwards.
-_OUR_RUN = f"{_RUNS}.nonce = %(nonce)s AND {_RUNS}.status <> 'succeeded'"
-_END_RUN = f"UPDATE {_RUNS} SET {_assign(_END_COLUMNS)} WHERE {_OUR_RUN}"
-_MAY_START = "id = %(call_id)s AND state = 'waiting' AND number = %(was)s AND ended = %(c_ended)s"
+_OUR_RUN = f"{RUNS}.nonce = %(nonce)s AND {RUNS}.status <> 'succeeded'"
+_END_RUN = f"UPDATE {RUNS} SET {assign(_END_COLUMNS)} WHERE {_OUR_RUN}"
+_MAY_START = f"""{CALLS}.id = %(call_id)s AND {CALLS}.state = 'waiting'
+    AND {CALLS}.number = %(was)s AND {CALLS}.ended = %(was_ended)s"""
 # An end is accepted once for each run, and only while no later run has started.
-_MAY_END = f"""{_CALLS}.id = %(call_id)s AND {_CALLS}.state IN ('running', 'waiting')
-    AND {_CALLS}.number = %(number)s AND {_CALLS}.ended < %(number)s"""
-_RUNNING_NUMBER = f"(SELECT number FROM {_CALLS} WHERE id = %(call_id)s AND state = 'running')"
-_HOW_IT_ENDED = f"""SELECT status, state, {_CALLS}.number, ended
-    FROM {_RUNS} LEFT JOIN {_CALLS} ON {_CALLS}.id = call_id WHERE nonce = %(nonce)s"""
+_MAY_END = f"""{CALLS}.id = %(call_id)s AND {CALLS}.state IN ('running', 'waiting')
+    AND {CALLS}.number = %(number)s AND {CALLS}.ended < %(number)s"""
+_RUNNING_NUMBER = f"(SELECT number FROM {CALLS} WHERE id = %(call_id)s AND state = 'running')"
+_HOW_IT_ENDED = f"""SELECT status, state, {CALLS}.number, ended
+    FROM {RUNS} LEFT JOIN {CALLS} ON {CALLS}.id = call_id WHERE nonce = %(nonce)s"""
 
 
 class Rival(NamedTuple):
@@ -108,7 +89,7 @@ def unfinished(condition: Q | None = None) -> list[Run]:
 
 def find_tick(tick_claim: str) -> Rival | None:
     """The run that has claimed this tick."""
-    return _with_connection(_find, "tick_claim = %(tick_claim)s", {"tick_claim": tick_claim})
+    return with_connection(_find, "tick_claim = %(tick_claim)s", {"tick_claim": tick_claim})
 
 
 def last_start(run: Run) -> tuple[datetime, Rival] | None:
@@ -123,36 +104,48 @@ def start(run: Run, call: Call | None, step: steps.Step) -> Start:
 
     The run comes first. So a call is never `running` without a run whose death can be found.
     """
-    started = _with_connection(_start, run, call, step)
+    started = with_connection(_start, run, call, step)
     if call and started.is_accepted:
         vars(call).update(step)
     return started
 
 
 def _start(connection: Connection, run: Run, call: Call | None, step: steps.Step) -> Start:
-    values, before, after = _values(connection, "", vars(run), _RUN_COLUMNS), [], []
+    values, before, after = raw_sql.values(connection, "", vars(run), RUN_COLUMNS), [], []
     if call:
-        after.append(f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_START}")
-        values |= _values(connection, "c_", step, step)
-        values |= {"was": call.number, "c_ended": call.ended}
-    if call and not call.is_stored:
-        insert = f"{_INSERT_CALL} {on_conflict(connection.vendor, 'id')} id = %(c_id)s"
-        before.append(insert.replace("%(c_", "%(new_c_"))
-        new = _values(connection, "c_", vars(call) | {"changed_at": step["changed_at"]})
-        values |= {f"new_{name}": value for name, value in new.items()}
+        values |= raw_sql.values(connection, "c_", step, step)
+        values |= {"was": call.number, "was_ended": call.ended}
+        move = f"UPDATE {CALLS} SET {assign(tuple(step), 'c_')} WHERE {_MAY_START}"
+        if not call.is_stored:
+            is_one = connection.vendor == "postgresql"  # there, the request is one transaction
+            new = vars(call) | (step if is_one else {"changed_at": step["changed_at"]})
+            for name, value in raw_sql.values(connection, "c_", new, CALL_COLUMNS).items():
+                values[f"new_{name}"] = value
+            insert = (
+                f"{raw_sql.insert(CALLS, new, 'new_c_')} {on_conflict(connection.vendor, 'id')}"
+            )
+            if is_one:
+                move = (
+                    f"{insert} {', '.join(f'{c} = EXCLUDED.{c}' for c in step)} WHERE {_MAY_START}"
+                )
+            else:
+                before.append(f"{insert} id = %(call_id)s")
+        after.append(move)
     near = "IN (%(running_under)s, '')" if run.running_under else ">= %(running_under)s"
     number = _RUNNING_NUMBER if call else "NULL"
     columns = f"id, nonce, running_under, locks, {number}, ({failed_keys.FIND})"
-    after.append(f"SELECT {columns} FROM {_RUNS} WHERE running_under {near}")
+    after.append(f"SELECT {columns} FROM {RUNS} WHERE running_under {near}")
     values |= failed_keys.values(run)
-    rows = _unless_taken(connection, [*before, _INSERT_RUN, *after], values)
+    rows = _unless_taken(connection, [*before, raw_sql.insert(RUNS, vars(run)), *after], values)
     if rows is None:
         if not _find(connection, "nonce = %(nonce)s", values):
             taken = "tick_claim = %(tick_claim)s OR (call_id = %(call_id)s AND number = %(number)s)"
             if rival := _find(connection, taken, values):
                 return Start(rival)
             raise NotApplied("A run that was in the way of this one has just withdrawn.")
-        rows = _run(connection, after, values)  # an earlier try stored it, but the reply was lost
+        rows = raw_sql.rows(
+            connection, after, values
+        )  # an earlier try stored it, but the reply was lost
     ours = next((row for row in rows if row[1] == run.nonce), None)
     if ours is None:
         raise LockUnavailable("The run was taken for dead while its start was being stored.")
@@ -171,22 +164,28 @@ def insert(run: Run) -> None:
     """Store a run that has ended, and that claims neither a tick nor a number."""
 
     def store(connection: Connection) -> None:
-        values = _values(connection, "", vars(run), _RUN_COLUMNS)
-        find = f"SELECT id FROM {_RUNS} WHERE nonce = %(nonce)s"
-        rows = _unless_taken(connection, [_INSERT_RUN, find], values)
+        values = raw_sql.values(connection, "", vars(run), RUN_COLUMNS)
+        find = f"SELECT id FROM {RUNS} WHERE nonce = %(nonce)s"
+        rows = _unless_taken(connection, [raw_sql.insert(RUNS, vars(run)), find], values)
         for (run.pk,) in rows or fetch(connection, find, values):
             compat.mark_saved(run, connection.alias)
 
-    _with_connection(store)
+    with_connection(store)
 
 
 def end(
-    run: Run, call: Call | None, ending: Ending, wait: float = 0, *, clears: bool = False
+    run: Run,
+    call: Call | None,
+    ending: Ending,
+    wait: float = 0,
+    *,
+    clears: bool = False,
+    lease: Lease | None = None,
 ) -> bool:
     """Store how `run` ended. Return False if its call refuses that end, and so is unchanged.
 
     Both are brought up to date. The call comes first, so that finished work is never repeated.
-    With `clears`, it also ends its key's failure.
+    With `clears`, it also ends its key's failure. It releases `lease` if that costs no request.
     """
     if run.pk is None:  # its INSERT had no answer, and taking the nonce keeps it from landing later
         insert(run)
@@ -199,12 +198,14 @@ def end(
     step = _end_step(run, call, ending, wait) if call else {}
 
     def store(connection: Connection) -> list[Any]:
-        move = [f"UPDATE {_CALLS} SET {_assign(step, 'c_')} WHERE {_MAY_END}"] if call else []
-        values = _end_values(connection, run) | _values(connection, "c_", step, step)
-        clear = [failed_keys.CLEAR] if clears else []
-        return _run(connection, [*move, _END_RUN, *clear, _HOW_IT_ENDED], values)
+        statements, values = _end_statements(connection, run, step, clears)
+        with joined.releasing(lease, connection.alias) as (free, ours):
+            is_routine = free and not call  # only a success is given a lease
+            statements += free if is_routine else [*free, _HOW_IT_ENDED]
+            rows = raw_sql.rows(connection, statements, {**values, **ours})
+        return [] if is_routine else rows
 
-    for status, state, number, ended in _with_connection(store):
+    for status, state, number, ended in with_connection(store):
         if status != run.status:  # its transaction did commit, so the error came too late to count
             run.status, run.reason, run.error = status, "", ""
         if call and state:
@@ -213,41 +214,70 @@ def end(
     return True
 
 
-def end_with_release(run: Run, lease: Lease, *, clears: bool) -> bool:
-    """Store the end of a run that has no call, and release its lock, in one transaction.
+def _end_statements(
+    connection: Connection, run: Run, step: steps.Step, clears: bool
+) -> tuple[list[str], dict[str, Any]]:
+    move = [f"UPDATE {CALLS} SET {assign(tuple(step), 'c_')} WHERE {_MAY_END}"] if step else []
+    values = _end_values(connection, run) | raw_sql.values(connection, "c_", step, step)
+    return [*move, _END_RUN, *([failed_keys.CLEAR] if clears else [])], values
 
-    If this returns False, store the end with `end`, and then call `finish_release`.
+
+def end_and_commit(
+    run: Run, call: Call | None, lease: Lease, *, clears: bool, release: bool
+) -> bool:
+    """Like `end_in_transaction`, with the commit. Return False, having done nothing, if it cannot.
+
+    Raises LockLost if the call refuses the end.
     """
-    # Only PostgreSQL takes a companion.
-    sql = f"WITH cleared AS ({failed_keys.CLEAR}) {_END_RUN}" if clears else _END_RUN
-    companion = Companion(conf.ledger_database(), sql, partial(_end_values, run=run))
-    return run.pk is not None and release_with(lease, companion)
+    connection = connections[conf.ledger_database()]
+    if connection.vendor != "postgresql":
+        return False
+    step = _end_step(run, call, Ending.FINISHED) if call else {}
+    statements, values = _end_statements(connection, run, step, clears)
+    if call:  # an error is the only way to stop the rest of the request
+        statements[0] = (
+            f"WITH moved AS ({statements[0]} RETURNING 1) SELECT 1 / COUNT(*) FROM moved"
+        )
+    try:
+        return joined.commit(
+            connection, lease, statements, values | {"running_under": None}, release=release
+        )
+    except DataError as error:
+        if call and error_code(error) == _DIVISION_BY_ZERO:
+            raise taken_for_dead(run) from None
+        raise
+
+
+def taken_for_dead(run: Run) -> LockLost:
+    return LockLost(f"{run.job} was taken for dead, so it does not commit.")
 
 
 def end_in_transaction(run: Run, call: Call | None) -> bool:
     """Store a success in the job's own transaction. If this returns False, it must not commit."""
     connection = connections[conf.ledger_database()]
-    values = _values(connection, "", vars(run), ["id", *_RUN_COLUMNS]) | {"running_under": None}
+    row = vars(run) | {"running_under": None}
+    values = raw_sql.values(connection, "", row, RUN_COLUMNS)
     if call:
         step = _end_step(run, call, Ending.FINISHED)
-        values |= _values(connection, "c_", vars(call) | step)
-        if not _update(connection, _CALLS, _assign(step, "c_"), _MAY_END, _INSERT_CALL, values):
+        values |= raw_sql.values(connection, "c_", vars(call) | step, CALL_COLUMNS)
+        upsert = f"{raw_sql.insert(CALLS, vars(call) | step, 'c_')} ON CONFLICT (id)"
+        if not _update(connection, CALLS, assign(tuple(step), "c_"), _MAY_END, upsert, values):
             return False
-    whole = _insert(_RUNS, ["id", *_RUN_COLUMNS])
-    _update(connection, _RUNS, _assign(_END_COLUMNS), _OUR_RUN, whole, values)
+    upsert = f"{raw_sql.insert(RUNS, row)} ON CONFLICT (nonce)"
+    _update(connection, RUNS, assign(_END_COLUMNS), _OUR_RUN, upsert, values)
     return True
 
 
 def _update(connection: Connection, table: str, to: str, where: str, row: str, values: Any) -> int:
     update = f"UPDATE {table} SET {to} WHERE {where}"
     if connection.vendor != "postgresql":
-        return execute(connection, _quoted(connection.vendor, update), values)
+        return execute(connection, raw_sql.quoted(connection.vendor, update), values)
     # If a crash undid the commit, the job's caller would have been told of a false success.
     flush = f"RETURNING {FLUSH_COMMIT.format(local=True)}"
     # Under SERIALIZABLE, an UPDATE counts as reading other runs' rows, so that one of two
     # overlapping jobs would fail to commit. An upsert reads nothing, but takes longer.
     update += f" AND current_setting('transaction_isolation') <> 'serializable' {flush}"
-    upsert = f"{row} ON CONFLICT (id) DO UPDATE SET {to} WHERE {where} {flush}"
+    upsert = f"{row} DO UPDATE SET {to} WHERE {where} {flush}"
     return execute(connection, update, values) or execute(connection, upsert, values)
 
 
@@ -291,7 +321,7 @@ def _withdraw_from_call(call_id: str, number: int) -> bool:
 
 def remove(run: Run) -> None:
     """Remove the row of a start that was withdrawn."""
-    _with_connection(execute, f"DELETE FROM {_RUNS} WHERE {_OUR_RUN}", {"nonce": run.nonce})
+    with_connection(execute, f"DELETE FROM {RUNS} WHERE {_OUR_RUN}", {"nonce": run.nonce})
 
 
 def _end_step(run: Run, call: Call, ending: Ending, wait: float = 0) -> steps.Step:
@@ -300,30 +330,12 @@ def _end_step(run: Run, call: Call, ending: Ending, wait: float = 0) -> steps.St
     return steps.after(call, ending, now, now, wait) | own_end
 
 
-def _with_connection(work: Callable[..., T], *args: object) -> T:
-    """Call `work(connection, *args)`."""
-    return private_database(conf.ledger_database()).run(lambda connection: work(connection, *args))
-
-
-def _quoted(vendor: str, statement: str) -> str:
-    return statement.replace('"', "`") if vendor == "mysql" else statement
-
-
-@cache
-def _prepared(vendor: str, *statements: str) -> PreparedSQL:
-    return PreparedSQL(*(_quoted(vendor, statement) for statement in statements))
-
-
-def _run(connection: Connection, statements: list[str], values: dict[str, Any]) -> list[Any]:
-    return _prepared(connection.vendor, *statements).rows(connection, values)
-
-
 def _unless_taken(connection: Connection, statements: list[str], values: Any) -> list[Any] | None:
     """Like `_run`. None if a unique index refuses a row."""
     # This may be a test case's connection, whose transaction must survive the error.
     savepoint = compat.savepoint(connection) if connection.vendor == "postgresql" else None
     try:
-        rows = _run(connection, statements, values)
+        rows = raw_sql.rows(connection, statements, values)
     except IntegrityError:
         if savepoint:
             compat.savepoint_rollback(connection, savepoint)
@@ -334,24 +346,14 @@ def _unless_taken(connection: Connection, statements: list[str], values: Any) ->
 
 
 def _find(connection: Connection, where: str, values: dict[str, Any]) -> Rival | None:
-    sql = f"SELECT node, pid, status, origin, call_id FROM {_RUNS} WHERE {where}"
+    sql = f"SELECT node, pid, status, origin, call_id FROM {RUNS} WHERE {where}"
     for node, *rest in fetch(connection, sql, values):
         return Rival(unescape(node, connection), *rest)
     return None
 
 
-def _values(
-    connection: Connection, prefix: str, row: dict[str, Any], columns: Iterable[str] = _CALL_COLUMNS
-) -> dict[str, Any]:
-    values = {prefix + column: row[column] for column in columns}
-    for name, value in values.items():
-        if value and name in _TEXTS:
-            values[name] = _FIELDS[name].get_db_prep_value(str(value), connection, True)
-        elif value and name in _TIMES:
-            values[name] = compat.adapt_datetime(connection, value)
-    return values
-
-
 def _end_values(connection: Connection, run: Run) -> dict[str, Any]:
-    values = _values(connection, "", vars(run), (*_END_COLUMNS, "nonce", "call_id", "number"))
+    values = raw_sql.values(
+        connection, "", vars(run), (*_END_COLUMNS, "nonce", "call_id", "number")
+    )
     return values | failed_keys.values(run)

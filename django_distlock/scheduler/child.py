@@ -107,7 +107,7 @@ def _serve(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
 
 
 def _call(job: DeclaredJob, call_id: str, child: str, supervisor: "_ChildSupervisor") -> int:
-    if not (call := calls.find_with_arguments(call_id)):
+    if not ((call := calls.find(call_id, with_arguments=True)) and call.is_open):
         return 0
     trigger = replace(calls.trigger_of(call), logs_errors=True, child=child)
     try:

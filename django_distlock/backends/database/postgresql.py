@@ -50,8 +50,8 @@ _TAKE_OR_JOIN = (
     f"{_sql.leave} AND {_WE_HOLD_IT}",
     f"{_sql.insert_waiter} SELECT {_sql.waiter_values} WHERE NOT {_WE_HOLD_IT} {_sql.keep_place}",
 )
-_FREE = (_sql.free, _HAND_OVER)
-_LEAVE_AND_FREE = (f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", _sql.leave, *_FREE)
+FREE, HOLDS = (_sql.free, _HAND_OVER), _sql.holds
+_LEAVE_AND_FREE = (f"SELECT FROM {LOCKS} WHERE id = %(id)s FOR UPDATE", _sql.leave, *FREE)
 
 # A commit that grants nothing need not wait for the disk. If the server crashes and forgets it, a
 # waiter joins again, or a released lock stays taken until its lease ends. A grant always waits, and
@@ -68,6 +68,8 @@ _ROOM_CHECK_INTERVAL, _BEFORE_LISTENING_AGAIN = 2.0, 5.0
 class PostgreSQLClaim(DatabaseClaim):
     """An acquire and a release take one round trip each."""
 
+    is_released = False  # by a request of locks/joined.py
+
     def poll(self, *, queue: bool) -> Grant | Busy:
         answer = self.waiter.pushed_grant(self.lease) or self._run(lambda db: self._ask(db, queue))
         if isinstance(answer, Grant):
@@ -79,21 +81,10 @@ class PostgreSQLClaim(DatabaseClaim):
 
     def release(self) -> None:
         self._stop_waiting()
-        statements = _LEAVE_AND_FREE if self.may_be_queued else _FREE
-        if companion := self.companion:
-            both = _prepared(companion.sql, *statements)
-            self._run(lambda db: both.run(db, {**companion.params(db), **self.params}))
-            self.companion = None
-        else:
-            self._run(lambda db: _prepared(*statements, _NO_FLUSH_IF_FREE).run(db, self.params))
+        if not self.is_released:
+            sql = _prepared(*(_LEAVE_AND_FREE if self.may_be_queued else FREE), _NO_FLUSH_IF_FREE)
+            self._run(lambda db: sql.run(db, self.params))
         self.backend.waiters.wake_first(self.row_id)
-
-    def is_in_postgresql(self, alias: str) -> bool:
-        return alias == self.backend.database.alias
-
-    def held_sql(self) -> str:
-        # Both ids are our own hex digits.
-        return f"EXISTS ({_sql.holds % {'id': repr(self.row_id), 'claim': repr(self.id)}})"
 
     def wake_to_poll(self) -> None:
         if not self.backend.listener.listening:
