@@ -1,6 +1,7 @@
 """Runs real nodes under a seeded schedule of faults, and judges what they did."""
 
 import argparse
+import json
 import logging
 import os
 import random
@@ -8,6 +9,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -31,8 +33,14 @@ def parse_arguments(setups, sabotage):
     add("--without", metavar="TEXT", help="none of the faults with this in their name")
     add("--sabotage", choices=sabotage, help="switch off a safeguard, to see the checker fail")
     add("--soak", type=float, metavar="MINUTES", help="no faults: watch for leaks under load")
+    add("--jobs", type=int, default=1, metavar="N", help="runs side by side (1)")
+    add("--counts", type=Path, help=argparse.SUPPRESS)  # where one of those leaves its counts
     options = parser.parse_args()
-    options.setups = options.setups or list(setups)
+    if options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    if options.jobs > 1 and (options.soak or options.sabotage or options.faults == 0):
+        parser.error("--jobs needs faults, and goes with neither --soak nor --sabotage")
+    options.setups = list(dict.fromkeys(options.setups or setups))
     if options.seconds is None:
         options.seconds, options.faults = 600, 200 if options.faults is None else options.faults
     return options
@@ -45,20 +53,38 @@ def main():
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]  # for the programs
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     django.setup()
+    from .lanes import run_side_by_side
+    from .report import table
+    from .sabotage import SABOTAGE
+    from .setups import SETUPS
+
+    options = parse_arguments(SETUPS, SABOTAGE)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not options.counts:
+        print(f"Seed {options.seed}", flush=True)
+    counts, failed = (run_side_by_side if options.jobs > 1 else run_in_turn)(options)
+    if options.counts:
+        options.counts.write_text(json.dumps(counts))
+    elif not options.sabotage:
+        print(table({name: each for name, each in counts.items() if each}))
+        if missing := [name for name in options.setups if not counts.get(name)]:
+            print("NOT RUN to the end:", *missing)
+        print("FAILED: see above." if failed else "Passed.")
+    return failed
+
+
+def run_in_turn(options):
+    """Return the counts of each set-up, and whether any run failed."""
     from tests.support import nodes
     from tests.support.rabbitmq import RabbitMQ
     from tests.support.servers import Servers
 
     from .run import run
-    from .sabotage import SABOTAGE
-    from .setups import SETUPS
 
-    options, failed = parse_arguments(SETUPS, SABOTAGE), False
+    results, failed = {}, False
     nodes.context.set_forkserver_preload(["tests.support.preload", "tests.torture.actors"])
     logging.getLogger("django_distlock").setLevel(logging.ERROR)
     logging.getLogger("kazoo").setLevel(logging.CRITICAL)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(f"Seed {options.seed}", flush=True)
     with closing(Servers()) as servers:
         for name in options.setups:
             folder = Path(tempfile.mkdtemp(prefix=f"distlock-torture-{name}-"))
@@ -71,6 +97,7 @@ def main():
                 shutil.rmtree(folder)
                 failed = True
                 continue
+            results[name] = verdict.counts + Counter(violations=len(verdict.violations))
             counts = ", ".join(
                 f"{count:,} {what}" for what, count in verdict.counts.items() if count
             )
@@ -86,7 +113,7 @@ def main():
                 )
             else:
                 shutil.rmtree(folder)
-    return failed
+    return results, failed
 
 
 if __name__ == "__main__":

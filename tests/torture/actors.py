@@ -42,11 +42,14 @@ from tests.support.app.models import Counter
 from . import stored
 from .notes import (
     ACCOUNTS,
+    BACKUP,
     BUDGET,
+    CELERY_JOBS,
     GATE,
     LEASE,
     LIMIT,
     MAILING,
+    NEWSLETTER,
     SCHEDULES,
     STORED_JOBS,
     TICKLESS_JOBS,
@@ -62,8 +65,8 @@ from .sabotage import SABOTAGE
 SHOWS = ("matinee", "evening")
 SPARE_LOCK = "spare"  # which the sellers leave alone
 # Each run of these writes a row whose name ends with its claim.
-ATOMIC_JOBS = ("tick", "report", "invoice", "digest", *STORED_JOBS)
-JOBS = ("cron", "export", MAILING, *TICKLESS_JOBS, *ATOMIC_JOBS)
+ATOMIC_JOBS = ("tick", "report", "invoice", "digest", NEWSLETTER, *STORED_JOBS)
+JOBS = ("cron", "export", BACKUP, MAILING, *TICKLESS_JOBS, *ATOMIC_JOBS)
 TRANSFER_WAIT = 3 * LEASE
 
 app = Celery("torture", set_as_current=False)
@@ -84,6 +87,13 @@ def prepare(folder, broker, sabotage):
     setup_logging.connect(lambda **_: None, weak=False)
     faulthandler.register(signal.SIGUSR2)
     os.environ["CELERY_SKIP_CHECKS"] = "1"
+    configure_celery(folder, broker)
+    after_task_publish.connect(_note_published)
+    if sabotage:
+        SABOTAGE[sabotage]()
+
+
+def configure_celery(folder, broker):
     queue = Path(folder).name
     app.conf.update(
         broker_url=broker,
@@ -91,15 +101,12 @@ def prepare(folder, broker, sabotage):
         task_default_queue=queue,
         # Or a scheduled task would wait behind the ticks until its own had passed.
         task_queues=[Queue(name, Exchange(name), name) for name in (queue, f"{queue}-digest")],
-        task_routes={name: {"queue": f"{queue}-digest"} for name in ("digest", "reminder")},
+        task_routes={name: {"queue": f"{queue}-digest"} for name in (*CELERY_JOBS, "reminder")},
         worker_prefetch_multiplier=1,
         worker_enable_remote_control=False,
         beat_schedule={"tick": {"task": "tick", "schedule": 1}},
     )
     app.set_current()
-    after_task_publish.connect(_note_published)
-    if sabotage:
-        SABOTAGE[sabotage]()
 
 
 def set_clock(offset):
@@ -146,7 +153,7 @@ class WatchedScheduler(Scheduler):
         this.woke_at = monotonic()
         sleep = super().tick(*args, **kwargs)
         if monotonic() > this.woke_at + 0.5:
-            this.history.note("slow turn", began=this.woke_at)
+            this.history.note("slow turn", began=this.woke_at, node=settings.DISTLOCK_NODE)
         return sleep
 
 
@@ -156,8 +163,10 @@ def woke_since(moment):
 
 def run_worker():
     # By default Celery drops a task's retry if the broker dies, or stays down for a second.
-    app.conf.broker_transport_options = {"confirm_publish": True}
+    # kombu gives a first connection 4 s, whatever the policy below says.
+    app.conf.broker_transport_options = {"confirm_publish": True, "connect_retries_timeout": None}
     app.conf.task_publish_retry_policy = {"max_retries": None}
+    declare_newsletter()
     task_prerun.connect(_note_delivery)
     task_postrun.connect(_note_delivery)
     quiet = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat", "quiet"), True)
@@ -188,6 +197,13 @@ def digest():
     write_for_tick(0.4)
 
 
+def declare_newsletter():
+    @app.task(name=NEWSLETTER)
+    @single_instance(name=NEWSLETTER, schedule=SCHEDULES[NEWSLETTER], recover=BUDGET, atomic=True)
+    def newsletter():
+        write_for_tick(0.4)
+
+
 @app.task(name="reminder", acks_late=True)
 @single_instance(name="reminder", **stored.OPTIONS)
 def reminder(schedule, edit):
@@ -207,9 +223,11 @@ def _note_published(headers, **_):
         this.history.note("published", task=headers["id"])
 
 
-def _note_delivery(signal, sender, task_id, **_):
+def _note_delivery(signal, sender, task_id, retval=None, **_):
     if sender.name in ("reindex", "tick"):
-        this.history.note("taken" if signal is task_prerun else "handled", task=task_id)
+        # The outcome is only for whoever reads the history, to see where a message was lost.
+        event = "taken" if signal is task_prerun else "handled"
+        this.history.note(event, task=task_id, outcome=repr(retval)[:200])
 
 
 @single_instance(name="admit", key=GATE, limit=LIMIT, wait=3, on_busy="raise")

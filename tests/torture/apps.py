@@ -1,4 +1,4 @@
-"""Prepares a scheduler, a child or a standby, each of which starts from a command line."""
+"""Prepares a scheduler, a child, a standby or a cron line."""
 
 import atexit
 import faulthandler

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from .actors import ATOMIC_JOBS, JOBS, LEASE, SHOWS, SPARE_LOCK
 from .cluster import ROLES
+from .cron_checker import CronRules
 from .kinds_checker import KindsRules
+from .limits import DONE, LIMITS
 from .notes import ACCOUNTS, STANDBY, STORED_JOBS
 from .recovery_checker import RecoveryRules
 from .stored_checker import StoredRules
@@ -16,7 +18,7 @@ from .stored_checker import StoredRules
 # A process has Django's connection, ours, one while it waits and one that replaces a stuck one.
 # A scheduler has a child for each of four jobs.
 MOST_SESSIONS = 4 * (sum(ROLES.values()) + 4 * ROLES["scheduler"])
-_PUBLISH_TIMEOUT = 5  # a beat's, as docs/beat.md states it
+_PUBLISH_TIMEOUT, _BEAT_RETRY = 5, 1  # a beat's, as docs/beat.md states them
 
 
 class Span(NamedTuple):
@@ -29,7 +31,7 @@ class Span(NamedTuple):
     order: list
 
 
-class Verdict(RecoveryRules, KindsRules, StoredRules):
+class Verdict(RecoveryRules, KindsRules, StoredRules, CronRules):
     def __init__(self, events, rows, runs, shared_file=False):
         """`rows` has the names and values of the table that the actors write to."""
         self._events, self._rows, self._runs = events, rows, runs
@@ -49,7 +51,7 @@ class Verdict(RecoveryRules, KindsRules, StoredRules):
         self._no_deadlock()
         self._a_run_follows_each_call()
         self._once_per_tick()
-        self._no_missed_tick(shared_file)
+        self._no_missed_tick()
         self._nothing_silent()
         self._true_successes()
         self._true_crashes()
@@ -58,6 +60,7 @@ class Verdict(RecoveryRules, KindsRules, StoredRules):
         self._every_tick_is_accounted_for()
         self._ticks_commit_once()
         self._stored_schedules_are_kept()
+        self._cron_lines_are_finished()
         self._runs_stop_at_a_checkpoint()
         self._no_second_copy()
         self._no_start_after_an_end()
@@ -78,6 +81,18 @@ class Verdict(RecoveryRules, KindsRules, StoredRules):
 
     def fail(self, kind, detail):
         self.violations.append(f"{kind}: {detail}")
+
+    def excuse(self, limit):
+        """Count a tick that was lost to a limit which the docs state."""
+        if limit not in LIMITS:
+            self.fail("a tick was excused by no stated limit", limit)
+        self.counts[limit] += 1
+
+    def count_fate(self, kind, fate):
+        if fate in DONE:
+            self.counts[f"{kind} {fate}"] += 1
+        else:
+            self.excuse(f"{kind} {fate}")
 
     def _spans(self, show):
         ends = {end.lease: end.at for end in self._events["ended"]}
@@ -169,43 +184,43 @@ class Verdict(RecoveryRules, KindsRules, StoredRules):
             if writes[task] > 1:
                 self.fail("a tick's write landed twice", task)
             elif not writes[task] and task in given_up:
-                self.counts["ticks whose retry died with its worker"] += 1
+                self.excuse("ticks whose retry died with its worker")
             elif not writes[task]:
                 self.fail("a tick was sent but never ran", task)
         self.counts["ticks"] = len(starters)
 
-    def _no_missed_tick(self, shared_file):
+    def _no_missed_tick(self):
         """A beat sends only the latest tick, so one is dropped if no beat could act in time."""
         sent = [(datetime.fromisoformat(e.tick).timestamp(), e.at) for e in self._events["sent"]]
         offset = min((at - tick for tick, at in sent), default=0)
         for tick, following in pairwise(sorted({tick for tick, _ in sent})):
             for missed in range(1, round(following - tick)):
                 due = tick + missed + offset
-                if self._no_beat_could_work(due, shared_file):
-                    self.counts["ticks dropped while no beat could work"] += 1
+                if all(self._could_not_work(f"beat-{n + 1}", due) for n in range(ROLES["beat"])):
+                    self.excuse("ticks dropped while no beat could work")
                 else:
                     self.fail("a tick was missed", f"the one due at {due:.2f}")
 
-    def _no_beat_could_work(self, due, shared_file):
-        # After a fault, a beat needs a timeout and a retry to find that it is over.
-        faults = [
-            fault
+    def _could_not_work(self, beat, due):
+        """Whether it was dead, frozen or out of reach of a server, in the second after `due`."""
+        # The links run in the process that notes its stalls, so nothing passes during one.
+        stalls = (min(s.at, due + 1) - max(s.began, due) for s in self._events["stall"])
+        return sum(max(seconds, 0) for seconds in stalls) >= 0.5 or any(
+            due < self._back_at(beat, fault)
             for fault in self._events["fault"]
-            if fault.began < due + 1
-            and due < fault.at + 2 * LEASE + (_PUBLISH_TIMEOUT if "broker" in fault.kind else 0)
-        ]
-        hit = {f.target for f in faults if f.kind not in ("clock", "kill connections")}
-        frozen_writer = shared_file and any(fault.kind == "freeze" for fault in faults)
-        stalled = any(s.began < due + 1 and due < s.at + 1 for s in self._events["stall"])
-        every_beat = {"beat-1", "beat-2", "beat-3"} <= hit
-        # Every process logs in again at once, which can take a busy machine longer than a tick.
-        # That excuses a beat that was at work all the while, and not one that gave up and slept.
-        logging_in = any(fault.kind == "kill connections" for fault in faults) and any(
-            turn.began < due + 0.5 and due + 1 < turn.at for turn in self._events["slow turn"]
+            if fault.began < due + 1 and due < fault.at + 2 * LEASE + _PUBLISH_TIMEOUT
+            if (fault.target in (beat, "database", "broker") and fault.kind != "clock")
+            or self._blocks_sqlite(fault)
         )
-        return bool(
-            hit & {"database", "broker"} or every_beat or frozen_writer or stalled or logging_in
-        )
+
+    def _back_at(self, beat, fault):
+        """It must send each tick that is due from then on. A turn that hangs must time out."""
+        # Killed connections fail no turn, but a busy machine is slow to let everyone log in.
+        sleep = -_BEAT_RETRY if fault.kind == "kill connections" else _BEAT_RETRY
+        turns = (turn for turn in self._events["slow turn"] if turn.node == beat)
+        ended = max([fault.at, *(turn.at for turn in turns if turn.began < fault.at + _BEAT_RETRY)])
+        timeout = 2 * LEASE + (_PUBLISH_TIMEOUT if "broker" in fault.kind else 0)
+        return min(ended + sleep, fault.at + timeout)
 
     def _nothing_silent(self):
         recorded = {run.claim for run in self._runs}
@@ -248,7 +263,7 @@ class Verdict(RecoveryRules, KindsRules, StoredRules):
             if not run.tick_claim or run.claim in began or run.task_id in began:
                 continue
             if run.status == "crashed":  # whether it had to is for `_true_crashes` to say
-                self.counts["ticks used by a crash before the body"] += 1
+                self.excuse("ticks used by a crash before the body")
             else:
                 self.fail("a tick was used but no body began", run)
 
@@ -271,7 +286,8 @@ class Verdict(RecoveryRules, KindsRules, StoredRules):
 
     def _death_of(self, pid, since):
         deaths = [kill.at for kill in self._events["killed"] if kill.victim == pid]
-        deaths += [gone.at for gone in self._events["exited"] if gone.process == pid]
+        exits = (*self._events["exited"], *self._events["line ended"])
+        deaths += [gone.at for gone in exits if gone.process == pid]
         deaths += [going.at for going in self._events["exiting"] if going.pid == pid]
         return min((at for at in deaths if at > since), default=None)
 

@@ -4,21 +4,25 @@ import itertools
 import signal
 import subprocess
 import threading
+import time
 import uuid
 from contextlib import suppress
 
 import psutil
 
 from tests.support.nodes import Node
-from tests.support.project import Project
 from tests.support.relay import Relay, Relays
 from tests.support.waiting import wait_until
 
 from . import actors
-from .notes import STANDBY
+from .notes import BACKUP, BACKUP_PERIOD, BUDGET, STANDBY
 
-ROLES = {"seller": 3, "worker": 2, "beat": 3, "scheduler": 2, "standby": 2}
-COMMANDS = {"scheduler": ("distlock", "scheduler"), "standby": ("run_locked", "--standby", STANDBY)}
+ROLES = {"seller": 3, "worker": 2, "beat": 3, "scheduler": 2, "standby": 2, "cron": 3}
+COMMANDS = {
+    "scheduler": ("distlock", "scheduler"),
+    "standby": ("run_locked", "--standby", STANDBY),
+    "cron": ("run_locked", f"--once-per={BACKUP_PERIOD}s", f"--recover={BUDGET}", BACKUP),
+}
 
 
 class Member:
@@ -31,9 +35,12 @@ class Member:
         database_port = self.database_links[0].port if setup.database else None
         self._settings = setup.settings(database_port, [link.port for link in self.lock_links])
         self._settings["DISTLOCK_NODE"] = name
+        uses_broker = setup.broker and role not in ("standby", "cron")
+        self.broker_link = Relay(setup.broker.port) if uses_broker else None
+        self._broker_url = self.broker_link and setup.broker.url_at(self.broker_link.port)
 
     def close(self):
-        for link in (*self.database_links, *self.lock_links):
+        for link in filter(None, (*self.database_links, *self.lock_links, self.broker_link)):
             link.close()
 
 
@@ -42,9 +49,7 @@ class Actor(Member):
 
     def __init__(self, role, name, setup, history, sabotage, seeds):
         super().__init__(role, name, setup, history)
-        self.broker_link, self._seeds = setup.broker and Relay(setup.broker.port), seeds
-        broker_url = setup.broker and setup.broker.url_at(self.broker_link.port)
-        self._arguments = (setup.folder, broker_url, sabotage)
+        self._seeds, self._arguments = seeds, (setup.folder, self._broker_url, sabotage)
         self.node = self.running = None
 
     def start(self):
@@ -74,21 +79,89 @@ class Actor(Member):
     def close(self):
         if self.node:
             self.node.kill()
-        if self.broker_link:
-            self.broker_link.close()
         super().close()
 
 
-class Program(Member):
-    """A scheduler or a standby: a real command line, which is started again if it exits."""
+class Host(Member):
+    """It runs a command line."""
 
     def __init__(self, role, name, setup, history):
         super().__init__(role, name, setup, history)
-        (setup.folder / name).mkdir()
-        apps = ["django_distlock", "tests.support.app", "tests.torture"]
-        self._project = Project(setup.folder / name, self._settings | {"INSTALLED_APPS": apps})
-        self._log, self._clock = setup.folder / f"{name}.log", setup.folder / name / "clock"
+        self._forks, self._folder = setup.forks, setup.folder / name
+        self._folder.mkdir()
+        self._log, self._clock = setup.folder / f"{name}.log", self._folder / "clock"
+        self._log.touch()
         self._clock.touch()
+
+    def _launch(self):
+        arguments = str(self._folder), self._settings, self._broker_url, COMMANDS[self.role]
+        return self._forks.start(self._log, *arguments)
+
+
+class Cron(Host):
+    """It starts its line once in each tick, as soon as it is neither dead nor frozen."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._mutex, self._is_up, self._stopped = threading.RLock(), False, threading.Event()
+        self.lines = set()
+        threading.Thread(target=self._keep_time, daemon=True).start()
+
+    def _keep_time(self):
+        last = None
+        while not self._stopped.wait(0.1):
+            number, late = divmod(time.time(), BACKUP_PERIOD)
+            with self._mutex:
+                # Any later, and the line might read the clock in the next tick.
+                if self._is_up and number != last and late < BACKUP_PERIOD / 2:
+                    last, line = number, self._launch()
+                    self.lines.add(line)
+                    facts = {"node": self.name, "tick": int(number) * BACKUP_PERIOD}
+                    self._history.note("line began", process=line.pid, **facts)
+                    threading.Thread(target=self._await, args=[line, facts], daemon=True).start()
+
+    def _await(self, line, facts):
+        code = line.wait()
+        self._history.note("line ended", process=line.pid, code=code, **facts)
+        with self._mutex:
+            self.lines.remove(line)
+
+    def _signal(self, number):
+        with self._mutex:
+            self._is_up = number == signal.SIGCONT
+            for line in self.lines:
+                if number == signal.SIGKILL:
+                    self._history.note("killed", victim=line.pid)
+                line.send_signal(number)
+
+    def start(self):
+        self._signal(signal.SIGCONT)
+
+    thaw = start
+
+    def kill(self):
+        self._signal(signal.SIGKILL)
+
+    def freeze(self):
+        self._signal(signal.SIGSTOP)
+
+    def stop(self):
+        """Start no more lines."""
+        with self._mutex:
+            self._is_up = False
+            self._stopped.set()
+
+    def close(self):
+        self.stop()
+        self.kill()
+        super().close()
+
+
+class Program(Host):
+    """A scheduler or a standby, which is started again if it exits."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
         self._log_start = 0  # of the latest process
         self._mutex, self._is_wanted = threading.RLock(), False
         # Also those that have outlived their scheduler. Its template process forks its children.
@@ -96,11 +169,9 @@ class Program(Member):
         self.process, self.replaced = None, []
 
     def start(self):
-        with self._mutex, self._log.open("a") as log:
-            self._log_start = log.tell()
-            self.process = self._project.start(
-                "django", *COMMANDS[self.role], stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+        with self._mutex:
+            self._log_start = self._log.stat().st_size
+            self.process = self._launch()
             self._is_wanted = True
             threading.Thread(target=self._supervise, args=[self.process], daemon=True).start()
 
@@ -182,7 +253,6 @@ class Program(Member):
             self.kill_children()
         for template in self._templates:
             _send(template, signal.SIGKILL)
-        self._project.close()
         super().close()
 
 
@@ -205,7 +275,7 @@ def start_members(setup, history, sabotage, seed):
             if role not in COMMANDS:
                 member = Actor(role, name, setup, history, sabotage, seeds)
             else:
-                member = Program(role, name, setup, history)
+                member = (Cron if role == "cron" else Program)(role, name, setup, history)
             setup.callback(member.close)
             member.start()
             members.append(member)

@@ -18,14 +18,14 @@ from django_distlock.backends import get_backend
 from django_distlock.utils.clock import monotonic
 from tests.support.database_faults import Admin, commits_stalled, server_full, tables_locked
 from tests.support.ensemble import Ensemble
+from tests.support.postgres_pair import PostgresPair
 from tests.support.redis_servers import RedisCluster, RedisQuorum, SentinelGroup
 from tests.support.relay import Relay
 from tests.support.servers import HOST, PgBouncer
 from tests.support.waiting import wait_until
 
 from . import actors
-from .cluster import COMMANDS
-from .notes import LEASE, MAILING, RESTART, SCHEDULES, STORED_JOBS
+from .notes import BACKUP, LEASE, MAILING, RESTART, SCHEDULES, STORED_JOBS
 
 _MEAN_GAP = 0.5
 
@@ -60,7 +60,7 @@ def aim(faults, dice, body):
         kinds = ("kill", "kill children", "freeze", "cut database", "lost replies database")
         fitting = [fault for fault in faults if fault.kind in kinds and fault.target == body.node]
         return (dice.choice(fitting), _length(dice)) if fitting and dice.random() < 0.1 else None
-    if body.job not in SCHEDULES:
+    if body.job not in (*SCHEDULES, BACKUP):
         return None
     odds = {"kill": 2, "kill children": 2, "kill machine": 1, "freeze": 1, "cut locks": 1}
     odds |= {"read-only database": 1, "long outage": 1}
@@ -129,10 +129,14 @@ def all_faults(setup, members):
             (database, database.postgres) if isinstance(database, PgBouncer) else [database]
         ):
             faults += _server_faults(server, "database", 1)
+        stall = partial(_block, commits_stalled, database)
+        if isinstance(database, PostgresPair):
+            stall = partial(_freeze_standby, database)
+            faults.append(Fault("failover", "database", 8, database.fail_over))
         faults += [
             Fault("kill connections", "database", 6, _kill_connections),
             Fault("our tables locked", "database", 3, partial(_block, tables_locked, database)),
-            Fault("commits stalled", "database", 3, partial(_block, commits_stalled, database)),
+            Fault("commits stalled", "database", 3, stall),
             Fault("server full", "database", 3, partial(_block, server_full, database)),
             Fault("read-only database", "database", 4, partial(_refuse_writes, database)),
             Fault("long outage", "database", 3, partial(_long_outage, database)),
@@ -173,19 +177,21 @@ def all_faults(setup, members):
 
 
 def _member_faults(member):
-    weight = {"seller": 3, "worker": 2, "beat": 1, "scheduler": 1.5, "standby": 1.5}[member.role]
+    weights = {"seller": 3, "worker": 2, "beat": 1, "scheduler": 1.5, "standby": 1.5, "cron": 0.25}
+    weight = weights[member.role]  # a cron host is mostly idle, so its faults are mostly aimed
     yield Fault("kill", member.name, weight, partial(_kill, member))
     yield Fault("freeze", member.name, weight, partial(_freeze, member))
     # A worker's clock also times Celery's countdowns, so a large error would stall the run.
     scale = 1 if member.role == "worker" else 900
-    yield Fault("clock", member.name, weight / 2, lambda s: member.set_clock((s - 1) * scale))
+    if member.role != "cron":  # whose clock says which tick it is
+        yield Fault("clock", member.name, weight / 2, lambda s: member.set_clock((s - 1) * scale))
     if member.role == "seller":
         yield Fault("interrupts", member.name, 2 * weight, partial(_interrupt, member))
     elif member.role == "scheduler":
         yield Fault("kill children", member.name, weight, lambda _: member.kill_children())
         yield Fault("kill machine", member.name, weight / 2, partial(_kill_machine, member))
-    elif member.role not in COMMANDS:
-        # A beat must notice the silence by itself. A worker's consumer is Celery's, and would not.
+    if member.role in ("worker", "beat", "scheduler"):
+        # The others must notice the silence. A worker's consumer is Celery's, and would not.
         silence = partial(_harm, [member.broker_link], Relay.silence, member.role == "worker")
         yield Fault("silent broker", member.name, 1.5, silence)
     ways = {
@@ -289,6 +295,10 @@ def _harm(links, harm, reset, seconds):
 def _block(fault, database, seconds):
     with fault(database):
         time.sleep(LEASE + seconds)  # long enough for the nodes to give up on their statements
+
+
+def _freeze_standby(pair, seconds):
+    _freeze(pair.standby, LEASE + seconds)
 
 
 def _long_outage(database, seconds):

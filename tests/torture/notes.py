@@ -18,7 +18,10 @@ from .history import History
 LEASE = 2
 # The scheduled jobs, and the seconds between their ticks. All but one have `recover=BUDGET`.
 # A tick must leave time for a death to be noticed, and for another child to start.
-SCHEDULES = {"invoice": 12, "export": 20, "digest": 10, "mailing": 8}
+SCHEDULES = {"invoice": 12, "export": 20, "digest": 10, "mailing": 8, "newsletter": 10}
+NEWSLETTER = "newsletter"  # a Celery task that the beats lack, so only a scheduler can send it
+CELERY_JOBS = ("digest", NEWSLETTER)
+BACKUP, BACKUP_PERIOD = "backup", 10  # the cron lines' command, job and lock
 BUDGET = 2
 # Stored schedules call these, in a child and on a worker. Both have `recover=BUDGET` too.
 STORED_JOBS, RETRIES = ("statement", "reminder"), 2
@@ -26,6 +29,7 @@ CUSTOMER = "customer:"  # begins the name of each such schedule, which is also i
 MAILING = "mailing"  # that one, which calls `checkpoint()`
 RESTART = "rolling restart"  # the one fault that must cost no tick
 STANDBY = "consume"  # the standbys' command, job and lock
+SHARED = ("database", "locks", "switch", "machine")  # the targets whose faults reach every node
 GATE, LIMIT = "gate", 2  # a semaphore, with fewer permits than there are sellers
 ACCOUNTS = ("alice", "bob", "carol")  # each is a lock, and a row that begins at 0
 TICKLESS_JOBS = ("admit", "transfer", "reindex")  # with `limit=`, `keys=` and `send_once`

@@ -6,7 +6,7 @@ from itertools import combinations, pairwise, product
 
 from .actors import ATOMIC_JOBS
 from .cluster import ROLES
-from .notes import BUDGET, LEASE, MAILING, RESTART, SCHEDULES, STANDBY
+from .notes import BACKUP, BUDGET, CELERY_JOBS, LEASE, MAILING, RESTART, SCHEDULES, SHARED, STANDBY
 
 _SILENCE = 2 * LEASE  # how long before a verdict of death a fault can have caused it
 CLOCK_ERROR = 0.5  # a node's reading of the ledger's clock, over a slow link
@@ -28,7 +28,7 @@ class RecoveryRules:
             for tick in range(first, int(expected.until) - period + 1, period):
                 due = tick + expected.offset
                 if fate := self._fate_of_tick(job, tick, due, runs[tick]):
-                    self.counts[f"scheduled ticks {fate}"] += 1
+                    self.count_fate("scheduled ticks", fate)
                 else:
                     self.fail("a scheduled tick was lost", f"{job} {tick}, due at {due:.2f}")
 
@@ -67,11 +67,17 @@ class RecoveryRules:
             last = started[-1]
             if last.status in ("crashed", "lost"):
                 ended = self._note_of(last, "body ended")
-                harm = self._harm(last.began - LEASE, ended.at + LEASE if ended else math.inf)
+                harm = self._harm_to(
+                    job, last.began - LEASE, ended.at + LEASE if ended else math.inf
+                )
                 return "ended with no recover" if harm else None
             # Only a fault can keep it waiting until the next tick, unless that was close.
             stop = self._note_of(last, "interrupted")
-            if stop and stop.at < end - _TIME_TO_TAKE_OVER / 2 and not self._harm(due - LEASE, end):
+            if (
+                stop
+                and stop.at < end - _TIME_TO_TAKE_OVER / 2
+                and not self._harm_to(job, due - LEASE, end)
+            ):
                 return None
         elif len(started) > BUDGET and started[-1].status in ("crashed", "lost"):
             return "out of budget" if self._logged("ERROR", job, "used up", due) else None
@@ -84,7 +90,9 @@ class RecoveryRules:
                 return "replaced by a later tick"
             return None
         if self._was_reported(skips, job, "is dropped", end):
-            return "dropped with a warning" if self._harm(due - SCHEDULES[job], end) else None
+            return (
+                "dropped with a warning" if self._harm_to(job, due - SCHEDULES[job], end) else None
+            )
         if not runs and self._harm(due - 2 * LEASE, end) and self._nobody_could_fire(job, due, end):
             return "missed in an outage" if self._logged("WARNING", job, "missed", end) else None
         return None
@@ -127,12 +135,12 @@ class RecoveryRules:
 
     def _nobody_could_fire(self, job, due, end):
         """Only the latest tick is fired, so both the start and the end of this one met a fault."""
-        role = "beat" if job == "digest" else "scheduler"
-        firers = {f"{role}-{number + 1}" for number in range(ROLES[role])}
+        roles = ("beat", "scheduler") if job == "digest" else ("scheduler",)
+        firers = {f"{role}-{number + 1}" for role in roles for number in range(ROLES[role])}
         for moment in (due, end):
             faults = self._faults(moment - 2 * LEASE, moment + 1)
             hit = {fault.target for fault in faults if fault.kind != "clock"}
-            frozen_writer = self._shared_file and any("freeze" in f.kind for f in faults)
+            frozen_writer = any(map(self._blocks_sqlite, faults))
             if not (hit & {"database", "machine"} or firers <= hit or frozen_writer):
                 return False
         return True
@@ -141,7 +149,7 @@ class RecoveryRules:
         """Each run of a scheduled tick that was followed by another, and that other."""
         ticks = defaultdict(list)
         for run in self._runs:
-            if run.job in SCHEDULES and run.is_start:
+            if run.job in (*SCHEDULES, BACKUP) and run.is_start:
                 ticks[run.job, run.tick].append(run)
         return [pair for runs in ticks.values() for pair in pairwise(runs)]
 
@@ -243,6 +251,20 @@ class RecoveryRules:
     def _harm(self, start, end):
         """The faults that may cost a tick."""
         return [fault for fault in self._faults(start, end) if fault.kind != RESTART]
+
+    def _harm_to(self, job, start, end):
+        """Those of them that hit something which this scheduled job needs."""
+        needs = (*SHARED, "scheduler", *(("broker", "beat", "worker") * (job in CELERY_JOBS)))
+        return [
+            fault
+            for fault in self._harm(start, end)
+            if (fault.target.startswith(needs) and fault.kind != "clock")
+            or self._blocks_sqlite(fault)
+        ]
+
+    def _blocks_sqlite(self, fault):
+        """A process that freezes while it writes keeps everyone from the database."""
+        return self._shared_file and fault.kind == "freeze"
 
     def _stalled(self, start, end):
         return any(fault.target == "machine" for fault in self._faults(start, end))

@@ -40,6 +40,8 @@ def run(name, folder, broker, options):
     history = History(folder / "history.jsonl")
     history.note("begun", setup=name, seed=options.seed)
     with Setup(name, folder, broker) as setup, history.noting_stalls():
+        if not options.sabotage:
+            setup.start_forks()  # first, so that it loads while the servers start
         setup.start()
         setup.enter_context(use_settings(setup.settings()))
         call_command("migrate", run_syncdb=True, verbosity=0)
@@ -134,7 +136,7 @@ def _stop_the_sellers(setup, sellers):
 
 def _calm_down(setup, members, history):
     """With the faults over, everything must end by itself and leave nothing behind."""
-    sellers, workers, beats, schedulers, standbys = (
+    sellers, workers, beats, schedulers, standbys, crons = (
         [m for m in members if m.role == role] for role in ROLES
     )
 
@@ -179,6 +181,8 @@ def _calm_down(setup, members, history):
     calm, calm_time = monotonic(), time.time()
     history.note("calm", offset=calm - calm_time)
 
+    for cron in crons:
+        cron.stop()
     for member in (*sellers, *workers, *beats):
         if member.running.done():
             yield f"a process stopped: {member.name}, with {member.running.exception()!r}"
@@ -201,6 +205,8 @@ def _calm_down(setup, members, history):
     yield from unless(
         lambda: not still_open(), lambda: f"a call stays open: {still_open()}", 45 * LEASE
     )
+    for cron in crons:
+        yield from unless(lambda c=cron: not c.lines, f"a process hangs: a line on {cron.name}")
     # With no help from the next holder of their keys.
     old = Run.objects.filter(_UNFINISHED, started_at__lt=datetime.fromtimestamp(calm_time, UTC))
     for program in (*standbys, *schedulers):

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 
 from tests.support.ensemble import Ensemble
+from tests.support.forks import Forks
+from tests.support.postgres_pair import PostgresPair
 from tests.support.redis_servers import RedisCluster, RedisQuorum, SentinelGroup
 from tests.support.servers import HOST, MariaDB, PgBouncer, Postgres, Redis, Servers, ZooKeeper
 from tests.support.stores import SQLITE
@@ -13,6 +15,7 @@ from .actors import LEASE
 # The database, the lock server and whether the table is its fallback.
 SETUPS = {
     "postgres": (Postgres, None, False),
+    "failover": (PostgresPair, None, False),
     "pgbouncer": (PgBouncer, None, False),
     "mariadb": (MariaDB, None, False),
     "sqlite": (None, None, False),
@@ -63,6 +66,10 @@ class Setup(ExitStack):
         elif self.kind:
             self.locks = servers.get(self.kind)
             self.lock_ports = self.locks.port if self.kind is RedisQuorum else [self.locks.port]
+
+    def start_forks(self):
+        self.forks = Forks("tests.torture.program")
+        self.callback(self.forks.close)
 
     def settings(self, database_port=None, lock_ports=None):
         if self.database:

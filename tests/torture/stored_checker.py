@@ -121,7 +121,7 @@ class StoredRules:
         )
         if end < math.inf and self._harm(start - 2 * LEASE, end):
             if version.period and self._logged("WARNING", version.name, "missed", start):
-                self.counts["stored ticks missed in an outage"] += 1
+                self.excuse("stored ticks missed in an outage")
                 return
             if version.next and not was_fired_later:
                 self.counts["stored calls withdrawn in an outage"] += 1

@@ -82,8 +82,12 @@ KILLED = killed(1, at=19)
 CUT = fault(0.9, "database", kind="kill connections")
 
 
-def slow_turn(began, at):
-    return "slow turn", {"began": began, "at": at}
+def slow_turns(began, at, beats=(1, 2, 3)):
+    return [("slow turn", {"began": began, "at": at, "node": f"beat-{n}"}) for n in beats]
+
+
+def stall(began, at):
+    return "stall", {"began": began, "at": at}
 
 
 @pytest.mark.parametrize(
@@ -108,13 +112,21 @@ def slow_turn(began, at):
         ([sent(3), fault(1, "database")], {"tick task-3 c0": 0}, None),
         ([sent(3), fault(1, "broker", kind="kill broker")], {"tick task-3 c0": 0}, None),
         ([sent(3), fault(1, "beat-1", kind="silent broker")], {"tick task-3 c0": 0}, MISSED),
-        ([sent(2), CUT, slow_turn(1, 2.1)], {"tick task-2 c0": 0}, None),
+        ([sent(2), CUT, *slow_turns(1, 2.1)], {"tick task-2 c0": 0}, None),
         ([sent(2), CUT], {"tick task-2 c0": 0}, MISSED),
-        ([sent(2), CUT, slow_turn(1, 1.6)], {"tick task-2 c0": 0}, MISSED),
-        ([sent(2), slow_turn(1, 2.1)], {"tick task-2 c0": 0}, MISSED),
-        ([sent(30), CUT, slow_turn(1, 30)], {"tick task-30 c0": 0}, MISSED),
+        ([sent(2), CUT, *slow_turns(1, 1.6)], {"tick task-2 c0": 0}, MISSED),
+        ([sent(2), *slow_turns(1, 2.1)], {"tick task-2 c0": 0}, MISSED),
+        ([sent(30), CUT, *slow_turns(1, 30)], {"tick task-30 c0": 0}, MISSED),
         ([sent(30), fault(1, "database")], {"tick task-30 c0": 0}, MISSED),
         ([sent(30), fault(1, "broker", kind="kill broker")], {"tick task-30 c0": 0}, MISSED),
+        ([sent(2), CUT, *slow_turns(1, 2.1, beats=[1, 2])], {"tick task-2 c0": 0}, MISSED),
+        ([sent(4), fault(1, "database")], {"tick task-4 c0": 0}, MISSED),
+        ([sent(4), fault(1, "database"), *slow_turns(1, 3)], {"tick task-4 c0": 0}, None),
+        ([sent(2), *(fault(1, f"beat-{n}") for n in (1, 2, 3))], {"tick task-2 c0": 0}, None),
+        ([sent(2), *(fault(1, f"beat-{n}") for n in (1, 2))], {"tick task-2 c0": 0}, MISSED),
+        ([sent(2), fault(1, "locks")], {"tick task-2 c0": 0}, MISSED),
+        ([sent(2), stall(1.1, 1.9)], {"tick task-2 c0": 0}, None),
+        ([sent(2), stall(0.2, 1.3)], {"tick task-2 c0": 0}, MISSED),
         ([("sessions", {"count": MOST_SESSIONS})], {}, None),
         ([("sessions", {"count": n}) for n in (9, MOST_SESSIONS + 1, 9)], {}, "too many sessions"),
     ],

@@ -68,6 +68,9 @@ NEXT_WROTE = {"invoice 12 n": 0}
         ([BLIP, WARNED], {}, [skip("")], None),
         ([BLIP, WARNED], {}, [skip(DROPPED, began=9)], None),
         ([WARNED], {}, [skip(DROPPED)], None),
+        ([fault(7, "scheduler-1"), WARNED], {}, [skip(DROPPED)], "dropped with a warning"),
+        ([fault(7, "scheduler-1", kind="clock"), WARNED], {}, [skip(DROPPED)], None),
+        ([fault(7, "seller-1"), fault(7, "broker"), WARNED], {}, [skip(DROPPED)], None),
         ([OUTAGE, MISSED], {}, [], "missed in an outage"),
         ([OUTAGE], {}, [], None),
         ([lasting("scheduler-1", 5, 13), MISSED], {}, [], None),
@@ -85,6 +88,22 @@ def test_a_tick_commits_or_its_loss_is_reported(events, rows, runs, fate):
     verdict = assert_verdict([EXPECTED, *events], rows, runs, None if fate else LOST)
     fates = [name for name in verdict.counts if name.startswith("scheduled ticks")]
     assert fates == ([f"scheduled ticks {fate}"] if fate else [])
+
+
+@pytest.mark.parametrize(
+    ("job", "away", "is_excused"),
+    [
+        ("newsletter", ["scheduler-1", "scheduler-2"], True),
+        ("newsletter", ["beat-1", "beat-2", "beat-3"], False),
+        ("digest", ["beat-1", "beat-2", "beat-3"], False),
+        ("digest", ["beat-1", "beat-2", "beat-3", "scheduler-1", "scheduler-2"], True),
+    ],
+)
+def test_a_task_misses_a_tick_only_if_all_who_send_it_are_away(job, away, is_excused):
+    expected = "ticks expected", {"job": job, "since": 10, "until": 20, "offset": 0}
+    events = [expected, logged("WARNING", f"{job} missed", at=21)]
+    events += [lasting(target, 9, 21) for target in away]
+    assert_verdict(events, {}, [], None if is_excused else LOST)
 
 
 @pytest.mark.parametrize("done", [True, False])
