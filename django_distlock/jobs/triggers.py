@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
@@ -17,7 +17,7 @@ from django_distlock.jobs.ticks import Cron, Every, local_start, zone_of
 from django_distlock.locks.lease import Lease
 
 if TYPE_CHECKING:  # the decorator imports this module before Django has loaded the models
-    from django_distlock.models import Run
+    from django_distlock.models import Call, Run
 
 ENQUEUED = "_distlock_call"  # the keyword argument that ties a `django.tasks` task to its call
 
@@ -56,6 +56,7 @@ class Trigger:
     retries: int = 0
     kind: str = "direct"  # one of `models.Kind`
     call_id: str = ""  # of its `Call`, if it may have to be started again
+    fresh: "list[Call]" = field(default_factory=list)  # that call, if it has just been read
     handle: str | None = None  # see `Call.handle`
     message: Message | None = None  # None for a plain call, and for a helper that a task calls
     origin: str = ""  # see jobs/origins.py

@@ -28,7 +28,7 @@ def read_call(row: Run, facts: Facts) -> None:
         facts.first_run = ledger.runs(lambda rows: rows.filter(same).order_by("pk").first())
     if not (call_id := trigger.call_id):
         return
-    call = _find_call(call_id) if message else None
+    call = trigger.fresh.pop() if trigger.fresh else _find_call(call_id) if message else None
     may_be_anothers = call and call.kind == Kind.MESSAGE and call.job and not call.tries
     if call and may_be_anothers and (call.job, call.key) != (row.job, row.key):
         call = _find_call(call_id := digest(call_id, row.series))  # its sender reused a task id

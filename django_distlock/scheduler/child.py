@@ -109,7 +109,8 @@ def _serve(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
 def _call(job: DeclaredJob, call_id: str, child: str, supervisor: "_ChildSupervisor") -> int:
     if not ((call := calls.find(call_id, with_arguments=True)) and call.is_open):
         return 0
-    trigger = replace(calls.trigger_of(call), logs_errors=True, child=child)
+    fresh = [call] if call.state == Call.State.WAITING else []
+    trigger = replace(calls.trigger_of(call), logs_errors=True, child=child, fresh=fresh)
     try:
         with supervisor.active():
             supervisor.listen()
