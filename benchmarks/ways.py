@@ -14,7 +14,7 @@ from uuid import uuid4
 from celery import Celery
 from celery.contrib.testing.worker import start_worker
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import DatabaseError, connection, transaction
 from django.test import Client, override_settings
 from django.utils import timezone
 
@@ -206,6 +206,10 @@ def fill(count):
 
 
 def records(scale):
+    if connection.vendor == "mysql":  # the tests' server is too small for a ledger of this size
+        with connection.cursor() as cursor, suppress(DatabaseError):  # an older one refuses
+            cursor.execute(f"SET GLOBAL innodb_buffer_pool_size = {256 << 20}")
+            cursor.execute(f"SET GLOBAL innodb_log_file_size = {96 << 20}")
     fill(10_000 * scale)
     yield "status, 10,000 rows", best(current_status)
     with override_settings(**ADMIN_SETTINGS):
