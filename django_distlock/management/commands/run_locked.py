@@ -95,7 +95,13 @@ class Command(BaseCommand):
             if spec.recover:
                 task_id, handle = f"cron-{uuid4()}", origins.handle_of_line(argv)
                 trigger = Trigger(
-                    fired_at, task_id, 0, Kind.CRON_LINE, id_of(task_id), handle, origin=origin
+                    fired_at,
+                    task_id,
+                    0,
+                    Kind.CRON_LINE,
+                    id_of(task_id),
+                    handle=handle,
+                    origin=origin,
                 )
         except (TypeError, ValueError) as error:
             raise CommandError(error, returncode=exits.USAGE) from None
