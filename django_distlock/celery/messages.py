@@ -214,6 +214,8 @@ class Copy:
             "retry_policy": None if producer else _UNTIL_THE_BROKER_RETURNS,
         }
         with app.producer_or_acquire(producer) as publisher:
+            if producer is None:  # kombu gives a first connection 4 s, whatever the policy
+                publisher.connection.ensure_connection(**_UNTIL_THE_BROKER_RETURNS)
             publisher.publish(body, **properties)
 
     def _parts(self, app: Any) -> tuple[dict[str, Any], dict[str, Any], Any]:

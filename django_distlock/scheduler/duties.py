@@ -58,7 +58,6 @@ class JobEntry(Entry):
         self._job, self._ticks, self._outbox = job, job.spec.once_per, outbox
         self.signature = digest(str(timezone.get_default_timezone()))
         self.has_stored_schedule = False
-        self._expected: datetime | None = None  # the tick that follows the last one that was fired
 
     def counts_from(self, now: datetime) -> datetime:
         """If the row was retired while we were cut off, the tick that we awaited is still due."""
@@ -97,20 +96,12 @@ class JobEntry(Entry):
         tick = self._tick_at(max(now, last))
         return Due(tick.start, ready=True) if tick.start > last else Due(tick.end)
 
-    def delay(self, row: BeatEntry) -> float:
-        """No delay. This is the last look at the row before its tick is claimed."""
-        self._expected = self._tick_at(from_micros(row.tick)).end
-        return 0
-
     def prepare(self) -> None:
         """The tick is stored in the ledger, which needs no preparation."""
 
     def send(self, tick: datetime, task_id: str) -> None:
         job, end = self._job, self._tick_at(tick).end
         self._call = calls.of_tick(job.spec, task_id, tick, end, job.key)
-        if self._expected and self._expected < tick:
-            calls.warn_of_missed_ticks(self.name, self._expected, tick)
-        self._expected = None
 
     def finish(self, row: BeatEntry) -> None:
         """Leave the tick pending until it is stored with its batch."""

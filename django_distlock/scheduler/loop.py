@@ -25,7 +25,7 @@ from uuid import NAMESPACE_OID, uuid5
 from django_distlock.errors import CannotSend, LockUnavailable
 from django_distlock.jobs.ticks import from_micros, to_micros
 from django_distlock.models import BeatEntry
-from django_distlock.runs import ledger
+from django_distlock.runs import calls, ledger
 from django_distlock.scheduler import beat_entries
 from django_distlock.utils.clock import micros
 from django_distlock.utils.loops import FailureLog
@@ -204,12 +204,21 @@ def _process(entry: Entry, row: BeatEntry) -> int:
 
 def _claim_and_send(entry: Entry, row: BeatEntry, tick: int) -> None:
     entry.prepare()  # first, so that a node that cannot send claims nothing
-    next_due = entry.due(BeatEntry(tick=tick, fired=True), from_micros(tick)).micros
+    first = row.next_due if row.pending_since else _after(entry, row.tick, row.fired)
+    missed = first if first and first < tick else None
+    # Until the tick is sent, the row keeps the first that was missed, for whoever sends it.
+    next_due = missed or _after(entry, tick, True)
     if beat_entries.compare_and_set(
         row, tick=tick, fired=True, pending_since=_now(), next_due=next_due
     ):
+        if missed:
+            calls.warn_of_missed_ticks(entry.name, from_micros(missed), from_micros(tick))
         entry.send(from_micros(tick), entry.task_id(tick))
         entry.finish(row)
+
+
+def _after(entry: Entry, tick: int, fired: bool) -> int | None:
+    return entry.due(BeatEntry(tick=tick, fired=fired), from_micros(tick)).micros
 
 
 def _new_row(entry: Entry, now: int) -> BeatEntry:

@@ -51,6 +51,15 @@ def test_a_failed_publish_is_sent_again_under_its_id(turns, caplog):
     assert messages[0].headers["id"] == publish.call_args.kwargs["headers"]["id"]
 
 
+def test_ticks_that_no_beat_sent_are_logged_once(turns, caplog):
+    turns.schedulers = [beat(turns, entry=every(2))]
+    assert turns.seconds(turns.run_until(4)) == [2, 4]
+    assert not caplog.text
+    turns.now += 6 * SECOND
+    assert turns.seconds(turns.run_until(14)) == [10, 12, 14]
+    assert caplog.text.count("entry missed its ticks") == 1
+
+
 def test_an_entry_that_cannot_be_sent_harms_no_other(turns, caplog):
     turns.schedulers = [beat(turns, bad=every(1, args=[object()]), good=every(2))]
     assert turns.seconds(turns.run_until(6)) == [2, 4, 6]

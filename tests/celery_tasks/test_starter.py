@@ -1,11 +1,14 @@
 """How a scheduler finds the broker, and what it does without one."""
 
 import socket
+from unittest import mock
 
 import pytest
 from celery import Celery
+from kombu import Connection
 
 from django_distlock import single_instance
+from django_distlock.celery.messages import Copy
 from django_distlock.celery.starter import QueueStarter
 from django_distlock.errors import CannotSend
 from django_distlock.models import Call, Run
@@ -89,3 +92,22 @@ def test_a_project_with_no_app_talks_to_no_broker(project, port):
     assert "a child process" in scheduler.communicate(timeout=30)[0]
     with pytest.raises(BlockingIOError):
         port.accept()
+
+
+def test_a_requeue_outlasts_the_time_that_kombu_gives_a_first_connection():
+    with Celery("site", broker="memory://", set_as_current=False) as app:
+        app.conf.broker_connection_timeout = 0.01
+        connect, refusals = Connection._establish_connection, [OSError("refused")] * 2
+
+        def refuse_at_first(connection):
+            if refusals:
+                raise refusals.pop()
+            return connect(connection)
+
+        with (
+            mock.patch.object(Connection, "_establish_connection", refuse_at_first),
+            mock.patch.object(Connection, "recoverable_connection_errors", (OSError,)),
+        ):
+            Copy("task", [], {}, {"task_id": "1", "queue": "requeued"}).send(app)
+        with app.connection() as link:
+            assert link.default_channel.basic_get("requeued").headers["id"] == "1"

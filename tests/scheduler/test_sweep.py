@@ -15,7 +15,7 @@ from django_distlock.models import BeatEntry, Cause, Job, Run
 from django_distlock.runs import calls, deaths, ledger, record, steps
 from django_distlock.runs.job_run import JobRun
 from django_distlock.runs.verdicts import NotRun
-from django_distlock.scheduler import duties
+from django_distlock.scheduler import beat_entries, duties
 from django_distlock.scheduler.children import Children
 from django_distlock.scheduler.starters import Starter
 from django_distlock.testing import held
@@ -109,6 +109,26 @@ def test_a_new_schedule_waits_and_after_an_outage_the_latest_tick_runs_once(
     assert ticks == [NOON + HOUR, NOON + 5 * HOUR]
     assert "job missed its ticks from 2030-01-01 14:00" in caplog.text
     assert (current_run(), open_calls()) == (None, [])
+
+
+@pytest.mark.stores("sqlite")
+def test_missed_ticks_are_logged_though_their_claim_got_no_answer(cluster, declare, caplog):
+    claim = beat_entries.compare_and_set
+
+    def lose_the_reply(row, **values):
+        claim(row, **values)
+        raise LockUnavailable("No answer.")
+
+    declare(ticks := [])
+    first, second = cluster.start("job"), cluster.start("job")
+    cluster.at(NOON + HOUR / 2, first, second)
+    cluster.at(NOON + HOUR, first, second)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(beat_entries, "compare_and_set", lose_the_reply)
+        cluster.at(NOON + 5.5 * HOUR, first)
+    cluster.at(NOON + 5.6 * HOUR, second)
+    assert ticks == [NOON + HOUR, NOON + 5 * HOUR]
+    assert "job missed its ticks from 2030-01-01 14:00" in caplog.text
 
 
 @pytest.mark.stores("sqlite")
