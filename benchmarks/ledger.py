@@ -38,7 +38,7 @@ def add_runs(source, **columns):
         "began": "status <> 'skipped'",
         "backend": "'default'",
         "prefix": "'distlock'",
-        "nonce": "md5('a' || job || n)",
+        "nonce": "md5(job || ':' || n)",
         "series": digest("job", "key"),
     }
     insert(Run, source, **usual | columns)

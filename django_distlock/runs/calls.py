@@ -47,6 +47,7 @@ _SELECT = {
 _AS_READ = """id = %(call_id)s AND state = %(state)s AND number = %(number)s AND ended = %(ended)s
     AND COALESCE(due_at, -1) = %(due_at)s"""
 _CHANGED_BY = f"SELECT changed_by FROM {CALLS} WHERE id = %(call_id)s"
+_CHANGED_BY_UNFLUSHED = f"{_CHANGED_BY} AND set_config('synchronous_commit', 'off', TRUE) <> ''"
 _STILL_WANTED = f"""SELECT 1 FROM {Schedule._meta.db_table}
     WHERE name = %(c_schedule)s AND handle = %(handle)s AND enabled"""
 
@@ -127,8 +128,11 @@ def add_all(calls: Iterable[Call]) -> None:
         rows(partial(QuerySet.bulk_create, objs=batch, ignore_conflicts=True))
 
 
-def move(call: Call, step: steps.Step) -> bool:
-    """Take a step, unless the call has changed since it was read. Return whether we won."""
+def move(call: Call, step: steps.Step, *, must_last: bool = True) -> bool:
+    """Take a step, unless the call has changed since it was read. Return whether we won.
+
+    Unless it `must_last`, a crash of the database may undo it.
+    """
     step = step | {"changed_at": ledger.now_in_micros(), "changed_by": os.urandom(8).hex()}
     update = f"UPDATE {CALLS} SET {raw_sql.assign(tuple(step), 'c_')} WHERE {_AS_READ}"
     as_read = {"call_id": call.pk, "state": str(call.state), "number": call.number}
@@ -137,7 +141,7 @@ def move(call: Call, step: steps.Step) -> bool:
     def take(connection: Connection) -> bool:
         params = raw_sql.values(connection, "c_", step, step) | as_read
         if connection.vendor == "postgresql":
-            asked = [update, _CHANGED_BY]
+            asked = [update, _CHANGED_BY if must_last else _CHANGED_BY_UNFLUSHED]
         elif execute(connection, raw_sql.quoted(connection.vendor, update), params):
             return True
         else:

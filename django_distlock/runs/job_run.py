@@ -30,7 +30,7 @@ from django_distlock.locks import joined, transactions
 from django_distlock.locks.acquisition import LockOptions, Paused, aacquire, acquire, holder_of
 from django_distlock.locks.lease import Lease, durable_atomic, held_lock
 from django_distlock.models import Kind, Run
-from django_distlock.runs import calls, deaths, endings, ledger, lookups, record, refusals
+from django_distlock.runs import calls, deaths, endings, ledger, lookups, raw_sql, record, refusals
 from django_distlock.runs.admission import Facts, LockAnswer, decide, raise_unless_run
 from django_distlock.runs.endings import RunEnd
 from django_distlock.runs.heartbeat import Pulse
@@ -74,7 +74,8 @@ class JobRun:
             spec = replace(spec, audit=True)
         self.spec, self.key, self.trigger, self.state = spec, key, trigger, State.WAITING
         self.facts = Facts(spec, trigger, conf.node(), has_ledger=spec.audit)
-        self.row = row = Run(job=spec.name, key=key, series=digest(spec.name, key))
+        self.row = row = raw_sql.new_run()
+        row.job, row.key, row.series = spec.name, key, digest(spec.name, key)
         row.node, row.pid, row.backend = conf.node(), os.getpid(), spec.lock_options.backend
         row.task_id, row.retries, row.origin = (
             trigger.task_id[:255],

@@ -28,8 +28,14 @@ _FIELDS = {
     for field in compat.concrete_fields(model)
 }
 _EMPTY = {type(None): "NULL", str: "''", int: "0", bool: "FALSE"}
+_BLANK_RUN = [field.get_default() for field in compat.concrete_fields(Run)]
 _TEXTS = {n for n, f in _FIELDS.items() if isinstance(f, (CharField, ExactCharField, TextField))}
 _TIMES = {name for name, field in _FIELDS.items() if isinstance(field, DateTimeField)}
+
+
+def new_run() -> Run:
+    """Like `Run()`, which takes longer to look up its defaults than a statement takes."""
+    return Run(*_BLANK_RUN)
 
 
 def insert(table: str, row: Mapping[str, Any], prefix: str = "") -> str:

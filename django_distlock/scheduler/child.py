@@ -77,6 +77,8 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
         except (NotRun, LockUnavailable) as error:
             logger.warning("%s could not start, and still waits: %s", name, error)
             code = exits.UNAVAILABLE
+        except Ended as error:  # between two calls
+            code = exits.code_for(error)
         except Exception:
             logger.exception("%s failed.", name)
         heartbeat.wait_for_ends(for_ever=True)
@@ -98,23 +100,22 @@ def _serve(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
         import_module(task["module"])
         job = declared_jobs()[task["job"]]
     supervisor = _ChildSupervisor(task["job"], orders)
-    while call_id:
-        code = copy_context().run(_call, job, call_id, task["child"], supervisor)
-        may_stay = task["stays"] and not code and monotonic() < born_at + _LONGEST_LIFE
-        if not (may_stay and (call_id := supervisor.ask_for_more())):
-            return code
-    return 0
+    with supervisor.active():
+        spawn("orders", supervisor.obey)
+        while True:
+            code = copy_context().run(_call, job, call_id, task["child"])
+            may_stay = task["stays"] and not code and monotonic() < born_at + _LONGEST_LIFE
+            if not (may_stay and (call_id := supervisor.ask_for_more())):
+                return code
 
 
-def _call(job: DeclaredJob, call_id: str, child: str, supervisor: "_ChildSupervisor") -> int:
+def _call(job: DeclaredJob, call_id: str, child: str) -> int:
     if not ((call := calls.find(call_id, with_arguments=True)) and call.is_open):
         return 0
     fresh = [call] if call.state == Call.State.WAITING else []
     trigger = replace(calls.trigger_of(call), logs_errors=True, child=child, fresh=fresh)
     try:
-        with supervisor.active():
-            supervisor.listen()
-            job.call(trigger, *Arguments.from_json(call.arguments))
+        job.call(trigger, *Arguments.from_json(call.arguments))
     except NotRun as not_run:
         if not_run.decision.warns:
             raise
@@ -132,23 +133,19 @@ class _ChildSupervisor(Supervisor):
     def __init__(self, job: str, orders: int) -> None:
         super().__init__(job, own_process=True)
         self._is_ended, self._threads = False, JobThreads()
-        self._orders, self._is_listening = orders, False
+        self._orders = orders
         self._next_calls: SignalSafeQueue[str] = SignalSafeQueue()
         self._last: tuple[Run, JobThreads] | None = None
 
-    def listen(self) -> None:
-        if not self._is_listening:
-            self._is_listening = True
-            spawn("orders", self._obey)
-
     def ask_for_more(self) -> str:
         """The id of its next call. Empty if there is none, or it must not go on."""
-        (run, threads), self._last, self.has_begun = self._last or (None, None), None, False
+        (run, threads), self._last = self._last or (None, None), None
         if not (run and threads and run.finished_at and run.status == Run.Status.SUCCEEDED):
             return ""
         heartbeat.wait_for_ends(for_ever=True)
         # psycopg's pool starts its threads at the job's first query.
         left = [each for each in threads.running() if not each.name.startswith("pool-")]
+        self.has_begun = False  # from now on, a signal ends it at once
         if left or self._late_stop or checkpoints.stopping or not renewer().is_idle:
             return ""
         close_old_connections()  # as after a request
@@ -158,7 +155,7 @@ class _ChildSupervisor(Supervisor):
             return self._next_calls.get(timeout=_LONGEST_LIFE)
         return ""
 
-    def _obey(self) -> None:
+    def obey(self) -> None:
         with suppress(OSError), open(self._orders, "rb", 0, closefd=False) as orders:
             while order := orders.read(1):
                 if order == NEXT:

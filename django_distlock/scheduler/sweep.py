@@ -185,9 +185,9 @@ class Sweep:
             "tries": call.tries + 1,
             "reason": "",
         }
-        if not calls.move(
-            call, picked | ({} if starter.is_queue else self._sent(call, expires_at))
-        ):
+        picked |= {} if starter.is_queue else self._sent(call, expires_at)
+        # A pick that is undone is made again, and only one start of a call can win.
+        if not calls.move(call, picked, must_last=starter.is_queue):
             return False
         try:
             starter.start(call)
