@@ -36,15 +36,16 @@ _LOCK_GUARD = f"""
     WHERE ctid = (SELECT ctid FROM {GUARDS} WHERE id = %(guard)s FOR UPDATE SKIP LOCKED)
     AND current_setting('transaction_isolation') <> 'serializable'
     RETURNING {{}}, current_setting('transaction_isolation'), pg_backend_pid()"""
-# Deferred checks come first, since they may wait for other transactions. The plans are as on a
-# private connection.
+# Deferred checks come first, since they may wait for other transactions. The rest is set as on
+# a private connection.
 _BEFORE_COMMIT = f"""SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL enable_seqscan = off;
-    SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;
+    SET LOCAL lock_timeout = 0; SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;
     SELECT {FLUSH_COMMIT.format(local=True)}; """
 _TABLES = ("guard", "lockrow", "waiter", "run", "call")
 _WARM_UP = "SELECT " + ", ".join(
     f"EXISTS (SELECT FROM django_distlock_{table} WHERE id IS NULL)" for table in _TABLES
 )
+_NO_LOCK = {"id": "", "claim": ""}
 _statements = cache(PreparedSQL)
 
 
@@ -55,6 +56,7 @@ class _Session:
     uses: int = 0  # by jobs, as long as it is known not to be a pooler's
     prepared: set[str] = field(default_factory=set)
     may_prepare: bool = True
+    is_checked: bool = False  # whether this transaction has found `prepared` to be true
     may_commit: bool = False  # whether `commit` can end its open transaction
 
 
@@ -74,11 +76,12 @@ def lock_guard(
     None means that the row is missing, or that someone else has it.
     """
     here = _here(claim, connection.alias)
-    sql = _statements(_LOCK_GUARD.format(f"EXISTS ({HOLDS})" if here else "FALSE"))
+    sql = _statements(_LOCK_GUARD.format(f"EXISTS ({HOLDS})" if here or of_job else "FALSE"))
     with connection.cursor() as cursor:
         driver = compat.unwrap_cursor(cursor).connection
-        session, params = _session(cursor), {"guard": row, **(here.params if here else {})}
-        session.may_commit = False
+        session, params = _session(cursor), {"guard": row, **(here.params if here else _NO_LOCK)}
+        # A job always runs the one statement. If that is still prepared, so are the others.
+        session.may_commit, session.is_checked = False, bool(session.prepared)
         _execute(cursor, _text(cursor, sql) if of_job else sql.plain, params)
         for is_held, isolation, pid in cursor.fetchall():
             if of_job and _takes_groups(connection, driver):
@@ -110,8 +113,10 @@ def commit(
             return False
         _session(cursor).may_commit = False
         lease.check()
+        release = release and transactions.open_transactions() == [connection]
         with _releasing(lease if release else None, connection.alias) as (free, ours):
-            sql = _text(cursor, _statements(*statements, *free))
+            group = _statements(*statements, *free)
+            sql = _text(cursor, group) if _session(cursor).is_checked else group.plain
             _execute(cursor, f"{_BEFORE_COMMIT}{sql}; COMMIT", {**params, **ours})
             lease._held.has_committed = True
     return True

@@ -30,6 +30,9 @@ from django_distlock.utils.text import suggestion
 
 RECENT = 20  # how many runs a summary holds
 NEWEST_FAILURES = 3
+# Of a recent run. A scrape reads thousands, and each column has a cost.
+_SHOWN = ["job", "key", "tick", "status", "reason", "node", "kind", "started_at", "finished_at"]
+_SHOWN += ["found_dead", "released_by", "call_id", "number", "schedule"]
 DROPS_SHOWN_FOR = timedelta(days=1)  # a later success need not have done the dropped work
 _SLOW_FACTOR, _SLOW_SECONDS = 10, 60  # a run is slow once it has passed both
 _LONG = 3600  # seconds for a call to wait, or for a run to last if none has succeeded
@@ -336,7 +339,7 @@ def _read_summaries(jobs: Sequence[Job], now: datetime) -> list[JobSummary]:
         found[name].dropped = by_id.get(drop or 0)
         found[name].failures = [by_id[pk] for pk in failures if pk in by_id]
     unfinished = ran.filter(job__in=found, finished_at=None)
-    ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).defer("error", "output")
+    ended = ran.filter(reduce(or_, recent), finished_at__isnull=False).only(*_SHOWN)
     # In this order, a run that ends between the two queries is in both, and counts as ended.
     runs = {run.pk: run for run in (*read(unfinished), *read(ended))}
     for run in sorted(runs.values(), key=lambda run: (run.started_at, run.pk)):

@@ -86,7 +86,7 @@ def payload_of(call: Call) -> str:
 
 def arguments_of(call: Call) -> Arguments | None:
     """What to start it with, if it has no message. None if it has ended."""
-    found = find(call.pk, with_arguments=True)
+    found = call if "arguments" in vars(call) else find(call.pk, with_arguments=True)
     return Arguments.from_json(found.arguments) if found and found.is_open else None
 
 

@@ -227,23 +227,25 @@ def end_and_commit(
 ) -> bool:
     """Like `end_in_transaction`, with the commit. Return False, having done nothing, if it cannot.
 
-    Raises LockLost if the call refuses the end.
+    Raises LockLost if the end is refused.
     """
     connection = connections[conf.ledger_database()]
     if connection.vendor != "postgresql":
         return False
     step = _end_step(run, call, Ending.FINISHED) if call else {}
     statements, values = _end_statements(connection, run, step, clears)
-    if call:  # an error is the only way to stop the rest of the request
-        statements[0] = (
-            f"WITH moved AS ({statements[0]} RETURNING 1) SELECT 1 / COUNT(*) FROM moved"
+    # We may have given this request up, and stored another end. Only an error stops the rest of it.
+    statements[int(bool(call))] += " AND (finished_at IS NULL OR found_dead)"
+    for index in range(1 + bool(call)):
+        statements[index] = (
+            f"WITH it AS ({statements[index]} RETURNING 1) SELECT 1 / COUNT(*) FROM it"
         )
     try:
         return joined.commit(
             connection, lease, statements, values | {"running_under": None}, release=release
         )
     except DataError as error:
-        if call and error_code(error) == _DIVISION_BY_ZERO:
+        if error_code(error) == _DIVISION_BY_ZERO:
             raise taken_for_dead(run) from None
         raise
 

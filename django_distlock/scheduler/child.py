@@ -5,6 +5,7 @@ scheduler's orders come on its standard input. It asks for more by writing a run
 """
 
 import atexit
+import json
 import logging
 import os
 import signal
@@ -46,7 +47,7 @@ from django_distlock.utils.threads import spawn
 
 logger = logging.getLogger("django_distlock")
 
-# The orders: stop at a checkpoint, end now, and make the call whose id follows.
+# The orders: stop at a checkpoint, end now, and make the call whose row follows as JSON.
 STOP, END, NEXT = b"s", b"e", b"n"
 _LONGEST_LIFE = 60.0  # after which it takes no more calls, so that a job's leaks stay small
 _TIME_FOR_THREADS = 1.0  # of a stopped job. At max_hold, the supervisor records its end sooner.
@@ -93,7 +94,7 @@ def main(jobs: Mapping[str, DeclaredJob], task: Task) -> NoReturn:
 def _serve(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
     with suppress(AttributeError):  # a kill must lose no line
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    orders, born_at, call_id = os.dup(0), monotonic(), task["call"]
+    orders, born_at = os.dup(0), monotonic()
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     if not (job := jobs.get(task["job"])):
@@ -102,16 +103,17 @@ def _serve(jobs: Mapping[str, DeclaredJob], task: Task) -> int:
     supervisor = _ChildSupervisor(task["job"], orders)
     with supervisor.active():
         spawn("orders", supervisor.obey)
-        while True:
-            code = copy_context().run(_call, job, call_id, task["child"])
+        call, code = calls.find(task["call"], with_arguments=True), 0
+        while call and call.is_open:
+            code = copy_context().run(_call, job, call, task["child"])
             may_stay = task["stays"] and not code and monotonic() < born_at + _LONGEST_LIFE
-            if not (may_stay and (call_id := supervisor.ask_for_more())):
-                return code
+            call = supervisor.ask_for_more() if may_stay else None
+            if call and call.arguments is None:  # they are long
+                call = calls.find(call.pk, with_arguments=True)
+    return code
 
 
-def _call(job: DeclaredJob, call_id: str, child: str) -> int:
-    if not ((call := calls.find(call_id, with_arguments=True)) and call.is_open):
-        return 0
+def _call(job: DeclaredJob, call: Call, child: str) -> int:
     fresh = [call] if call.state == Call.State.WAITING else []
     trigger = replace(calls.trigger_of(call), logs_errors=True, child=child, fresh=fresh)
     try:
@@ -134,35 +136,35 @@ class _ChildSupervisor(Supervisor):
         super().__init__(job, own_process=True)
         self._is_ended, self._threads = False, JobThreads()
         self._orders = orders
-        self._next_calls: SignalSafeQueue[str] = SignalSafeQueue()
+        self._next_calls: SignalSafeQueue[Call | None] = SignalSafeQueue()
         self._last: tuple[Run, JobThreads] | None = None
 
-    def ask_for_more(self) -> str:
-        """The id of its next call. Empty if there is none, or it must not go on."""
+    def ask_for_more(self) -> Call | None:
+        """Its next call. None if there is none, or it must not go on."""
         (run, threads), self._last = self._last or (None, None), None
         if not (run and threads and run.finished_at and run.status == Run.Status.SUCCEEDED):
-            return ""
+            return None
         heartbeat.wait_for_ends(for_ever=True)
         # psycopg's pool starts its threads at the job's first query.
         left = [each for each in threads.running() if not each.name.startswith("pool-")]
         self.has_begun = False  # from now on, a signal ends it at once
         if left or self._late_stop or checkpoints.stopping or not renewer().is_idle:
-            return ""
+            return None
         close_old_connections()  # as after a request
         took = max(orm.loaded(run.finished_at) - orm.loaded(run.started_at), timedelta())
         with suppress(OSError, Empty):  # the scheduler has been killed, or is stuck
             os.write(self._orders, f"{took.total_seconds()}\n".encode())
             return self._next_calls.get(timeout=_LONGEST_LIFE)
-        return ""
+        return None
 
     def obey(self) -> None:
-        with suppress(OSError), open(self._orders, "rb", 0, closefd=False) as orders:
+        with suppress(OSError, ValueError), open(self._orders, "rb", closefd=False) as orders:
             while order := orders.read(1):
                 if order == NEXT:
-                    self._next_calls.put(orders.read(40).decode())
+                    self._next_calls.put(Call(*json.loads(orders.readline())))
                 else:
                     self._stop(order)
-        self._next_calls.put("")
+        self._next_calls.put(None)
 
     def _stop(self, order: bytes) -> None:
         checkpoints.stopping.add(os.getpid())

@@ -1,5 +1,6 @@
 """Giving each call to a child process, and seeing it to its end. child.py is the other side."""
 
+import json
 import logging
 import math
 import os
@@ -16,6 +17,7 @@ from django_distlock.jobs.spec import Controls, matches_node
 from django_distlock.models import Call, Cause, Run
 from django_distlock.process import exits
 from django_distlock.runs import calls, deaths, ledger
+from django_distlock.runs.raw_sql import CALL_COLUMNS
 from django_distlock.scheduler.child import NEXT
 from django_distlock.scheduler.launchers import Launcher
 from django_distlock.scheduler.starters import Starter
@@ -118,7 +120,8 @@ class Children(Starter):
             if child.is_idle and not child.is_dismissed and child.call.job == call.job:
                 child.call, child.check_at = call, monotonic() + 1
                 child.took, child.is_idle = None, False
-                return child.tell(NEXT + call.pk.encode())
+                row = [vars(call).get(name) for name in CALL_COLUMNS]
+                return child.tell(NEXT + json.dumps(row).encode() + b"\n")
         job, child_id, output = self.jobs[call.job], os.urandom(8).hex(), None
         task = {"job": call.job, "call": call.pk, "child": child_id, "keeps": False}
         task |= {"module": job.function.__module__, "is_task": job.caller is not None}

@@ -205,15 +205,16 @@ def _process(entry: Entry, row: BeatEntry) -> int:
 def _claim_and_send(entry: Entry, row: BeatEntry, tick: int) -> None:
     entry.prepare()  # first, so that a node that cannot send claims nothing
     first = row.next_due if row.pending_since else _after(entry, row.tick, row.fired)
-    missed = first if first and first < tick else None
+    is_new_to_beat = not (row.fired or row.schedule)  # it may count from long before it was made
+    missed = first if first and first < tick and not is_new_to_beat else None
     # Until the tick is sent, the row keeps the first that was missed, for whoever sends it.
     next_due = missed or _after(entry, tick, True)
     if beat_entries.compare_and_set(
         row, tick=tick, fired=True, pending_since=_now(), next_due=next_due
     ):
+        entry.send(from_micros(tick), entry.task_id(tick))
         if missed:
             calls.warn_of_missed_ticks(entry.name, from_micros(missed), from_micros(tick))
-        entry.send(from_micros(tick), entry.task_id(tick))
         entry.finish(row)
 
 

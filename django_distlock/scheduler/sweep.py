@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
-from django.db.models import Count, F, Min, Q, QuerySet
+from django.db.models import Case, Count, F, Min, Q, QuerySet, When
+from django.db.models.functions import Length
+from django.db.models.lookups import LessThan
 
 from django_distlock.db.failures import BadValue
 from django_distlock.errors import CannotSend
@@ -24,6 +26,7 @@ _READ_AHEAD = 8  # jobs with one due call each, which share their queries in a b
 _MOST_PASSED = 500  # keys that one sweep looks past
 _AFTER_A_PAUSE = micros(3600)  # the least time to start in, once its job is resumed
 _FRESH_TICK = Q(kind=Kind.TICK, number=F("free"))
+_IF_SHORT = Case(When(LessThan(Length("arguments"), 2000), then="arguments"))
 _WAITING, _FAILING = Q(state=Call.State.WAITING), Q(state=Call.State.FAILING)
 
 
@@ -211,7 +214,15 @@ class Sweep:
 
 def _read(wanted: Q) -> list[Call]:
     # The oldest first, so that a crashed tick is recovered before the next one replaces it.
-    return calls.rows(lambda rows: list(rows.filter(wanted).order_by("fired_at")[:BATCH]))
+    found = calls.rows(
+        lambda rows: list(
+            rows.filter(wanted).annotate(short=_IF_SHORT).order_by("fired_at")[:BATCH]
+        )
+    )
+    for call in found:  # which spares whoever starts it a read
+        if (arguments := vars(call).pop("short")) is not None:
+            call.arguments = arguments
+    return found
 
 
 def _summary(rows: QuerySet[Call], now: int) -> "QuerySet[Call, tuple[str, int, int, int, int]]":

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from django.db import IntegrityError, connection, transaction
 
-from django_distlock import LockLost, current_lease, single_instance
+from django_distlock import LockLost, current_lease, current_run, single_instance
 from django_distlock.backends import get_backend
 from django_distlock.jobs.registry import declared_jobs
 from django_distlock.jobs.triggers import Message, Trigger
@@ -15,7 +15,7 @@ from django_distlock.locks import joined
 from django_distlock.locks.lease import held_lock
 from django_distlock.locks.renewer import renewer
 from django_distlock.models import Call, Run
-from django_distlock.runs import calls
+from django_distlock.runs import calls, ledger
 from tests.support.app.models import Counter
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
@@ -115,3 +115,31 @@ def test_under_repeatable_read_a_renewal_does_not_fail_the_commit(sell):
     sql("SET default_transaction_isolation = 'repeatable read'")
     sell(renew)
     assert (Counter.read(), last(), is_held()) == (WARM + 1, "succeeded", False)
+
+
+@pytest.mark.stores("postgres")
+def test_a_site_that_discards_its_session_after_each_job_loses_none(sell):
+    connection.close()
+    for _ in range(8):
+        sell()
+        sql("DISCARD ALL")
+    assert Counter.read() == WARM + 8
+
+
+@pytest.mark.stores("postgres")
+def test_the_lock_waits_for_the_callers_transaction_on_another_database(sell):
+    with transaction.atomic(using="other"):
+        sell()
+        assert is_held()
+    assert not is_held()
+
+
+def test_a_request_that_arrives_after_its_run_was_recorded_as_failed_does_not_commit(sell):
+    def give_it_up():
+        run = current_run()
+        ended = {"status": "failed", "finished_at": run.started_at, "running_under": None}
+        ledger.runs(lambda rows: rows.filter(pk=run.pk).update(**ended))
+
+    with pytest.raises(LockLost):
+        sell.job(give_it_up)
+    assert Counter.read() == WARM

@@ -99,6 +99,15 @@ def test_children_leave_no_file_open_in_their_scheduler(site):
     wait_until(lambda: pipes() <= before)
 
 
+def test_a_child_that_stays_gets_arguments_of_any_size(site):
+    site.jobs(JOB.format(options="", body="pass"))
+    code = "for n in (1, 2, 9999): add_schedule(str(n), each, timezone.now(), args=['é' * n])"
+    assert site.manage("shell", "-c", f"from site_app.tasks import *\n{code}").wait(60) == 0
+    site.once()
+    assert [len(note.number) for note in site.notes("ended")] == [1, 2, 9999]
+    assert len({note.pid for note in site.notes("ended")}) == 1
+
+
 def test_calls_that_share_a_lock_take_turns_in_order(site):
     burst(site, 12, options="")
     site.once()
