@@ -58,6 +58,7 @@ from django.core.checks.registry import registry as check_registry
 from django.db import connection
 
 from django_distlock.jobs import registry
+from django_distlock.locks.owner import current_owner
 from tests.support.nodes import Node
 from tests.support.project import Project
 from tests.support.relay import relay_to
@@ -202,6 +203,7 @@ def pytest_terminal_summary(terminalreporter, config):
 def _no_strangers(request, monkeypatch):
     """Keep other tests' jobs out of `status`, and their apps' system checks out of `check`."""
     package = request.module.__package__
+    current_owner().leases.clear()  # an earlier test may have left one that it had lost
     monkeypatch.setattr(registry, "_kept", {})  # so that this test's jobs end with it
     monkeypatch.setattr(registry, "_requests", [])  # a test may leave a response unclosed
     for number, job in registry._declared.copy().items():
