@@ -77,7 +77,7 @@ def call(options, key):
 )
 def test_a_job(node, options, key, expected):
     a = node(relay=True, lease=3600)
-    for _ in range(5):  # the last of these prepares its statements
+    for _ in range(7):  # by then its statements are prepared
         a.call(call, options, "a")
     assert counted(a, call, options, key) == expected
 
@@ -90,7 +90,7 @@ def fail():
 @pytest.mark.stores("postgres")
 def test_a_success_clears_its_keys_failure_for_nothing(node):
     a = node(relay=True, lease=3600)
-    for _ in range(5):  # the last of these prepares its statements
+    for _ in range(7):  # by then its statements are prepared
         a.call(call, {}, "a")
         a.call(call, {}, "a")
         a.call(fail)

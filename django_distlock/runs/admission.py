@@ -185,8 +185,9 @@ def _check_controls(facts: Facts) -> Decision | None:
     if message and message.may_try_another_node:
         return Decision(Outcome.LATER, reason, wrong_node=True, never_expires=facts.has_begun)
     is_left_to_others = message and call and call.due_at is not None
-    outcome = Outcome.LATER if is_left_to_others else Outcome.SKIP
-    return Decision(outcome, reason, drops_work=facts.has_begun)
+    if is_left_to_others:
+        return Decision(Outcome.LATER, reason)
+    return Decision(Outcome.SKIP, reason, drops_work=facts.has_begun)
 
 
 def _check_timing(facts: Facts) -> Decision | None:

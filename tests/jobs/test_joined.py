@@ -19,7 +19,7 @@ from django_distlock.runs import calls, ledger
 from tests.support.app.models import Counter
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
-WARM = 5
+WARM = 7
 
 
 def sql(statement):

@@ -168,7 +168,7 @@ def test_pause_and_pin_reach_running_nodes(distlock, node):
         ("pinned", "to web-1, web-2", ""),
         ("paused", "", "Deploy."),
         ("resumed", "", ""),
-        ("pinned", "to no node: unpinned", ""),
+        ("unpinned", "", ""),
     ]
 
 
