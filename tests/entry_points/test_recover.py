@@ -28,7 +28,7 @@ def running(project, *args, **options):
 
 def waiting(project, count, *args, **options):
     copies = [start(project, *args, **options) for _ in range(count)]
-    wait_until(lambda: Run.objects.filter(status="skipped").count() == count)
+    wait_until(lambda: Run.objects.filter(status="skipped", dropped=False).count() == count)
     return copies
 
 
