@@ -37,7 +37,7 @@ from django_distlock.runs.heartbeat import Pulse
 from django_distlock.runs.verdicts import COPY_CAME_FIRST, Decision, NotRun, Outcome, Skipped
 from django_distlock.utils.aio import in_thread, is_under_async_to_sync
 from django_distlock.utils.clock import monotonic
-from django_distlock.utils.text import digest
+from django_distlock.utils.text import describe, digest
 
 logger = logging.getLogger("django_distlock")
 
@@ -366,9 +366,10 @@ class JobRun:
                     # A test may count the hooks, or have no database.
                     if not (testcases.current_test(using) or self._in_memory):
                         transaction.on_commit(end.note_commit, using)
-            except LockError as error:
+            except (LockError, DatabaseError) as error:  # as when a failover leaves it read-only
                 if self.trigger.message:
-                    raise NotRun(Decision(Outcome.LATER, str(error))) from None
+                    why = str(error) if isinstance(error, LockError) else describe(error)
+                    raise NotRun(Decision(Outcome.LATER, why)) from None
                 raise
             end.began, end.may_release = True, may_release
             stack.callback(running.reset, running.set((*self._outer_runs, self.row)))

@@ -16,6 +16,7 @@ from django_distlock.locks.lease import held_lock
 from django_distlock.locks.renewer import renewer
 from django_distlock.models import Call, Run
 from django_distlock.runs import calls, ledger
+from django_distlock.runs.verdicts import NotRun
 from tests.support.app.models import Counter
 
 pytestmark = pytest.mark.stores("postgres", "pgbouncer")
@@ -143,3 +144,11 @@ def test_a_request_that_arrives_after_its_run_was_recorded_as_failed_does_not_co
     with pytest.raises(LockLost):
         sell.job(give_it_up)
     assert Counter.read() == WARM
+
+
+@pytest.mark.stores("postgres")
+def test_a_call_whose_transaction_cannot_begin_still_waits(sell):
+    sql("SET default_transaction_read_only = on")
+    with pytest.raises(NotRun, match="read-only"):
+        sell()
+    assert (Call.objects.filter(state="waiting").count(), Run.objects.count()) == (1, WARM)
