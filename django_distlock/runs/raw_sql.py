@@ -35,7 +35,7 @@ _TIMES = {name for name, field in _FIELDS.items() if isinstance(field, DateTimeF
 
 def new_run() -> Run:
     """Like `Run()`, which takes longer to look up its defaults than a statement takes."""
-    return Run(*_BLANK_RUN)
+    return Run(*_BLANK_RUN)  # type: ignore[misc]  # django-stubs takes the list for the id
 
 
 def insert(table: str, row: Mapping[str, Any], prefix: str = "") -> str:

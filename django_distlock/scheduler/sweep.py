@@ -214,7 +214,7 @@ class Sweep:
 
 def _read(wanted: Q) -> list[Call]:
     # The oldest first, so that a crashed tick is recovered before the next one replaces it.
-    found = calls.rows(
+    found: list[Call] = calls.rows(
         lambda rows: list(
             rows.filter(wanted).annotate(short=_IF_SHORT).order_by("fired_at")[:BATCH]
         )
