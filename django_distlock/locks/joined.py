@@ -109,14 +109,15 @@ def commit(
     if connection.vendor != "postgresql" or lease._held.leases != [lease]:
         return False
     with connection.cursor() as cursor:
-        if not _session(cursor).may_commit:
+        session = _session(cursor)
+        if not session.may_commit:
             return False
-        _session(cursor).may_commit = False
+        session.may_commit = False
         lease.check()
         release = release and transactions.open_transactions() == [connection]
         with _releasing(lease if release else None, connection.alias) as (free, ours):
             group = _statements(*statements, *free)
-            sql = _text(cursor, group) if _session(cursor).is_checked else group.plain
+            sql = _text(cursor, group) if session.is_checked else group.plain
             _execute(cursor, f"{_BEFORE_COMMIT}{sql}; COMMIT", {**params, **ours})
             lease._held.has_committed = True
     return True
