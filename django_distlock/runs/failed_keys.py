@@ -6,12 +6,11 @@ between can only leave an alarm too many.
 
 from datetime import datetime
 
-from django_distlock import conf
 from django_distlock.db import compat, orm
-from django_distlock.db.private import private_database
 from django_distlock.db.sql import Connection, execute, fetch, on_conflict
 from django_distlock.jobs.ticks import to_micros
 from django_distlock.models import Failure, Kind, Run
+from django_distlock.runs.raw_sql import with_connection
 from django_distlock.runs.steps import NEVER
 from django_distlock.utils.text import digest
 
@@ -77,9 +76,9 @@ def note(run: Run, since: datetime | None = None) -> None:
         if fetch(connection, f"SELECT {has_succeeded}", given)[0][0]:
             execute(connection, f"DELETE {_NOTED} AND run_id = %(run_id)s", given)
 
-    private_database(conf.ledger_database()).run(store)
+    with_connection(store)
 
 
 def clear(run: Run) -> None:
     """For a run that has succeeded."""
-    private_database(conf.ledger_database()).run(lambda to: execute(to, CLEAR, values(run)))
+    with_connection(execute, CLEAR, values(run))
