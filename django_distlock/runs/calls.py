@@ -108,8 +108,8 @@ def of_tick(spec: JobSpec, task_id: str, start: datetime, end: datetime | None, 
     call = new(Kind.TICK if end else Kind.ONE_OFF, spec.name, task_id, start, key=key)
     call.recover, call.tick = spec.recover, call.fired_at
     call.tick_end = to_micros(end) if end else None
-    limits = [call.tick_end or steps.NEVER, call.fired_at + micros(spec.expires or 2**37)]
-    vars(call).update(steps.due(call.fired_at, min(limits)))
+    expires_at = call.fired_at + micros(spec.expires) if spec.expires else steps.NEVER
+    vars(call).update(steps.due(call.fired_at, min(call.tick_end or steps.NEVER, expires_at)))
     return call
 
 
